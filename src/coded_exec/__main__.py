@@ -1,0 +1,5 @@
+"""`python -m coded_exec`."""
+
+from .cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""The algebra: one code a file, with its kernels."""

@@ -1,0 +1,1 @@
+"""Readers of matrices and traces."""

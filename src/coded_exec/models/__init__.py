@@ -1,0 +1,1 @@
+"""Distributions of task times, their scaling with task size, and injected stragglers."""

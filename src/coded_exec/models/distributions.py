@@ -1,0 +1,130 @@
+"""The random part X of a task's time."""
+
+from dataclasses import dataclass, fields
+from typing import Any, ClassVar
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from ..errors import real
+
+Floats = NDArray[np.float64]
+
+
+class Distribution:
+    """A law on [0, ∞), drawn by inversion so that one seed gives the same luck under every law."""
+
+    name: ClassVar[str]
+
+    def isf(self, q: Floats) -> Floats:
+        """The least x with P(X > x) ≤ q."""
+        raise NotImplementedError
+
+    def describe(self) -> dict[str, Any]:
+        """Plain data, as the log stores it."""
+        return {"name": self.name} | {f.name: getattr(self, f.name) for f in fields(self)}  # type: ignore[arg-type]
+
+    def _check(self, field: str, **bounds: Any) -> None:
+        value = real(f"{type(self).__name__}'s {field}", getattr(self, field), **bounds)
+        object.__setattr__(self, field, value)
+
+
+@dataclass(frozen=True)
+class Exponential(Distribution):
+    """P(X > x) = exp(−x / mean). A mean of 0 gives X = 0."""
+
+    mean: float
+    name = "exponential"
+
+    def __post_init__(self) -> None:
+        self._check("mean")
+
+    def isf(self, q: Floats) -> Floats:
+        return -self.mean * np.log(q)
+
+
+@dataclass(frozen=True)
+class Pareto(Distribution):
+    """P(X > x) = (minimum / x)^alpha for x ≥ minimum."""
+
+    minimum: float
+    alpha: float
+    name = "pareto"
+
+    def __post_init__(self) -> None:
+        self._check("minimum", positive=True)
+        self._check("alpha", positive=True)
+
+    def isf(self, q: Floats) -> Floats:
+        return self.minimum * q ** (-1 / self.alpha)
+
+
+@dataclass(frozen=True)
+class BiModal(Distribution):
+    """X is `slow` with the given probability, otherwise `fast`."""
+
+    slow: float
+    probability: float
+    fast: float = 1
+    name = "bimodal"
+
+    def __post_init__(self) -> None:
+        self._check("slow")
+        self._check("probability", most=1)
+        self._check("fast")
+        if self.slow < self.fast:
+            raise ValueError(
+                f"BiModal's slow time ({self.slow:g}) must be at least its fast time ({self.fast:g})"
+            )
+
+    def isf(self, q: Floats) -> Floats:
+        return np.where(q < self.probability, self.slow, self.fast)
+
+
+@dataclass(frozen=True)
+class Weibull(Distribution):
+    """P(X > x) = exp(−(x / scale)^shape)."""
+
+    scale: float
+    shape: float
+    name = "weibull"
+
+    def __post_init__(self) -> None:
+        self._check("scale", positive=True)
+        self._check("shape", positive=True)
+
+    def isf(self, q: Floats) -> Floats:
+        return self.scale * (-np.log(q)) ** (1 / self.shape)
+
+
+class Empirical(Distribution):
+    """Each of the samples with equal probability. `samples` holds them sorted."""
+
+    name = "empirical"
+
+    def __init__(self, samples: ArrayLike) -> None:
+        values = np.array(samples, dtype=float)
+        if values.ndim != 1 or not values.size or not np.isfinite(values).all() or values.min() < 0:
+            raise ValueError("Empirical needs a flat, non-empty list of finite times, none of them negative")
+        values.sort()
+        values.flags.writeable = False
+        self.samples = values
+
+    def isf(self, q: Floats) -> Floats:
+        count = len(self.samples)
+        return self.samples[np.maximum(count - 1 - (np.asarray(q) * count).astype(int), 0)]
+
+    def describe(self) -> dict[str, Any]:
+        return {"name": self.name, "samples": self.samples.tolist()}
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Empirical) and np.array_equal(self.samples, other.samples)
+
+    def __hash__(self) -> int:
+        return hash(self.samples.tobytes())
+
+    def __repr__(self) -> str:
+        return f"Empirical({len(self.samples)} samples from {self.samples[0]:g} to {self.samples[-1]:g})"
+
+
+BY_NAME: dict[str, Any] = {law.name: law for law in (Exponential, Pareto, BiModal, Weibull, Empirical)}

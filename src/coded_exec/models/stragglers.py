@@ -1,0 +1,93 @@
+"""Injected task times, for the cluster and the simulator alike."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from ..errors import real, whole
+from .distributions import Floats
+from .service import ServiceModel
+
+FOREVER = 1e9  # seconds. JSON has no infinity, so longer times are cut to this.
+
+Draw = Callable[[int, int, float, np.random.Generator], ArrayLike]
+
+
+class Stragglers:
+    """Makes each task take a time drawn from `model`, one unit of whose time is `unit` seconds.
+
+    A job's luck depends only on the seed and on the job's number, which each matrix counts from 0. So
+    comparisons between strategies, and between the cluster and the simulator, are paired.
+    """
+
+    model: ServiceModel | None
+    _draw: Draw
+
+    def __init__(self, model: ServiceModel, unit: float = 1.0, seed: int = 0) -> None:
+        if not isinstance(model, ServiceModel):
+            raise TypeError(
+                f"Stragglers needs a ServiceModel, such as ServiceModel(Exponential(5)), not {model!r}"
+            )
+        self.model = model
+        self.unit = real("unit", unit, positive=True)
+        self.seed = whole("seed", seed, 0, 2**63 - 1)
+        self.description: dict[str, Any] = {"kind": "model", "model": model.describe(), "unit": self.unit}
+
+    @classmethod
+    def fixed(cls, seconds: Mapping[int, float]) -> Self:
+        """Each listed worker always takes that many seconds. The others are not delayed."""
+        if not isinstance(seconds, Mapping):
+            raise TypeError(
+                f"Stragglers.fixed needs a dict from worker to seconds, such as {{0: 30}}, not {seconds!r}"
+            )
+        times = {
+            whole("a worker's number", worker, 0): FOREVER
+            if time == math.inf
+            else real("a worker's time", time)
+            for worker, time in seconds.items()
+        }
+
+        def draw(job: int, n: int, size: float, rng: np.random.Generator) -> list[float]:
+            if times and max(times) >= n:
+                raise ValueError(
+                    f"Stragglers.fixed names worker {max(times)}, but the workers are 0 to {n - 1}"
+                )
+            return [times.get(worker, 0.0) for worker in range(n)]
+
+        stragglers = cls.custom(draw)
+        stragglers.description = {
+            "kind": "fixed",
+            "seconds": {str(worker): time for worker, time in times.items()},
+        }
+        return stragglers
+
+    @classmethod
+    def custom(cls, draw: Draw, seed: int = 0) -> Self:
+        """`draw(job, n, size, rng)` gives the n times of a job, in seconds: any model, or a replay."""
+        if not callable(draw):
+            raise TypeError(f"Stragglers.custom needs a function draw(job, n, size, rng), not {draw!r}")
+        stragglers = cls.__new__(cls)
+        stragglers.model, stragglers.unit, stragglers._draw = None, 1.0, draw
+        stragglers.seed = whole("seed", seed, 0, 2**63 - 1)
+        stragglers.description = {"kind": "custom", "name": getattr(draw, "__name__", type(draw).__name__)}
+        return stragglers
+
+    def times(self, job: int, n: int, size: float, chunks: int = 1) -> Floats:
+        """Seconds from each task's arrival to the end of each of its chunks, as an (n, chunks) array."""
+        rng = np.random.default_rng((self.seed, job))
+        if self.model is not None:
+            return np.minimum(self.unit * self.model.sample(rng, n, size, chunks), FOREVER)
+        totals = np.asarray(self._draw(job, n, size, rng), dtype=float)
+        if totals.shape != (n,) or not (totals >= 0).all():
+            raise ValueError(
+                f"draw must return {n} times, none negative or NaN, but for job {job} gave {totals}"
+            )
+        return np.minimum(totals, FOREVER)[:, None] * (np.arange(1, chunks + 1) / chunks)
+
+    def __repr__(self) -> str:
+        if self.model is None:
+            return f"Stragglers({self.description})"
+        return f"Stragglers({self.model}, unit={self.unit:g}, seed={self.seed})"

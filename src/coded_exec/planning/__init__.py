@@ -1,0 +1,1 @@
+"""Times in, a fitted model and a plan out."""

@@ -1,0 +1,195 @@
+"""The record of a job, and the JSON Lines log that stores it. docs/log.md states the format."""
+
+import contextlib
+import hashlib
+import os
+import threading
+import warnings
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import msgspec
+
+from .errors import CodedExecError
+
+VERSION = 1
+LONGEST_LINE = 2**30
+# A trace or a generator can be megabytes, so a writer spells out each such value once and then refers to it.
+_BULKY_FIELDS = ("stragglers", "generator")
+_BULKY_BYTES = 2000
+
+
+class Attempt(msgspec.Struct, frozen=True, gc=False):
+    """One worker's try at one chunk of one task. Times are seconds from the job's first send.
+
+    A "stopped" attempt is censored: `end - start` is only a lower bound on how long it would have taken.
+    """
+
+    task: int
+    chunk: int
+    worker: int
+    node: str
+    size: float
+    start: float
+    end: float
+    outcome: Literal["done", "stopped", "failed"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Record:
+    """What happened in one job, on a cluster or in the simulator. docs/log.md describes each field."""
+
+    version: int = VERSION
+    kind: Literal["product", "map", "probe"] = "product"
+    run: str = ""
+    name: str = ""
+    job: int = 0
+    direction: Literal["forward", "transpose"] | None = None
+    shape: tuple[int, ...] | None = None
+    transport: str
+    n: int
+    k: int
+    chunks: int = 1
+    code: str | None
+    generator: list[list[float]] | None = None
+    policy: dict[str, Any]
+    stragglers: dict[str, Any] | None
+    seed: int | None
+    arrived: float
+    waited: float
+    elapsed: float
+    decoding: float = 0.0
+    error_bound: float | None = None
+    outcome: Literal["done", "timeout", "failed", "cancelled"] = "done"
+    error: str | None = None
+    used: tuple[int, ...]
+    drawn: tuple[float, ...] | None
+    limit: float | None
+    attempts: tuple[Attempt, ...]
+
+    @property
+    def started(self) -> tuple[int, ...]:
+        """The tasks that were started."""
+        return tuple(sorted({attempt.task for attempt in self.attempts}))
+
+    @property
+    def busy(self) -> float:
+        """The workers' total busy time."""
+        return sum(attempt.end - attempt.start for attempt in self.attempts)
+
+    @property
+    def response(self) -> float:
+        """Time in the queue plus time in service."""
+        return self.waited + self.elapsed
+
+
+class Log:
+    """Appends records to a file, each with one unbuffered write, so that a killed driver loses none."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self._path = os.fspath(path)
+        try:
+            self._file = open(path, "a+b", buffering=0)  # noqa: SIM115
+        except OSError as error:
+            raise ValueError(
+                f"cannot write the log {self._path}: {error.strerror}. Choose another path."
+            ) from None
+        self._lock = threading.Lock()
+        self._encode = msgspec.json.Encoder().encode
+        self._spelled: set[str] = set()
+        self._digests: dict[str, tuple[Any, str | None]] = {}
+        self._failing = False
+        self._torn = False
+        with contextlib.suppress(OSError):  # empty, or not seekable
+            self._file.seek(-1, os.SEEK_END)
+            self._torn = self._file.read(1) != b"\n"
+
+    def append(self, record: Record) -> None:
+        """A write that fails costs the record and a warning, never the job's result."""
+        with self._lock:
+            digests = {field: digest for field in _BULKY_FIELDS if (digest := self._digest(record, field))}
+            known: dict[str, Any] = {f: {"same_as": d} for f, d in digests.items() if d in self._spelled}
+            line = b"\n" * self._torn + self._encode(replace(record, **known) if known else record) + b"\n"
+            written = 0
+            try:
+                while written < len(line):
+                    written += self._file.write(line[written:])
+            except OSError as error:
+                if written:
+                    self._torn = line[written - 1] != ord("\n")
+                if not self._failing:
+                    self._failing = True
+                    warnings.warn(
+                        f"cannot write to the log {self._path}: {error.strerror}. Jobs go on, but their records "
+                        "are not stored until there is room again.",
+                        RuntimeWarning,
+                        stacklevel=2,
+                    )
+            else:
+                self._torn = self._failing = False
+                self._spelled.update(digests.values())
+
+    def _digest(self, record: Record, field: str) -> str | None:
+        value = getattr(record, field)
+        if field not in self._digests or self._digests[field][0] is not value:
+            self._digests[field] = value, _digest_if_bulky(self._encode(value))
+        return self._digests[field][1]
+
+    def close(self) -> None:
+        with self._lock:
+            self._file.close()
+
+
+def _digest_if_bulky(text: bytes) -> str | None:
+    return hashlib.sha256(text).hexdigest()[:16] if len(text) > _BULKY_BYTES else None
+
+
+def read_log(path: str | os.PathLike[str]) -> list[Record]:
+    """The records of a log, in order. A line torn by a crash or a full disk is skipped with a warning."""
+    records: list[Record] = []
+    bulky: dict[str, Any] = {}
+    with open(path, "rb") as file:
+        for number, line in enumerate(iter(lambda: file.readline(LONGEST_LINE), b""), 1):
+            where = f"{os.fspath(path)}, line {number}"
+            if len(line) == LONGEST_LINE:
+                raise ValueError(
+                    f"{where} is longer than the limit of 1 GiB, so this is not a coded-exec log"
+                )
+            line = line.removeprefix(b"\xef\xbb\xbf").strip()
+            if not line:
+                continue
+            try:
+                fields = msgspec.json.decode(line)
+            except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+                if not b'{"version":'.startswith(line[:11]):
+                    raise ValueError(f"{where} is not JSON. Give a file written by log= or --log.") from None
+                warnings.warn(f"{where} is torn, as by a crash or a full disk, and was skipped", stacklevel=2)
+            else:
+                records.append(_record(fields, bulky, where))
+    return records
+
+
+def _record(fields: Any, bulky: dict[str, Any], where: str) -> Record:
+    if not isinstance(fields, dict) or not isinstance(fields.get("version"), int):
+        raise ValueError(f"{where} is not a coded-exec record. Give a file written by log= or --log.")
+    if fields["version"] != VERSION:
+        raise CodedExecError(
+            f"{where} has format version {fields['version']}, and this release reads version {VERSION}. "
+            "Upgrade coded-exec."
+        )
+    shared = {}
+    for field in _BULKY_FIELDS:
+        value = fields.get(field)
+        if isinstance(value, dict) and isinstance(value.get("same_as"), str):
+            if value["same_as"] not in bulky:
+                raise ValueError(
+                    f"{where} takes its {field} from an earlier line that is gone. Read the whole log."
+                )
+            shared[field], fields[field] = bulky[value["same_as"]], None
+        elif digest := _digest_if_bulky(msgspec.json.encode(value)):
+            bulky[digest] = value
+    try:
+        record = msgspec.convert(fields, Record)
+    except msgspec.ValidationError as error:
+        raise ValueError(f"{where} is not a valid record: {error}") from None
+    return replace(record, **shared) if shared else record

@@ -1,0 +1,1 @@
+"""Real workers. The only package that imports Ray."""
