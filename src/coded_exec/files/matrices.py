@@ -1,0 +1,83 @@
+"""Matrices and vectors from users' files. A file's content, not its name, says which format it is in."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import sparse
+
+from .arrays import NPY, NPZ, check_memory, map_npy, read_npz
+from .market import read_market
+from .tables import read_table
+from .text import open_bytes
+
+
+def read_matrix(path: str | os.PathLike[str]) -> NDArray | sparse.csr_array:
+    """Read Matrix Market, `.npy`, SciPy's `.npz`, or a table of numbers such as CSV.
+
+    A sparse format gives a `scipy.sparse.csr_array`, and the others a NumPy array. Integers stay integers.
+    A file that is damaged, ambiguous or too large raises ValueError.
+    """
+    return _two_dimensional(_read(Path(path), vector=False), path)
+
+
+def read_vector(path: str | os.PathLike[str]) -> NDArray:
+    """One row or one column as shape (d,), and several vectors side by side as (d, c)."""
+    values = _read(Path(path), vector=True)
+    if not isinstance(values, np.ndarray):
+        check_memory(Path(path), int(np.prod(values.shape)) * values.dtype.itemsize)
+        values = values.toarray()
+    if values.ndim < 2 or 1 in _two_dimensional(values, path).shape:
+        return values.reshape(-1)
+    return values
+
+
+def read_part(path: str | os.PathLike[str]) -> NDArray | sparse.csr_array:
+    """Some rows of a large matrix: `.npy`, memory-mapped and read-only, or SciPy's `.npz`."""
+    path = Path(path)
+    with path.open("rb") as file:
+        start = file.read(len(NPY))
+    if not start.startswith((NPY, NPZ)):
+        raise ValueError(f"{path} is not from numpy.save or scipy.sparse.save_npz, as a row part must be")
+    return _two_dimensional(map_npy(path) if start == NPY else read_npz(path), path)
+
+
+def _read(path: Path, vector: bool) -> NDArray | sparse.csr_array:
+    start = open_bytes(path, 1024)
+    if start.startswith((NPY, NPZ)) and path.suffix.lower() == ".gz":
+        raise ValueError(f"{path} must be decompressed first: only text files are read through gzip")
+    if start.startswith(NPY) or path.suffix.lower() == ".npy":
+        mapped = map_npy(path)
+        check_memory(path, mapped.nbytes)
+        return np.array(mapped, dtype=mapped.dtype.newbyteorder("="))
+    if start.startswith(NPZ) and path.suffix.lower() in (".xlsx", ".ods"):
+        raise ValueError(f"{path} is a spreadsheet. Save it as CSV.")
+    if start.startswith(NPZ) or path.suffix.lower() == ".npz":
+        return read_npz(path)
+    # Without its banner such a file would pass for a table of three columns.
+    if b"%matrixmarket" in start.lower() or path.name.lower().endswith((".mtx", ".mtx.gz")):
+        return read_market(path)
+    return _from_table(path, vector)
+
+
+def _from_table(path: Path, vector: bool) -> NDArray:
+    table = read_table(path)
+    rows, columns = table.cells.shape
+    if vector and rows > 1 and table.may_be_decimal_commas:
+        raise ValueError(
+            f"{path}, line {table.lines[0]}: {','.join(table.cells[0])!r} may be two numbers, or one with a "
+            "decimal comma. Write decimals with a point, or put spaces between the columns."
+        )
+    # pandas and R write row labels under an empty name, and pandas numbers columns that have no names.
+    if rows > 1 and columns > 1 and list(table.cells[0]) == ["", *map(str, range(columns - 1))]:
+        return replace(table, cells=table.cells[1:], lines=table.lines[1:]).numbers(range(1, columns))
+    labelled = columns > 1 and table.names is not None and not table.names[0]
+    return table.numbers(range(int(labelled), columns))
+
+
+def _two_dimensional(matrix: NDArray | sparse.csr_array, path: object) -> NDArray | sparse.csr_array:
+    if matrix.ndim != 2:
+        raise ValueError(f"{path} holds an array of shape {matrix.shape}, but a matrix has rows and columns")
+    return matrix

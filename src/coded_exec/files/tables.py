@@ -1,0 +1,214 @@
+"""Tables as people save them. Matrices, vectors and traces are all read through here."""
+
+import csv
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import chain, islice
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .text import read_text
+
+MAX_BYTES = 250 * 10**6
+MAX_CELLS = 25 * 10**6
+TOP = 100  # rows in which the separator and the header are looked for
+
+Row = tuple[int, list[str]]  # a line's number, and its cells
+
+NUMBER = re.compile(r"\(?[-+−]?[.,]?\d[-+\d.,eij]*\)?", re.IGNORECASE)
+# What a number, even a damaged or missing one, looks like. A row of these is never skipped as a title.
+VALUE = re.compile(r"[-+−.,($€£']*\d\S*|[-+]?(nan|inf|infinity|na|n/a|null|none|\?|-)|#\S+[!?a]", re.I)
+COMMENT = re.compile(r"\s*(%|#(?!N/A|[A-Z/0]+[!?]))")
+THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3})+")
+
+
+@dataclass(frozen=True)
+class Table:
+    path: Path
+    separator: str
+    names: list[str] | None
+    cells: NDArray  # strings, rows × columns
+    lines: list[int]
+
+    def error(self, row: int, column: int, problem: str) -> ValueError:
+        name = repr(self.names[column]) if self.names and self.names[column] else column + 1
+        return ValueError(f"{self.path}, line {self.lines[row]}, column {name}: {problem}")
+
+    def labels(self, column: int) -> NDArray[np.str_]:
+        return np.array([cell.strip()[:200] for cell in self.cells[:, column]])
+
+    def numbers(self, columns: range) -> NDArray:
+        """Those columns as int64, float64 or complex128: the first that holds every cell as written."""
+        cells = self.cells[:, columns.start : columns.stop]
+        try:
+            return _convert(cells)
+        except (ValueError, OverflowError):
+            pass
+        cells = np.frompyfunc(_respell, 1, 1)(cells)
+        commas = [cell for cell in cells.flat if "," in cell]
+        if not all(map(THOUSANDS.fullmatch, commas)) and not any("." in cell for cell in cells.flat):
+            cells = np.frompyfunc(lambda c: c.replace(",", ".") if NUMBER.fullmatch(c) else c, 1, 1)(cells)
+        try:
+            return _convert(cells)
+        except (ValueError, OverflowError):
+            faults = [_faults(cells, whole=False), _faults(cells, whole=True)]
+            row, column, problem = next(chain(*faults))
+            raise self.error(row, columns[column], problem) from None
+
+    @property
+    def may_be_decimal_commas(self) -> bool:
+        """Whether `1,5` on each line could as well be one column as two."""
+        return (
+            self.separator == ","
+            and self.names is None
+            and self.cells.shape[1] == 2
+            and all(re.fullmatch(r"\s*[-+]?\d+,\d+(e[-+]?\d+)?\s*", ",".join(r), re.I) for r in self.cells)
+        )
+
+
+def read_table(path: Path) -> Table:
+    lines = read_text(path, MAX_BYTES).split("\n")
+    try:
+        separator = _separator(lines)
+        rows = _rows(lines, separator)
+        top = list(islice(rows, TOP))
+        width = _width(top)
+        start = _first_data_row(top, width)
+        if start == len(top):
+            raise ValueError(f"{path} holds no numbers" + (f" in its first {TOP} rows" * (start == TOP)))
+        names = _header(lines, top[:start], top[start][0], separator, width)
+        width = len(names) if names else width
+        cells: list[str] = []
+        numbers = []
+        for number, row in chain(top[start:], rows):
+            if len(row) != width:
+                if len(row) < width or len(_trim(row)) > width:
+                    raise ValueError(f"{path}, line {number}: {_ragged(row, width, separator)}")
+                del row[width:]
+            cells += row
+            numbers.append(number)
+            if len(cells) > MAX_CELLS:
+                raise ValueError(f"{path} is over the limit of {MAX_CELLS:,} cells for a table")
+    except csv.Error as error:
+        raise ValueError(f"{path} is not a table, or has a quote that is never closed: {error}") from None
+    grid = np.array(cells, dtype=object).reshape(-1, width)
+    # A spreadsheet's table need not begin in its first column.
+    margin = next(j for j in range(width) if (names and names[j]) or any(map(str.strip, grid[:, j])))
+    return Table(path, separator, names and names[margin:], grid[:, margin:], numbers)
+
+
+def _rows(lines: list[str], separator: str) -> Iterator[Row]:
+    """The rows that are neither empty nor comments."""
+    kept = ("" if ("#" in line or "%" in line) and COMMENT.match(line) else line for line in lines)
+    if separator == " ":
+        kept = (" ".join(line.split()) for line in kept)
+    reader = csv.reader(kept, delimiter=separator, skipinitialspace=True, strict=True)
+    return ((reader.line_num, row) for row in reader if row and (row[0].strip() or "".join(row).strip()))
+
+
+def _separator(lines: list[str]) -> str:
+    """The one that cuts the most lines into numbers. The comma is late, as it may be a decimal mark."""
+    sample = list(islice((line for line in lines if line.strip() and not COMMENT.match(line)), TOP))
+
+    def score(separator: str) -> int:
+        rows = (next(csv.reader([line.strip(" ")], delimiter=separator)) for line in sample)
+        least = 1 if separator == " " else 2
+        return sum(len(row) >= least and any(NUMBER.fullmatch(c.strip()) for c in row) for row in rows)
+
+    return max("\t;|, ", key=score)
+
+
+def _trim(row: list[str]) -> list[str]:
+    cells = [cell.strip() for cell in row]
+    while cells and not cells[-1]:
+        cells.pop()
+    return cells
+
+
+def _width(top: list[Row]) -> int:
+    """The usual length of a row of data, not counting columns at the end that are always empty."""
+    rows = [row for _, row in top if any(NUMBER.fullmatch(cell.strip()) for cell in row)]
+    rows = [row for row in rows if NUMBER.fullmatch(row[0].strip())] or rows
+    usual = Counter(map(len, rows)).most_common(1)
+    return max((len(_trim(row)) for row in rows if len(row) == usual[0][0]), default=0)
+
+
+def _first_data_row(top: list[Row], width: int) -> int:
+    """Titles and headers end at the first row that opens with a value, or is full and holds one."""
+    candidate = None
+    for index, (_, row) in enumerate(top):
+        values = [bool(VALUE.fullmatch(cell)) for cell in _trim(row) if cell]
+        if values[0]:
+            return index if candidate is None else candidate
+        if not any(values) and len(_trim(row)) >= width and index < 10:
+            candidate = None  # a header, so a line above it such as "Run,3" was a title
+        elif candidate is None and any(values) and len(_trim(row)) <= width <= len(row):
+            candidate = index
+    return len(top) if candidate is None else candidate
+
+
+def _header(lines: list[str], above: list[Row], first: int, separator: str, width: int) -> list[str] | None:
+    """The last row above the data that names every column. NumPy writes it as a comment."""
+    comments = [line.lstrip("#% ") for line in lines[: first - 1] if COMMENT.match(line)][-1:]
+    candidates = [next(csv.reader([line], delimiter=separator), []) for line in comments]
+    for row in reversed(candidates + [row for _, row in above]):
+        names = _trim(row)
+        if separator == " ":
+            joined = " ".join(filter(None, names))
+            names = [joined] if width == 1 else re.findall(r"\S+(?: [(\[]\S+[)\]])?", joined)
+        # A header may be longer than the data, whose last columns are then empty.
+        if len(names) == width or width < len(names) <= lines[first - 1].count(separator.strip() or "\n") + 1:
+            return names
+    return None
+
+
+def _ragged(row: list[str], width: int, separator: str) -> str:
+    cause = "A cell is missing, or the file is cut short."
+    if len(row) > width:
+        cause = "Remove the extra cells."
+    if separator == ",":
+        cause += " If commas are decimal marks, write points instead."
+    return f"this row has {len(row)} cell{'s' * (len(row) > 1)} where the table has {width}. {cause}"
+
+
+def _convert(cells: NDArray) -> NDArray:
+    for kind in (np.int64, np.float64, np.complex128):
+        try:
+            values = cells.astype(kind)
+        except ValueError:
+            continue
+        except OverflowError:
+            if all(cell.strip().lstrip("+-").isdigit() for cell in cells.flat):
+                raise  # rounding them would pass for an exact result
+            continue
+        if np.isfinite(values).all():
+            return values
+    raise ValueError
+
+
+def _respell(cell: str) -> str:
+    """Typeset minus signs, and MATLAB's and R's imaginary unit."""
+    return re.sub(r"(?<=\d)i$", "j", cell.strip().replace("−", "-"))
+
+
+def _faults(cells: NDArray, whole: bool) -> Iterator[tuple[int, int, str]]:
+    for (row, column), cell in np.ndenumerate(cells):
+        shown = repr(cell[:40])
+        if whole:
+            if not -(2**63) <= int(cell) < 2**63:
+                yield row, column, f"{shown} does not fit 64 bits. Write it with a point to have it rounded."
+        elif not cell:
+            yield row, column, "the cell is empty. Fill it in, or remove the row."
+        elif "," in cell and NUMBER.fullmatch(cell):
+            doubt = f"the comma in {shown} may be a decimal mark or may group thousands."
+            yield row, column, f"{doubt} Write decimals with a point, and no grouping."
+        else:
+            try:
+                if not np.isfinite(complex(cell)):
+                    yield row, column, f"{shown} is not a finite number"
+            except ValueError:
+                yield row, column, f"{shown} is not a number"
