@@ -1,0 +1,98 @@
+"""The way into the algebra: survey the row parts, choose a scheme, encode each part, then make the codec."""
+
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+from ..errors import real
+from .blocks import Cut
+from .inputs import Matrix, Survey, check_matrix, survey, symmetry
+from .layout import Layout
+from .real import real_scheme
+from .shard import Shard
+
+__all__ = ["Codec", "Matrix", "Query", "Scheme", "Survey", "check_matrix", "scheme", "survey", "symmetry"]
+
+MOST_PIECES = 4096
+
+
+class Query(Protocol):
+    @property
+    def payload(self) -> np.ndarray:
+        """What every worker is sent: a private, plain, C-contiguous array."""
+
+
+class Codec(Protocol):
+    """The driver's half of an encoded matrix. It holds nothing of the source, and threads may share it."""
+
+    shape: tuple[int, int]
+    dtype: np.dtype
+    field: Any
+
+    def prepare(self, x: Any) -> Query:
+        """Checks x and copies it."""
+
+    def accurate(self, pieces: Collection[int]) -> bool:
+        """The wait rule, for a set that decodes: False if one more result is wanted."""
+
+    def decode(self, query: Any, results: dict[int, np.ndarray]) -> tuple[np.ndarray, float | None]:
+        """The product, and the bound on its error as a share of ‖row‖·‖x‖ (None if it is exact)."""
+
+
+class Scheme(Protocol):
+    """Every choice about one matrix, so that its parts can be encoded anywhere, and again, alike."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def shard_bytes(self) -> int:
+        """About the memory of the worker that holds most."""
+
+    def encode(self, part: Matrix) -> tuple[Any, Iterator[Shard]]:
+        """The decoder's notes on this part, and its shard for each worker, which may be a view of it."""
+
+    def codec(self, notes: Sequence[Any]) -> Codec: ...
+
+
+def _working_dtype(surveys: Sequence[Survey], asked: Any) -> np.dtype:
+    dtype = np.dtype(float if asked is None else asked)
+    if dtype not in (np.float32, np.float64, np.complex64, np.complex128):
+        raise ValueError(
+            f"dtype must be float32, float64, complex64 or complex128, not {dtype}. "
+            "For exact integers, use code='reed-solomon'."
+        )
+    return np.result_type(dtype, np.complex64) if any(part.dtype.kind == "c" for part in surveys) else dtype
+
+
+def scheme(
+    layout: Layout,
+    surveys: Sequence[Survey],
+    *,
+    default_code: bool,
+    dtype: Any = None,
+    tolerance: float | None = None,
+    precision: int | None = None,
+) -> Scheme:
+    """`surveys` has one entry for each row part. `default_code` says that the user named no code."""
+    if not surveys:
+        raise ValueError("the list of row parts is empty")
+    columns = surveys[0].shape[1]
+    for index, part in enumerate(surveys):
+        if part.shape[1] != columns:
+            raise ValueError(
+                f"row parts must have the same number of columns, but part 1 has {columns} "
+                f"and part {index + 1} has {part.shape[1]}"
+            )
+    if layout.n * layout.chunks > MOST_PIECES:
+        raise ValueError(
+            f"workers × chunks must be at most {MOST_PIECES:,}, not {layout.n} × {layout.chunks}. Use fewer."
+        )
+    if tolerance is not None:
+        tolerance = real("tolerance", tolerance, positive=True)
+    interleaved = layout.name == "sparse" and all(part.stored is not None for part in surveys)
+    cut = Cut(tuple(part.shape[0] for part in surveys), columns, layout.k * layout.chunks, interleaved)
+    if precision is not None:
+        raise ValueError("precision= applies only to code='reed-solomon', where it sets the fixed point")
+    return real_scheme(layout, surveys, cut, _working_dtype(surveys, dtype), tolerance)

@@ -1,0 +1,269 @@
+"""Encoding and decoding in floating point, under any real generator.
+
+Errors are stated row by row: |errorᵢ| ≤ bound · ‖rowᵢ‖ · ‖x‖. Rows that are added together share their
+rounding errors, so rows of unlike size are first scaled by powers of two, which rounds nothing.
+"""
+
+import math
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+from ..errors import AccuracyError
+from .blocks import Cut, shards, strip_bounds
+from .generators import generator
+from .inputs import STRIP, Matrix, Survey, as_real, check_vector, doubles, log_norms
+from .layout import Layout
+from .recovery import Recovery, arrange, cached
+from .shard import Block, Dense, Shard, Sparse
+
+ZERO_ROW = -30_000  # in place of an exponent: scaling back by it turns any noise into 0
+
+
+class Precision(NamedTuple):
+    tolerance: float  # the default
+    patience: float  # one more result is wanted while the amplification is above this
+    spread: float  # rows whose norms are within this factor need no scaling
+    tame: int  # norms within 2^±tame can neither overflow nor underflow on the way
+
+
+PRECISIONS = {8: Precision(1e-8, 1e4, 4, 300), 4: Precision(1e-4, 1e3, 2, 30)}
+
+
+def _copies(rows: np.ndarray) -> list[int]:
+    alone = (np.count_nonzero(rows, axis=1) == 1) & (rows.max(axis=1) == 1)
+    return np.where(alone, rows.argmax(axis=1), -1).tolist()
+
+
+def _recover(rows: np.ndarray, copies: list[int], dtype: np.dtype, pieces: frozenset[int]) -> Recovery:
+    """Solves for the missing blocks alone, by least squares if there are pieces to spare."""
+    k = rows.shape[1]
+    sources, extra, missing = arrange(copies, k, pieces)
+    if not missing:
+        return Recovery(sources, extra, missing, np.empty((0, k), dtype))
+    mixtures = rows[[sources[block] for block in missing] + extra]
+    system = mixtures[:, missing]
+    with np.errstate(all="ignore"):
+        try:
+            if extra:
+                q, r = np.linalg.qr(system)
+                inverse = np.linalg.inv(r.T).T @ q.T
+            else:
+                inverse = np.linalg.inv(system.T).T  # this way round, inverse @ system is closest to I
+        except np.linalg.LinAlgError:
+            inverse = np.full(system.T.shape, np.nan)
+        weights = np.concatenate([-inverse @ mixtures, inverse[:, len(missing) :]], axis=1)
+        weights[:, missing] = inverse[:, : len(missing)]
+        worst = float((np.abs(inverse) @ np.abs(mixtures).sum(axis=1)).max())
+        amplification = math.inf if math.isnan(worst) else max(worst, 1.0)
+        return Recovery(sources, extra, missing, weights.astype(dtype, copy=False), amplification)
+
+
+@dataclass(frozen=True)
+class RealScheme:
+    name: str
+    chunks: int
+    cut: Cut
+    generator: np.ndarray  # carried, not redrawn, so that nodes with another NumPy encode alike
+    dtype: np.dtype
+    tolerance: float
+    scaled: bool
+    rounding: float  # the error bound, before amplification
+    shard_bytes: int
+
+    @cached_property
+    def real(self) -> np.dtype:
+        return np.finfo(self.dtype).dtype
+
+    def encode(self, part: Matrix) -> tuple[np.ndarray | None, Iterator[Shard]]:
+        """The notes are the rows' exponents, if they are scaled."""
+        exponents = None
+        if self.scaled:
+            logs = log_norms(part)
+            exponents = np.where(logs > -np.inf, np.ceil(logs), ZERO_ROW).astype(np.int16)
+        return exponents, shards(self._pieces(part, exponents), self.chunks)
+
+    def codec(self, notes: Sequence[np.ndarray | None]) -> "RealCodec":
+        exponents = [part for part in notes if part is not None]
+        return RealCodec(self, np.concatenate(exponents)[:, None] if exponents else None)
+
+    def _converted(self, values: np.ndarray, exponents: np.ndarray | None) -> np.ndarray:
+        """Dense rows in the working precision, each divided by 2^exponent."""
+        if exponents is None:
+            return np.ascontiguousarray(values, self.dtype)
+        converted = np.empty(values.shape, self.dtype)
+        step = max(1, STRIP // values.shape[1])
+        for start in range(0, len(values), step):
+            rows = slice(start, start + step)
+            strip = doubles(values[rows].astype(np.result_type(self.dtype, values.dtype), copy=False))
+            with np.errstate(under="ignore"):
+                np.ldexp(strip, -exponents[rows, None].astype(np.intc), out=as_real(converted[rows]))
+        return converted
+
+    def _pieces(self, part: Matrix, exponents: np.ndarray | None) -> Iterator[Sequence[Block]]:
+        if sparse.issparse(part):
+            each = None if exponents is None else np.repeat(exponents, np.diff(part.indptr))
+            values = self._converted(part.data[:, None], each)[:, 0]
+            yield from self._sparse_pieces(sparse.csr_array((values, part.indices, part.indptr), part.shape))
+        else:
+            yield from self._dense_pieces(self._converted(part, exponents))
+
+    def _dense_pieces(self, part: np.ndarray) -> Iterator[Sequence[Block]]:
+        copies, k = _copies(self.generator), self.cut.blocks
+        # k mixtures at a time: one pass over the part serves them all, in no more memory than it takes.
+        for first in range(0, len(copies), k):
+            batch = range(first, min(first + k, len(copies)))
+            wanted = [piece for piece in batch if copies[piece] < 0]
+            mixtures = iter(self._mix(self.generator[wanted].astype(self.real), part) if wanted else ())
+            for piece in batch:
+                yield [Dense(next(mixtures) if copies[piece] < 0 else self.cut.padded(part, copies[piece]))]
+
+    def _mix(self, weights: np.ndarray, part: np.ndarray) -> np.ndarray:
+        """Mixes the blocks where they lie. A short block is added on its own, to save padding the part."""
+        values, height = as_real(part), self.cut.height(len(part))
+        whole = len(part) // height
+        mixed = weights[:, :whole] @ values[: whole * height].reshape(whole, -1)
+        if (rest := values[whole * height :].ravel()).size:
+            for mixture, weight in zip(mixed, weights[:, whole], strict=True):
+                mixture[: rest.size] += weight * rest
+        return mixed.view(self.dtype).reshape(len(weights), height, -1)
+
+    def _sparse_pieces(self, part: Matrix) -> Iterator[Sequence[Block]]:
+        k, height = self.cut.blocks, self.cut.height(part.shape[0])
+        place = np.arange(part.shape[0], dtype=part.indices.dtype)
+        row, block = np.divmod(place, k) if self.cut.interleaved else np.divmod(place, height)[::-1]
+        for weights in self.generator.astype(self.real):
+            used = (weights != 0)[block]
+            mixer = sparse.csr_array((weights[block[used]], (row[used], place[used])), (height, len(place)))
+            piece = mixer @ part
+            piece.sort_indices()
+            yield [Sparse(piece[start:stop]) for start, stop in strip_bounds(piece.indptr)]
+
+
+class RealQuery(NamedTuple):
+    payload: np.ndarray
+    vector: bool
+    paired: bool  # a complex x for a real matrix travels as twice the columns
+    exponents: np.ndarray | None  # of the columns, if they had to be scaled
+
+
+class RealCodec:
+    field = None
+
+    def __init__(self, scheme: RealScheme, exponents: np.ndarray | None) -> None:
+        self.shape, self.dtype = scheme.cut.shape, scheme.dtype
+        self._scheme, self._exponents = scheme, exponents
+        self._precision = PRECISIONS[scheme.real.itemsize]
+        self._complex = np.result_type(scheme.dtype, np.complex64)
+        rows = scheme.generator
+        self._recovery = cached(_recover, rows.shape[1], rows, _copies(rows), scheme.real)
+        self._squares = 4.0**-self._precision.tame, 4.0**self._precision.tame
+        self._factors = None  # multiplying is faster than ldexp, and as exact for tame exponents
+        if exponents is not None and (abs(exponents[exponents != ZERO_ROW]) < self._precision.tame).all():
+            with np.errstate(under="ignore"):
+                self._factors = np.ldexp(scheme.real.type(1), exponents)
+
+    def prepare(self, x: object) -> RealQuery:
+        array = check_vector(x, self.shape[1])
+        paired = array.dtype.kind == "c" and self.dtype.kind != "c"
+        columns = np.array(array, complex if paired or self.dtype.kind == "c" else float, order="C")
+        columns = columns.reshape(len(array), -1)
+        exponents = None
+        if not self._tame(columns):
+            logs = log_norms(columns.T, "x")
+            exponents = np.where(logs > -np.inf, np.ceil(logs), 0).astype(np.intc)
+            exponents = exponents.repeat(columns.itemsize // 8)
+            with np.errstate(under="ignore"):
+                np.ldexp(as_real(columns), -exponents, out=as_real(columns))
+        payload = (as_real(columns) if paired else columns).astype(self.dtype, copy=False)
+        return RealQuery(payload, array.ndim == 1, paired, exponents)
+
+    def _tame(self, columns: np.ndarray) -> bool:
+        """Whether x is finite and of ordinary size. Neither product below warns of overflow."""
+        low, high = self._squares
+        if columns.shape[1] == 1:
+            return low < np.vdot(columns, columns).real < high
+        values = as_real(columns)
+        squares = np.einsum("ij,ij->j", values, values).reshape(columns.shape[1], -1).max(axis=1)
+        return low < squares.min() and squares.max() < high
+
+    def bound(self, pieces: Collection[int]) -> float:
+        return self._scheme.rounding * self._recovery(frozenset(pieces)).amplification
+
+    def accurate(self, pieces: Collection[int]) -> bool:
+        wanted = min(self._precision.patience, self._scheme.tolerance / self._scheme.rounding)
+        return self._recovery(frozenset(pieces)).amplification <= wanted
+
+    def decode(self, query: RealQuery, results: dict[int, np.ndarray]) -> tuple[np.ndarray, float]:
+        scheme, recovery = self._scheme, self._recovery(frozenset(results))
+        bound = scheme.rounding * recovery.amplification
+        if bound > scheme.tolerance:
+            raise AccuracyError(f"from the {len(results)} results that came, {_shortfall(scheme, bound)}")
+        blocks = as_real(recovery.gather(results))
+        if recovery.missing:
+            flat = blocks.reshape(len(blocks), -1)
+            step = max(256, STRIP // 2 // len(flat))
+            for start in range(0, flat.shape[1], step):
+                strip = flat[:, start : start + step]
+                strip[recovery.missing] = recovery.weights @ strip
+        value = scheme.cut.join(blocks[: scheme.cut.blocks])
+        if query.exponents is None and self._factors is not None:
+            value *= self._factors
+        elif query.exponents is not None or self._exponents is not None:
+            self._scale_back(value, query.exponents)
+        if query.paired or self.dtype.kind == "c":
+            value = value.view(self._complex)
+        return value[:, 0] if query.vector else value, bound
+
+    def _scale_back(self, value: np.ndarray, of_columns: np.ndarray | None) -> None:
+        exponents = sum(part.astype(np.intc) for part in (self._exponents, of_columns) if part is not None)
+        with np.errstate(over="ignore", under="ignore"):
+            np.ldexp(value, exponents, out=value)
+        if not np.isfinite(value).all():
+            raise AccuracyError(f"the product is too large for {self.dtype}. Scale the matrix or x down.")
+
+
+def _shortfall(scheme: RealScheme, bound: float) -> str:
+    remedies = ["raise tolerance=", "use code='reed-solomon', which loses nothing in decoding"]
+    if scheme.name not in ("gaussian", "repetition"):
+        remedies.insert(0, "use code='gaussian'")
+    if scheme.real.itemsize == 4:
+        remedies.insert(0, "leave dtype= out for double precision")
+    return (
+        f"the {scheme.name} code's error could be {bound:.1e} of ‖row‖·‖x‖, above the tolerance of "
+        f"{scheme.tolerance:.1e}. You can {', or '.join(remedies)}."
+    )
+
+
+def real_scheme(
+    layout: Layout, surveys: Sequence[Survey], cut: Cut, dtype: np.dtype, tolerance: float | None
+) -> RealScheme:
+    rows = generator(layout)
+    limits = np.finfo(dtype)
+    precision = PRECISIONS[limits.dtype.itemsize]
+    smallest, largest = min(part.smallest for part in surveys), max(part.largest for part in surveys)
+    mixes = -1 in _copies(rows)
+    uneven = largest - smallest > math.log2(precision.spread) or any(part.zero_rows for part in surveys)
+    scaled = max(largest, -smallest) > precision.tame or (mixes and uneven)
+    spread = 1.0 if not mixes else 2.0 if scaled else 2 ** (largest - smallest)
+    weight = int(np.count_nonzero(rows, axis=1).max())
+    chosen = RealScheme(
+        layout.name,
+        layout.chunks,
+        cut,
+        rows,
+        dtype,
+        precision.tolerance if tolerance is None else tolerance,
+        scaled,
+        rounding=float(limits.eps) * spread,
+        shard_bytes=layout.chunks * cut.piece_bytes(surveys, dtype.itemsize, weight),
+    )
+    if (best := RealCodec(chosen, None).bound(range(len(rows)))) > chosen.tolerance:
+        raise AccuracyError(
+            f"at ({layout.n}, {layout.k}), even with every result, {_shortfall(chosen, best)}"
+        )
+    return chosen

@@ -1,0 +1,89 @@
+"""What a worker holds and does. Workers import this, so it imports NumPy alone."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+
+MILLISECOND = 2_000_000  # of work, counted in dense float64 entries times one column
+
+
+class Block(Protocol):
+    """Coded rows, in the form that their kernel wants."""
+
+    def __len__(self) -> int: ...
+
+    def work(self, payload: np.ndarray) -> int:
+        """The cost of the whole product, in the unit of MILLISECOND."""
+
+    def step(self, payload: np.ndarray) -> int:
+        """The fewest rows that are worth a call of `times`."""
+
+    def times(self, start: int, stop: int, payload: np.ndarray) -> np.ndarray:
+        """The product of those rows: a new C-contiguous array, with rows along its first axis."""
+
+
+@dataclass(frozen=True)
+class Dense:
+    rows: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def work(self, payload: np.ndarray) -> int:
+        return self.rows.nbytes // 8 * (1 + payload.shape[1] // 6)
+
+    def step(self, payload: np.ndarray) -> int:
+        return min(2 * payload.shape[1], 128)  # BLAS packs x again on every call
+
+    def times(self, start: int, stop: int, payload: np.ndarray) -> np.ndarray:
+        return np.dot(self.rows[start:stop], payload)
+
+
+@dataclass(frozen=True)
+class Sparse:
+    """A strip of a CSR matrix. Slicing one copies it, so strips are cut when encoding."""
+
+    rows: Any
+
+    def __len__(self) -> int:
+        return self.rows.shape[0]
+
+    def work(self, payload: np.ndarray) -> int:
+        return len(self.rows.data) * (2 + payload.shape[1])
+
+    def step(self, payload: np.ndarray) -> int:
+        return len(self)
+
+    def times(self, start: int, stop: int, payload: np.ndarray) -> np.ndarray:
+        return self.rows @ payload
+
+
+@dataclass(frozen=True)
+class Shard:
+    """One worker's coded rows: for each chunk, the blocks whose products, stacked, are that piece."""
+
+    chunks: Sequence[Sequence[Block]]
+
+    def multiply(self, chunk: int, payload: np.ndarray, stopped: Callable[[], bool]) -> np.ndarray | None:
+        """The piece, or None if `stopped`, which is asked after about each millisecond of work, says so."""
+        strips = []
+        unchecked = 0
+        for block in self.chunks[chunk]:
+            rows, work = len(block), block.work(payload)
+            step = rows if work <= MILLISECOND else max(block.step(payload), rows * MILLISECOND // work)
+            for start in range(0, rows, step):
+                if unchecked > MILLISECOND // 2:
+                    if stopped():
+                        return None
+                    unchecked = 0
+                strips.append(block.times(start, min(start + step, rows), payload))
+                unchecked += work * step // rows
+        return strips[0] if len(strips) == 1 else np.concatenate(strips)
+
+
+def assemble(shards: Sequence[Shard]) -> Shard:
+    """Joins one worker's shards of all the row parts, without copying them."""
+    by_chunk = zip(*(shard.chunks for shard in shards), strict=True)
+    return Shard([[block for blocks in parts for block in blocks] for parts in by_chunk])
