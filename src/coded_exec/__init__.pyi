@@ -19,5 +19,11 @@ from .scheduling.policies import After as After
 from .scheduling.policies import Immediately as Immediately
 from .scheduling.policies import Speculative as Speculative
 from .simulation.simulator import simulate as simulate
+from .theory.backups import backup_queue as backup_queue
+from .theory.jobs import expected_time as expected_time
+from .theory.jobs import job_time as job_time
+from .theory.optima import best_k as best_k
+from .theory.optima import closed_form_k as closed_form_k
+from .theory.optima import large_n_time as large_n_time
 
 __version__: str

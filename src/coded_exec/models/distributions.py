@@ -1,5 +1,6 @@
 """The random part X of a task's time."""
 
+import math
 from dataclasses import dataclass, fields
 from typing import Any, ClassVar
 
@@ -19,6 +20,20 @@ class Distribution:
     def isf(self, q: Floats) -> Floats:
         """The least x with P(X > x) ≤ q."""
         raise NotImplementedError
+
+    def sf(self, x: ArrayLike) -> Floats:
+        """The survival function, P(X > x)."""
+        raise NotImplementedError
+
+    @property
+    def tail_index(self) -> float:
+        """The moments below this order are finite."""
+        return math.inf
+
+    @property
+    def atoms(self) -> Floats | None:
+        """The values that X can take, in order, or None if X is continuous."""
+        return None
 
     def describe(self) -> dict[str, Any]:
         """Plain data, as the log stores it."""
@@ -42,6 +57,13 @@ class Exponential(Distribution):
     def isf(self, q: Floats) -> Floats:
         return -self.mean * np.log(q)
 
+    def sf(self, x: ArrayLike) -> Floats:
+        return np.exp(-np.maximum(x, 0) / self.mean) if self.mean else np.less(x, 0) * 1.0
+
+    @property
+    def atoms(self) -> Floats | None:
+        return None if self.mean else np.zeros(1)
+
 
 @dataclass(frozen=True)
 class Pareto(Distribution):
@@ -57,6 +79,13 @@ class Pareto(Distribution):
 
     def isf(self, q: Floats) -> Floats:
         return self.minimum * q ** (-1 / self.alpha)
+
+    def sf(self, x: ArrayLike) -> Floats:
+        return (self.minimum / np.maximum(x, self.minimum)) ** self.alpha
+
+    @property
+    def tail_index(self) -> float:
+        return self.alpha
 
 
 @dataclass(frozen=True)
@@ -80,6 +109,13 @@ class BiModal(Distribution):
     def isf(self, q: Floats) -> Floats:
         return np.where(q < self.probability, self.slow, self.fast)
 
+    def sf(self, x: ArrayLike) -> Floats:
+        return np.where(np.less(x, self.fast), 1.0, np.less(x, self.slow) * self.probability)
+
+    @property
+    def atoms(self) -> Floats:
+        return np.unique([self.fast, self.slow])
+
 
 @dataclass(frozen=True)
 class Weibull(Distribution):
@@ -95,6 +131,10 @@ class Weibull(Distribution):
 
     def isf(self, q: Floats) -> Floats:
         return self.scale * (-np.log(q)) ** (1 / self.shape)
+
+    def sf(self, x: ArrayLike) -> Floats:
+        with np.errstate(over="ignore"):
+            return np.exp(-((np.maximum(x, 0) / self.scale) ** self.shape))
 
 
 class Empirical(Distribution):
@@ -113,6 +153,14 @@ class Empirical(Distribution):
     def isf(self, q: Floats) -> Floats:
         count = len(self.samples)
         return self.samples[np.maximum(count - 1 - (np.asarray(q) * count).astype(int), 0)]
+
+    def sf(self, x: ArrayLike) -> Floats:
+        count = len(self.samples)
+        return (count - np.searchsorted(self.samples, np.asarray(x), side="right")) / count
+
+    @property
+    def atoms(self) -> Floats:
+        return np.unique(self.samples)
 
     def describe(self) -> dict[str, Any]:
         return {"name": self.name, "samples": self.samples.tolist()}

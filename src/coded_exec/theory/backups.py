@@ -1,0 +1,40 @@
+"""Backup tasks in a queue, after Hirai, Masuyama, Kasahara and Takahashi."""
+
+import math
+
+from ..errors import real, whole
+from ..models.distributions import Distribution
+from .decoding import AnyK, Copies
+from .jobs import MOST_WORKERS, JobTime
+from .queues import Queue
+from .tasks import stretched
+
+
+def backup_queue(
+    distribution: Distribution,
+    workers: int,
+    work: float,
+    arrival_rate: float,
+    backup_after: float | None = None,
+) -> Queue:
+    """The queue of jobs that each hold `work` seconds of work on average. `distribution` gives the shape alone.
+
+    With `backup_after=None` (Model N) every worker has a subtask of its own. Otherwise half of them do, and
+    each subtask is copied once it has run `backup_after` times its mean. 0 is Model B.
+    """
+    if not isinstance(distribution, Distribution):
+        raise TypeError(f"backup_queue needs a distribution such as Weibull(1, 0.5), not {distribution!r}")
+    workers = whole("workers", workers, 1, MOST_WORKERS)
+    if backup_after is not None and workers % 2:
+        raise ValueError(f"backups pair the workers, so their number must be even, not {workers}")
+    mean = JobTime(stretched(distribution, 0), AnyK(1, 1)).mean
+    if not 0 < mean < math.inf:
+        raise ValueError(
+            f"{distribution} has mean {mean:g}, so it cannot be scaled to a given amount of work"
+        )
+    subtasks = workers if backup_after is None else workers // 2
+    each = real("work", work, positive=True) / subtasks
+    delay = each * real("backup_after", backup_after or 0)
+    return JobTime(stretched(distribution, 0, each / mean), Copies(workers, subtasks), delay).queue(
+        arrival_rate
+    )
