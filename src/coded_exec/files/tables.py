@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from .cells import NUMBER, BadCell, to_numbers
 from .text import read_text
 
 MAX_BYTES = 250 * 10**6
@@ -19,11 +20,9 @@ TOP = 100  # rows in which the separator and the header are looked for
 
 Row = tuple[int, list[str]]  # a line's number, and its cells
 
-NUMBER = re.compile(r"\(?[-+−]?[.,]?\d[-+\d.,eij]*\)?", re.IGNORECASE)
 # What a number, even a damaged or missing one, looks like. A row of these is never skipped as a title.
 VALUE = re.compile(r"[-+−.,($€£']*\d\S*|[-+]?(nan|inf|infinity|na|n/a|null|none|\?|-)|#\S+[!?a]", re.I)
 COMMENT = re.compile(r"\s*(%|#(?!N/A|[A-Z/0]+[!?]))")
-THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3})+")
 
 
 @dataclass(frozen=True)
@@ -43,20 +42,10 @@ class Table:
 
     def numbers(self, columns: range) -> NDArray:
         """Those columns as int64, float64 or complex128: the first that holds every cell as written."""
-        cells = self.cells[:, columns.start : columns.stop]
         try:
-            return _convert(cells)
-        except (ValueError, OverflowError):
-            pass
-        cells = np.frompyfunc(_respell, 1, 1)(cells)
-        commas = [cell for cell in cells.flat if "," in cell]
-        if not all(map(THOUSANDS.fullmatch, commas)) and not any("." in cell for cell in cells.flat):
-            cells = np.frompyfunc(lambda c: c.replace(",", ".") if NUMBER.fullmatch(c) else c, 1, 1)(cells)
-        try:
-            return _convert(cells)
-        except (ValueError, OverflowError):
-            faults = [_faults(cells, whole=False), _faults(cells, whole=True)]
-            row, column, problem = next(chain(*faults))
+            return to_numbers(self.cells[:, columns.start : columns.stop], european=self.separator == ";")
+        except BadCell as bad:
+            row, column, problem = bad.args
             raise self.error(row, columns[column], problem) from None
 
     @property
@@ -97,7 +86,7 @@ def read_table(path: Path) -> Table:
         raise ValueError(f"{path} is not a table, or has a quote that is never closed: {error}") from None
     grid = np.array(cells, dtype=object).reshape(-1, width)
     # A spreadsheet's table need not begin in its first column.
-    margin = next(j for j in range(width) if (names and names[j]) or any(map(str.strip, grid[:, j])))
+    margin = next((j for j in range(width) if (names and names[j]) or any(map(str.strip, grid[:, j]))), 0)
     return Table(path, separator, names and names[margin:], grid[:, margin:], numbers)
 
 
@@ -107,7 +96,10 @@ def _rows(lines: list[str], separator: str) -> Iterator[Row]:
     if separator == " ":
         kept = (" ".join(line.split()) for line in kept)
     reader = csv.reader(kept, delimiter=separator, skipinitialspace=True, strict=True)
-    return ((reader.line_num, row) for row in reader if row and (row[0].strip() or "".join(row).strip()))
+    for row in reader:
+        # A line of just "" is how a table of one column shows a missing value.
+        if row and (row[0].strip() or "".join(row).strip() or lines[reader.line_num - 1] == '""'):
+            yield reader.line_num, row
 
 
 def _separator(lines: list[str]) -> str:
@@ -134,20 +126,23 @@ def _width(top: list[Row]) -> int:
     rows = [row for _, row in top if any(NUMBER.fullmatch(cell.strip()) for cell in row)]
     rows = [row for row in rows if NUMBER.fullmatch(row[0].strip())] or rows
     usual = Counter(map(len, rows)).most_common(1)
-    return max((len(_trim(row)) for row in rows if len(row) == usual[0][0]), default=0)
+    return max((len(_trim(row)) for row in rows if len(row) == usual[0][0]), default=1)
 
 
 def _first_data_row(top: list[Row], width: int) -> int:
-    """Titles and headers end at the first row that opens with a value, or is full and holds one."""
-    candidate = None
+    """Titles and headers end at the first row that opens with a value, or has the shape of data."""
+    candidate, headed = None, False
     for index, (_, row) in enumerate(top):
         values = [bool(VALUE.fullmatch(cell)) for cell in _trim(row) if cell]
-        if values[0]:
+        filled = len(_trim(row))
+        if not values or values[0]:
             return index if candidate is None else candidate
-        if not any(values) and len(_trim(row)) >= width and index < 10:
-            candidate = None  # a header, so a line above it such as "Run,3" was a title
-        elif candidate is None and any(values) and len(_trim(row)) <= width <= len(row):
-            candidate = index
+        if not any(values) and filled >= width and index < 10:
+            candidate, headed = None, True  # so a line above it, such as "Run,3", was a title
+        elif candidate is None:
+            fits = filled <= width <= len(row)
+            if (any(values) and (fits or (headed and width == 1))) or (headed and fits):
+                candidate = index
     return len(top) if candidate is None else candidate
 
 
@@ -163,6 +158,11 @@ def _header(lines: list[str], above: list[Row], first: int, separator: str, widt
         # A header may be longer than the data, whose last columns are then empty.
         if len(names) == width or width < len(names) <= lines[first - 1].count(separator.strip() or "\n") + 1:
             return names
+    # Too few names above whole numbers: decimal commas may have split the cells, so the rows must fit them.
+    if above and separator == "," and "." not in lines[first - 1]:
+        names = _trim(above[-1][1])
+        if len(names) < width <= 2 * len(names) and not re.search(r"\w,? \w", lines[above[-1][0] - 1]):
+            return names
     return None
 
 
@@ -173,42 +173,3 @@ def _ragged(row: list[str], width: int, separator: str) -> str:
     if separator == ",":
         cause += " If commas are decimal marks, write points instead."
     return f"this row has {len(row)} cell{'s' * (len(row) > 1)} where the table has {width}. {cause}"
-
-
-def _convert(cells: NDArray) -> NDArray:
-    for kind in (np.int64, np.float64, np.complex128):
-        try:
-            values = cells.astype(kind)
-        except ValueError:
-            continue
-        except OverflowError:
-            if all(cell.strip().lstrip("+-").isdigit() for cell in cells.flat):
-                raise  # rounding them would pass for an exact result
-            continue
-        if np.isfinite(values).all():
-            return values
-    raise ValueError
-
-
-def _respell(cell: str) -> str:
-    """Typeset minus signs, and MATLAB's and R's imaginary unit."""
-    return re.sub(r"(?<=\d)i$", "j", cell.strip().replace("−", "-"))
-
-
-def _faults(cells: NDArray, whole: bool) -> Iterator[tuple[int, int, str]]:
-    for (row, column), cell in np.ndenumerate(cells):
-        shown = repr(cell[:40])
-        if whole:
-            if not -(2**63) <= int(cell) < 2**63:
-                yield row, column, f"{shown} does not fit 64 bits. Write it with a point to have it rounded."
-        elif not cell:
-            yield row, column, "the cell is empty. Fill it in, or remove the row."
-        elif "," in cell and NUMBER.fullmatch(cell):
-            doubt = f"the comma in {shown} may be a decimal mark or may group thousands."
-            yield row, column, f"{doubt} Write decimals with a point, and no grouping."
-        else:
-            try:
-                if not np.isfinite(complex(cell)):
-                    yield row, column, f"{shown} is not a finite number"
-            except ValueError:
-                yield row, column, f"{shown} is not a number"
