@@ -1,5 +1,6 @@
 """Injected task times, for the cluster and the simulator alike."""
 
+import copy
 import math
 from collections.abc import Callable, Mapping
 from typing import Any, Self
@@ -74,6 +75,11 @@ class Stragglers:
         stragglers.seed = whole("seed", seed, 0, 2**63 - 1)
         stragglers.description = {"kind": "custom", "name": getattr(draw, "__name__", type(draw).__name__)}
         return stragglers
+
+    def reseeded(self, seed: int) -> Self:
+        other = copy.copy(self)
+        other.seed = whole("seed", seed, 0, 2**63 - 1)
+        return other
 
     def times(self, job: int, n: int, size: float, chunks: int = 1) -> Floats:
         """Seconds from each task's arrival to the end of each of its chunks, as an (n, chunks) array."""
