@@ -1,13 +1,13 @@
 """Cutting row parts into blocks of equal height, and putting the blocks' results back in order."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice, pairwise
 
 import numpy as np
-from scipy import sparse
 
-from .inputs import STRIP, Matrix, Survey
+from .inputs import Survey
+from .scaling import STRIP
 from .shard import Block, Shard
 
 
@@ -30,18 +30,19 @@ class Cut:
     def height(self, rows: int) -> int:
         return -(-rows // self.blocks)
 
-    def block(self, part: Matrix, index: int) -> Matrix:
-        """A block without its padding; of a dense part, a view."""
-        height = self.height(part.shape[0])
-        return part[index :: self.blocks] if self.interleaved else part[index * height : (index + 1) * height]
-
-    def padded(self, part: Matrix, index: int) -> Matrix:
-        block, height = self.block(part, index), self.height(part.shape[0])
-        if sparse.issparse(block):
-            block.resize((height, block.shape[1]))
-            return block
-        short = height - len(block)
-        return np.pad(block, [(0, short), (0, 0)]) if short else np.ascontiguousarray(block)
+    def dense_pieces(
+        self, part: np.ndarray, copies: list[int], mix: Callable[[list[int]], np.ndarray]
+    ) -> Iterator[np.ndarray]:
+        """Each piece in turn: a view of block `copies[piece]` or, where that is −1, what `mix` makes."""
+        height = self.height(len(part))
+        # Mixing k pieces at once takes one pass over the part, and no more memory than the part.
+        for first in range(0, len(copies), self.blocks):
+            batch = copies[first : first + self.blocks]
+            wanted = [piece for piece, copy in enumerate(batch, first) if copy < 0]
+            mixtures = iter(mix(wanted) if wanted else ())
+            for copy in batch:
+                rows = next(mixtures) if copy < 0 else part[copy * height : (copy + 1) * height]
+                yield rows if len(rows) == height else np.pad(rows, [(0, height - len(rows)), (0, 0)])
 
     def join(self, results: np.ndarray) -> np.ndarray:
         """From shape (blocks, stacked heights, c) to the matrix's (rows, c); a view where it can be."""

@@ -10,6 +10,7 @@ from .blocks import Cut
 from .inputs import Matrix, Survey, check_matrix, survey, symmetry
 from .layout import Layout
 from .real import real_scheme
+from .reed_solomon import field_scheme
 from .shard import Shard
 
 __all__ = ["Codec", "Matrix", "Query", "Scheme", "Survey", "check_matrix", "scheme", "survey", "symmetry"]
@@ -66,6 +67,12 @@ def _working_dtype(surveys: Sequence[Survey], asked: Any) -> np.dtype:
     return np.result_type(dtype, np.complex64) if any(part.dtype.kind == "c" for part in surveys) else dtype
 
 
+def _refuse(what: str, **options: Any) -> None:
+    for option, value in options.items():
+        if value is not None:
+            raise ValueError(f"{option}= does not apply to {what}.")
+
+
 def scheme(
     layout: Layout,
     surveys: Sequence[Survey],
@@ -93,6 +100,22 @@ def scheme(
         tolerance = real("tolerance", tolerance, positive=True)
     interleaved = layout.name == "sparse" and all(part.stored is not None for part in surveys)
     cut = Cut(tuple(part.shape[0] for part in surveys), columns, layout.k * layout.chunks, interleaved)
-    if precision is not None:
-        raise ValueError("precision= applies only to code='reed-solomon', where it sets the fixed point")
+    if any(part.field is not None for part in surveys):
+        name = "reed-solomon" if default_code else layout.name
+        if any(part.field is not surveys[0].field for part in surveys):
+            raise TypeError("all row parts must be over the same field")
+        if name not in ("reed-solomon", "repetition"):
+            raise TypeError(
+                f"the {name} code is for real numbers. For a galois array, use reed-solomon or repetition."
+            )
+        _refuse(
+            "a galois array, whose results are exact", dtype=dtype, tolerance=tolerance, precision=precision
+        )
+        return field_scheme(name, layout, surveys, cut)
+    if layout.name == "reed-solomon":
+        _refuse("code='reed-solomon', whose accuracy is set by precision=", dtype=dtype)
+        from .integers import integer_scheme  # imports Numba
+
+        return integer_scheme(layout, surveys, cut, tolerance, precision)
+    _refuse(f"the {layout.name} code. For fixed point, use code='reed-solomon'", precision=precision)
     return real_scheme(layout, surveys, cut, _working_dtype(surveys, dtype), tolerance)

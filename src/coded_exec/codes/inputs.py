@@ -8,10 +8,10 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 from scipy import sparse
 
+from .scaling import log_norms
+
 # A 2-D ndarray, a galois array, or a CSR array with sorted indices and no duplicates.
 Matrix: TypeAlias = Any
-
-STRIP = 1 << 17  # entries converted at a time, so that temporaries stay in cache
 
 
 def field_of(array: Any) -> Any:
@@ -67,62 +67,6 @@ def check_vector(x: Any, length: int, field: Any = None) -> np.ndarray:
             f"this has shape {array.shape}"
         )
     return array
-
-
-def as_real(array: np.ndarray) -> np.ndarray:
-    """A view with each complex number as two reals, side by side."""
-    return array.view(array.real.dtype) if array.dtype.kind == "c" else array
-
-
-def doubles(array: np.ndarray) -> np.ndarray:
-    """The array in double precision and C order, complex numbers as pairs. Copied only if need be."""
-    return as_real(np.ascontiguousarray(array, complex if array.dtype.kind == "c" else float))
-
-
-def _dense_log_norms(rows: np.ndarray, name: str) -> np.ndarray:
-    squares = np.vecdot(rows, rows)
-    logs = np.log2(squares) / 2
-    # Squares overflow and underflow long before the entries do. Zeros and NaN come this way too.
-    if (odd := ~(np.abs(logs) < 450)).any():
-        rows = rows[odd]
-        largest = np.abs(rows).max(axis=1)
-        _require_finite(largest, name)
-        exponents = np.frexp(largest)[1]
-        rows = np.ldexp(rows, -exponents[:, None])
-        logs[odd] = np.log2(np.vecdot(rows, rows)) / 2 + exponents
-    return logs
-
-
-def _sparse_log_norms(matrix: Matrix, name: str) -> np.ndarray:
-    values = doubles(matrix.data)
-    _require_finite(values, name)
-    bounds = matrix.indptr.astype(np.intp) * (2 if matrix.dtype.kind == "c" else 1)
-    lengths = np.diff(bounds)
-    filled = lengths > 0
-    starts = bounds[:-1][filled]
-    exponents = np.frexp(np.maximum.reduceat(np.abs(values), starts))[1]
-    values = np.ldexp(values, np.repeat(-exponents, lengths[filled]))
-    logs = np.full(len(lengths), -np.inf)
-    logs[filled] = np.log2(np.add.reduceat(np.square(values, out=values), starts)) / 2 + exponents
-    return logs
-
-
-def _require_finite(values: np.ndarray, name: str) -> None:
-    if not np.isfinite(values).all():
-        raise ValueError(
-            f"{name} holds NaN or infinity, which a code would spread to other results. "
-            "Replace those entries, as with numpy.nan_to_num."
-        )
-
-
-def log_norms(matrix: Matrix, name: str = "the matrix") -> np.ndarray:
-    """log₂ of each row's Euclidean norm, however large or small; −∞ for a row of zeros."""
-    with np.errstate(all="ignore"):
-        if sparse.issparse(matrix):
-            return _sparse_log_norms(matrix, name)
-        step = max(1, STRIP // matrix.shape[1])
-        strips = (doubles(matrix[start : start + step]) for start in range(0, len(matrix), step))
-        return np.concatenate([_dense_log_norms(strip, name) for strip in strips])
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ rounding errors, so rows of unlike size are first scaled by powers of two, which
 import math
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -16,12 +16,11 @@ from scipy import sparse
 from ..errors import AccuracyError
 from .blocks import Cut, shards, strip_bounds
 from .generators import generator
-from .inputs import STRIP, Matrix, Survey, as_real, check_vector, doubles, log_norms
+from .inputs import Matrix, Survey, check_vector
 from .layout import Layout
 from .recovery import Recovery, arrange, cached
+from .scaling import STRIP, ZERO_ROW, as_real, exponents_of, scale_back, scaled, strips
 from .shard import Block, Dense, Shard, Sparse
-
-ZERO_ROW = -30_000  # in place of an exponent: scaling back by it turns any noise into 0
 
 
 class Precision(NamedTuple):
@@ -81,10 +80,7 @@ class RealScheme:
 
     def encode(self, part: Matrix) -> tuple[np.ndarray | None, Iterator[Shard]]:
         """The notes are the rows' exponents, if they are scaled."""
-        exponents = None
-        if self.scaled:
-            logs = log_norms(part)
-            exponents = np.where(logs > -np.inf, np.ceil(logs), ZERO_ROW).astype(np.int16)
+        exponents = exponents_of(part) if self.scaled else None
         return exponents, shards(self._pieces(part, exponents), self.chunks)
 
     def codec(self, notes: Sequence[np.ndarray | None]) -> "RealCodec":
@@ -96,12 +92,9 @@ class RealScheme:
         if exponents is None:
             return np.ascontiguousarray(values, self.dtype)
         converted = np.empty(values.shape, self.dtype)
-        step = max(1, STRIP // values.shape[1])
-        for start in range(0, len(values), step):
-            rows = slice(start, start + step)
-            strip = doubles(values[rows].astype(np.result_type(self.dtype, values.dtype), copy=False))
-            with np.errstate(under="ignore"):
-                np.ldexp(strip, -exponents[rows, None].astype(np.intc), out=as_real(converted[rows]))
+        for rows in strips(values):
+            strip = values[rows].astype(np.result_type(self.dtype, values.dtype), copy=False)
+            as_real(converted[rows])[:] = scaled(strip, exponents[rows])
         return converted
 
     def _pieces(self, part: Matrix, exponents: np.ndarray | None) -> Iterator[Sequence[Block]]:
@@ -110,20 +103,13 @@ class RealScheme:
             values = self._converted(part.data[:, None], each)[:, 0]
             yield from self._sparse_pieces(sparse.csr_array((values, part.indices, part.indptr), part.shape))
         else:
-            yield from self._dense_pieces(self._converted(part, exponents))
+            rows = self._converted(part, exponents)
+            for piece in self.cut.dense_pieces(rows, _copies(self.generator), partial(self._mix, rows)):
+                yield [Dense(piece)]
 
-    def _dense_pieces(self, part: np.ndarray) -> Iterator[Sequence[Block]]:
-        copies, k = _copies(self.generator), self.cut.blocks
-        # k mixtures at a time: one pass over the part serves them all, in no more memory than it takes.
-        for first in range(0, len(copies), k):
-            batch = range(first, min(first + k, len(copies)))
-            wanted = [piece for piece in batch if copies[piece] < 0]
-            mixtures = iter(self._mix(self.generator[wanted].astype(self.real), part) if wanted else ())
-            for piece in batch:
-                yield [Dense(next(mixtures) if copies[piece] < 0 else self.cut.padded(part, copies[piece]))]
-
-    def _mix(self, weights: np.ndarray, part: np.ndarray) -> np.ndarray:
+    def _mix(self, part: np.ndarray, pieces: list[int]) -> np.ndarray:
         """Mixes the blocks where they lie. A short block is added on its own, to save padding the part."""
+        weights = self.generator[pieces].astype(self.real)
         values, height = as_real(part), self.cut.height(len(part))
         whole = len(part) // height
         mixed = weights[:, :whole] @ values[: whole * height].reshape(whole, -1)
@@ -174,11 +160,9 @@ class RealCodec:
         columns = columns.reshape(len(array), -1)
         exponents = None
         if not self._tame(columns):
-            logs = log_norms(columns.T, "x")
-            exponents = np.where(logs > -np.inf, np.ceil(logs), 0).astype(np.intc)
+            exponents = exponents_of(columns.T, "x")
+            columns = np.ascontiguousarray(scaled(columns.T, exponents).view(columns.dtype).T)
             exponents = exponents.repeat(columns.itemsize // 8)
-            with np.errstate(under="ignore"):
-                np.ldexp(as_real(columns), -exponents, out=as_real(columns))
         payload = (as_real(columns) if paired else columns).astype(self.dtype, copy=False)
         return RealQuery(payload, array.ndim == 1, paired, exponents)
 
@@ -214,17 +198,10 @@ class RealCodec:
         if query.exponents is None and self._factors is not None:
             value *= self._factors
         elif query.exponents is not None or self._exponents is not None:
-            self._scale_back(value, query.exponents)
+            scale_back(value, self._exponents, query.exponents)
         if query.paired or self.dtype.kind == "c":
             value = value.view(self._complex)
         return value[:, 0] if query.vector else value, bound
-
-    def _scale_back(self, value: np.ndarray, of_columns: np.ndarray | None) -> None:
-        exponents = sum(part.astype(np.intc) for part in (self._exponents, of_columns) if part is not None)
-        with np.errstate(over="ignore", under="ignore"):
-            np.ldexp(value, exponents, out=value)
-        if not np.isfinite(value).all():
-            raise AccuracyError(f"the product is too large for {self.dtype}. Scale the matrix or x down.")
 
 
 def _shortfall(scheme: RealScheme, bound: float) -> str:
@@ -248,8 +225,8 @@ def real_scheme(
     smallest, largest = min(part.smallest for part in surveys), max(part.largest for part in surveys)
     mixes = -1 in _copies(rows)
     uneven = largest - smallest > math.log2(precision.spread) or any(part.zero_rows for part in surveys)
-    scaled = max(largest, -smallest) > precision.tame or (mixes and uneven)
-    spread = 1.0 if not mixes else 2.0 if scaled else 2 ** (largest - smallest)
+    scale = max(largest, -smallest) > precision.tame or (mixes and uneven)
+    spread = 1.0 if not mixes else 2.0 if scale else 2 ** (largest - smallest)
     weight = int(np.count_nonzero(rows, axis=1).max())
     chosen = RealScheme(
         layout.name,
@@ -258,7 +235,7 @@ def real_scheme(
         rows,
         dtype,
         precision.tolerance if tolerance is None else tolerance,
-        scaled,
+        scale,
         rounding=float(limits.eps) * spread,
         shard_bytes=layout.chunks * cut.piece_bytes(surveys, dtype.itemsize, weight),
     )

@@ -61,6 +61,26 @@ class Sparse:
 
 
 @dataclass(frozen=True)
+class Stacked:
+    """The same rows modulo several primes. Each has its own layer of the payload, and of the result."""
+
+    layers: Sequence[Block]
+
+    def __len__(self) -> int:
+        return len(self.layers[0])
+
+    def work(self, payload: np.ndarray) -> int:
+        return self.layers[0].work(payload[0]) * len(self.layers)
+
+    def step(self, payload: np.ndarray) -> int:
+        return self.layers[0].step(payload[0])
+
+    def times(self, start: int, stop: int, payload: np.ndarray) -> np.ndarray:
+        products = [layer.times(start, stop, payload[i])[:, None] for i, layer in enumerate(self.layers)]
+        return products[0] if len(products) == 1 else np.concatenate(products, axis=1)
+
+
+@dataclass(frozen=True)
 class Shard:
     """One worker's coded rows: for each chunk, the blocks whose products, stacked, are that piece."""
 

@@ -1,0 +1,1 @@
+"""Arithmetic in finite fields, one kind of field a file."""

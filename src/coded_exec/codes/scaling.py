@@ -1,0 +1,90 @@
+"""Row norms, and scaling by the powers of two next above them, which rounds nothing."""
+
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from ..errors import AccuracyError
+
+STRIP = 1 << 17  # entries converted at a time, so that temporaries stay in cache
+ZERO_ROW = -30_000  # in place of an exponent: scaling back by it turns any noise into 0
+
+
+def strips(array: np.ndarray) -> list[slice]:
+    step = max(1, STRIP // array.shape[1])
+    return [slice(start, start + step) for start in range(0, len(array), step)]
+
+
+def as_real(array: np.ndarray) -> np.ndarray:
+    """A view with each complex number as two reals, side by side."""
+    return array.view(array.real.dtype) if array.dtype.kind == "c" else array
+
+
+def doubles(array: np.ndarray) -> np.ndarray:
+    """The array in double precision and C order, complex numbers as pairs. Copied only if need be."""
+    return as_real(np.ascontiguousarray(array, complex if array.dtype.kind == "c" else float))
+
+
+def _dense_log_norms(rows: np.ndarray, name: str) -> np.ndarray:
+    squares = np.vecdot(rows, rows)
+    logs = np.log2(squares) / 2
+    # Squares overflow and underflow long before the entries do. Zeros and NaN come this way too.
+    if (odd := ~(np.abs(logs) < 450)).any():
+        rows = rows[odd]
+        largest = np.abs(rows).max(axis=1)
+        _require_finite(largest, name)
+        exponents = np.frexp(largest)[1]
+        rows = np.ldexp(rows, -exponents[:, None])
+        logs[odd] = np.log2(np.vecdot(rows, rows)) / 2 + exponents
+    return logs
+
+
+def _sparse_log_norms(matrix: Any, name: str) -> np.ndarray:
+    values = doubles(matrix.data)
+    _require_finite(values, name)
+    bounds = matrix.indptr.astype(np.intp) * (2 if matrix.dtype.kind == "c" else 1)
+    lengths = np.diff(bounds)
+    filled = lengths > 0
+    starts = bounds[:-1][filled]
+    exponents = np.frexp(np.maximum.reduceat(np.abs(values), starts))[1]
+    values = np.ldexp(values, np.repeat(-exponents, lengths[filled]))
+    logs = np.full(len(lengths), -np.inf)
+    logs[filled] = np.log2(np.add.reduceat(np.square(values, out=values), starts)) / 2 + exponents
+    return logs
+
+
+def _require_finite(values: np.ndarray, name: str) -> None:
+    if not np.isfinite(values).all():
+        raise ValueError(
+            f"{name} holds NaN or infinity, which a code would spread to other results. "
+            "Replace those entries, as with numpy.nan_to_num."
+        )
+
+
+def log_norms(matrix: Any, name: str = "the matrix") -> np.ndarray:
+    """log₂ of each row's Euclidean norm, however large or small; −∞ for a row of zeros."""
+    with np.errstate(all="ignore"):
+        if sparse.issparse(matrix):
+            return _sparse_log_norms(matrix, name)
+        return np.concatenate([_dense_log_norms(doubles(matrix[rows]), name) for rows in strips(matrix)])
+
+
+def exponents_of(matrix: Any, name: str = "the matrix") -> np.ndarray:
+    """For each row, the e that puts its norm in (2ᵉ⁻¹, 2ᵉ]."""
+    logs = log_norms(matrix, name)
+    return np.where(logs > -np.inf, np.ceil(logs), ZERO_ROW).astype(np.int16)
+
+
+def scaled(rows: np.ndarray, exponents: np.ndarray) -> np.ndarray:
+    """Each dense row over 2^exponent, as `doubles` gives it."""
+    with np.errstate(under="ignore"):
+        return np.ldexp(doubles(rows), -exponents[:, None].astype(np.intc))
+
+
+def scale_back(value: np.ndarray, *exponents: np.ndarray | int | None) -> None:
+    """Multiplies in place by 2 to the sum of the exponents, so that only a true overflow is one."""
+    with np.errstate(over="ignore", under="ignore"):
+        np.ldexp(value, sum(np.asarray(part, np.intc) for part in exponents if part is not None), out=value)
+    if not np.isfinite(value).all():
+        raise AccuracyError(f"the product is too large for {value.dtype}. Scale the matrix or x down.")
