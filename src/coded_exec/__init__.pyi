@@ -5,7 +5,7 @@ from .errors import CodedExecError as CodedExecError
 from .errors import JobTimeout as JobTimeout
 from .errors import NotEnoughWorkers as NotEnoughWorkers
 from .files.matrices import read_matrix as read_matrix
-from .matrix import CodedMatrix as CodedMatrix
+from .matrix.operator import CodedMatrix as CodedMatrix
 from .models.distributions import BiModal as BiModal
 from .models.distributions import Empirical as Empirical
 from .models.distributions import Exponential as Exponential

@@ -42,3 +42,8 @@ def real(name: str, value: Any, *, positive: bool = False, most: float = math.in
         )
         raise ValueError(f"{name} must be a finite number, {span}, not {value}")
     return number
+
+
+def time_limit(name: str, value: Any) -> float:
+    """`value` as seconds above 0, where `math.inf` means no limit."""
+    return math.inf if value == math.inf else real(name, value, positive=True)

@@ -122,7 +122,6 @@ class Log:
                     warnings.warn(
                         f"cannot write to the log {self._path}: {error.strerror}. Jobs go on, but their records "
                         "are not stored until there is room again.",
-                        RuntimeWarning,
                         stacklevel=2,
                     )
             else:

@@ -38,6 +38,7 @@ def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
 
 def main() -> None:
     warnings.showwarning = _show_warning
+    warnings.simplefilter("default", UserWarning)  # `ray exec` and `ray submit` switch all warnings off
     try:
         app(prog_name="coded-exec")
     except (CodedExecError, ValueError, TypeError, MemoryError) as error:

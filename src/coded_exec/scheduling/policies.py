@@ -51,7 +51,7 @@ class Speculative(Policy):
 
     quantile: float = 0.75
     multiplier: float = 1.5
-    minimum: float = 0.02
+    minimum: float = 0.05
     fallback: float = 10.0
 
     def __post_init__(self) -> None:

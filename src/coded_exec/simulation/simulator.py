@@ -67,7 +67,9 @@ def simulate(
     """
     plan, chosen, jobs = layout(code, n, k, chunks), policy(backup), whole("jobs", jobs)
     if jobs * plan.n * plan.chunks > MOST_TASKS:
-        raise ValueError(f"jobs × n × chunks passes the limit of {MOST_TASKS:,}. Simulate fewer jobs at a time.")
+        raise ValueError(
+            f"jobs × n × chunks passes the limit of {MOST_TASKS:,}. Simulate fewer jobs at a time."
+        )
     stragglers = model if isinstance(model, Stragglers) else Stragglers(model)
     if seed is not None:
         stragglers = stragglers.reseeded(seed)

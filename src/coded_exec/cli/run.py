@@ -1,0 +1,122 @@
+"""`coded-exec run`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from .options import Delay, Ks, Workers, parse_delay, parse_ks
+
+if TYPE_CHECKING:
+    from ..cluster import Cluster
+
+Option = typer.Option
+
+
+def run(
+    matrix: Annotated[Path | None, typer.Argument(help="Matrix Market, .npy, .npz or a table.")] = None,
+    workers: Workers = 12,
+    k: Ks = None,
+    delay: Delay = None,
+    scaling: Annotated[str | None, Option(help="server (the default), data or additive.")] = None,
+    delta: Annotated[float | None, Option(help="The fixed part of a task's time. [default: 0]")] = None,
+    unit: Annotated[float, Option(help="Seconds in one unit of the model's time.")] = 0.002,
+    jobs: Annotated[int, Option(help="Jobs for each k.")] = 50,
+    seed: Annotated[int, Option(help="Seeds the injected times and the vectors.")] = 0,
+    log: Annotated[Path | None, Option(help="Append each job's record to this file.")] = None,
+    vector: Annotated[Path | None, Option(help="Compute one product, with this vector.")] = None,
+    out: Annotated[Path | None, Option(help="Where --vector's product goes: .npy, or else text.")] = None,
+    code: Annotated[
+        str | None, Option(help="gaussian, reed-solomon, vandermonde, repetition or sparse.")
+    ] = None,
+    field: Annotated[
+        str | None, Option(help="Work in the finite field of this order, such as 65537 or 2^8.")
+    ] = None,
+    chunks: Annotated[int, Option(help="Pieces that each shard is sent back in.")] = 1,
+    tolerance: Annotated[float | None, Option(help="The largest error, as a share of ‖row‖·‖x‖.")] = None,
+    address: Annotated[str | None, Option(help="A running Ray: auto or host:port.")] = None,
+    transport: Annotated[str, Option(help="direct or ray.")] = "direct",
+    timeout: Annotated[float, Option(help="Seconds that a job may take.")] = 600,
+) -> None:
+    """Time coded products on Ray for each k, beside theory. With no matrix, run a demonstration."""
+    import numpy as np
+
+    from ..cluster import Cluster
+    from ..codes.layout import layout
+    from ..errors import whole
+    from ..files.matrices import read_matrix, read_vector
+    from ..models.service import ServiceModel
+    from ..models.stragglers import Stragglers
+    from . import trial
+
+    whole("--jobs", jobs, 1, 1_000_000)
+    ks = parse_ks(k, workers)
+    if vector is not None:
+        ks = ks if k else [workers - workers // 4]
+        if len(ks) > 1 or matrix is None:
+            raise ValueError("--vector computes one product, so it needs a matrix and at most one --k")
+    if out is not None and (vector is None or not out.parent.is_dir()):
+        raise ValueError("--out needs --vector, and a folder that exists")
+    if matrix is None and delay is None:
+        delay, scaling, delta = "exp:mean=5", scaling or "data", 5 if delta is None else delta
+    if delay is None and (scaling, delta) != (None, None):
+        raise ValueError(
+            "--scaling and --delta describe injected times, so they need --delay, such as exp:mean=5"
+        )
+    model = None if delay is None else ServiceModel(parse_delay(delay), scaling or "server", delta or 0)
+    stragglers = model and Stragglers(model, unit, seed)
+    for each in ks:
+        size = layout(code, workers, each, chunks).size
+        if model:
+            model.check_size(size)
+
+    rng = np.random.default_rng(whole("--seed", seed, 0))
+    plain = rng.integers(0, 2, (1200, 200)) if matrix is None else read_matrix(matrix)
+    x = None if vector is None else read_vector(vector)
+    if x is not None and len(x) != plain.shape[1]:
+        raise ValueError(f"{vector} has {len(x)} entries, but the matrix has {plain.shape[1]} columns")
+    if field is not None:
+        plain = trial.in_field(plain, field, "the matrix")
+        x = None if x is None else trial.in_field(x, field, "the vector")
+    name = "a generated matrix" if matrix is None else matrix.name
+    trial.say(f"{name}, {plain.shape[0]} × {plain.shape[1]}. Starting {workers} workers.")
+    options = {"code": code, "chunks": chunks, "tolerance": tolerance, "name": name}
+    route: Any = transport
+    with Cluster(
+        workers, stragglers=stragglers, log=log, address=address, transport=route, timeout=timeout
+    ) as cluster:
+        if x is not None:
+            trial.save(cluster.encode(plain, ks[0], **options).run(x), out)  # type: ignore[arg-type]
+        else:
+            _sweep(cluster, plain, ks, jobs, rng, options)
+
+
+def _sweep(
+    cluster: "Cluster", plain: Any, ks: list[int], jobs: int, rng: Any, options: dict[str, Any]
+) -> None:
+    from rich.console import Console
+
+    from ..progress import progress
+    from ..report.sweep import table, verdict
+    from .trial import Trial
+
+    trial = Trial(plain, options["code"], rng)
+    runs: dict[int, list[Any]] = {}
+    errors: dict[int, float] = {}
+    try:
+        for k in ks:
+            with progress(f"k = {k}", jobs) as advance, cluster.encode(plain, k, **options) as coded:
+                records, worst = [], 0.0
+                for job in range(jobs):
+                    result = coded.run(trial.vector(job))
+                    records.append(result.record)
+                    worst = max(worst, trial.error(job, result.value))
+                    advance()
+            runs[k], errors[k] = records, worst
+    finally:  # an error at one k does not cost the rows before it
+        if runs:
+            Console().print(table(runs, errors))
+    print(verdict(runs))
+    overhead = "Overhead is the mean time above the limit that the injected times set."
+    print(overhead if cluster.stragglers else "Nothing was injected, so there is no theory. --delay injects.")
+    print(f"Error is against the plain product, {trial.measure}.")

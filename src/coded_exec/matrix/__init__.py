@@ -1,0 +1,1 @@
+"""The coded matrix: encode, send, decode, record."""

@@ -1,0 +1,71 @@
+"""From a source to shards on the workers."""
+
+import warnings
+from collections import defaultdict
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ..codes.encoding import Scheme, scheme
+from ..codes.layout import Layout
+from ..errors import CodedExecError
+from ..runtime.pool import Pool, Stored
+from ..scheduling.policies import Policy
+from .products import Context, Copy, Products
+from .sources import Source
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """All that `encode` was told, apart from k. `sources` holds the matrix, and then perhaps its transpose."""
+
+    name: str
+    sources: list[Source]
+    options: dict[str, Any]
+
+    def schemes(self, layout: Layout) -> list[Scheme]:
+        return [scheme(layout, source.surveys, **self.options) for source in self.sources]
+
+    def bytes_each(self, layout: Layout) -> int:
+        return sum(chosen.shard_bytes for chosen in self.schemes(layout))
+
+
+def load(context: Context, recipe: Recipe, layout: Layout, policy: Policy) -> Products:
+    pool, schemes = context.master.pool, recipe.schemes(layout)
+    layout = replace(layout, name=schemes[0].name)
+    _check_fit(pool, sum(chosen.shard_bytes for chosen in schemes), layout)
+    copies: list[Copy] = []
+    try:
+        for source, chosen in zip(recipe.sources, schemes, strict=True):
+            notes, shards = source.encode(chosen, layout.n)
+            codec = chosen.codec(notes)
+            key = pool.load(Stored(shards, chosen.shard_bytes), layout, context.timeout)
+            copies.append(Copy(key, codec, "transpose" if copies else "forward"))
+    except BaseException:
+        for copy in copies:
+            pool.unload(copy.key)
+        raise
+    return Products(context, recipe.name, layout, policy, copies)
+
+
+def _check_fit(pool: Pool, bytes_each: int, layout: Layout) -> None:
+    if bytes_each > (room := pool.room()):
+        raise CodedExecError(
+            f"the shards do not fit in memory: at k={layout.k}, each of the {layout.n} workers would hold "
+            f"{bytes_each / 1e6:,.0f} MB, and there is room for {max(room, 0) / 1e6:,.0f} MB each. "
+            "Raise k, close other matrices, or add nodes."
+        )
+
+
+def warn_if_crowded(pool: Pool, layout: Layout) -> None:
+    """On a single machine, or with no redundancy, there is nothing to learn from this warning."""
+    by_node = defaultdict(list)
+    for worker in pool.info():
+        by_node[worker.node].append(worker.index)
+    node, most = max(by_node.items(), key=lambda entry: len(entry[1]))
+    spare = layout.n - layout.k
+    if 0 < spare < len(most) and (len(by_node) > 1 or pool.has_other_nodes()):
+        warnings.warn(
+            f"node {node} holds {len(most)} of this matrix's {layout.n} workers, more than n−k = {spare}, so jobs "
+            "will wait if it is slow or lost. Add nodes, or lower k.",
+            stacklevel=3,
+        )
