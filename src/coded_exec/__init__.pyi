@@ -13,6 +13,8 @@ from .models.distributions import Pareto as Pareto
 from .models.distributions import Weibull as Weibull
 from .models.service import ServiceModel as ServiceModel
 from .models.stragglers import Stragglers as Stragglers
+from .planning.planner import Plan as Plan
+from .planning.planner import plan as plan
 from .records import Record as Record
 from .records import read_log as read_log
 from .scheduling.policies import After as After

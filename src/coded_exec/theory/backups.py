@@ -17,7 +17,7 @@ def backup_queue(
     arrival_rate: float,
     backup_after: float | None = None,
 ) -> Queue:
-    """The queue of jobs that each hold `work` seconds of work on average. `distribution` gives the shape alone.
+    """The queue of jobs that hold `work` seconds of work on average. `distribution` gives the shape alone.
 
     With `backup_after=None` (Model N) every worker has a subtask of its own. Otherwise half of them do, and
     each subtask is copied once it has run `backup_after` times its mean. 0 is Model B.
@@ -27,7 +27,7 @@ def backup_queue(
     workers = whole("workers", workers, 1, MOST_WORKERS)
     if backup_after is not None and workers % 2:
         raise ValueError(f"backups pair the workers, so their number must be even, not {workers}")
-    mean = JobTime(stretched(distribution, 0), AnyK(1, 1)).mean
+    mean = JobTime([stretched(distribution, 0)], AnyK(1, 1)).mean
     if not 0 < mean < math.inf:
         raise ValueError(
             f"{distribution} has mean {mean:g}, so it cannot be scaled to a given amount of work"
@@ -35,6 +35,6 @@ def backup_queue(
     subtasks = workers if backup_after is None else workers // 2
     each = real("work", work, positive=True) / subtasks
     delay = each * real("backup_after", backup_after or 0)
-    return JobTime(stretched(distribution, 0, each / mean), Copies(workers, subtasks), delay).queue(
+    return JobTime([stretched(distribution, 0, each / mean)], Copies(workers, subtasks), delay).queue(
         arrival_rate
     )

@@ -16,6 +16,8 @@ from ..codes.layout import Layout
 from ..models.distributions import Floats
 
 MOST_SETS = 300_000
+MOST_HEDGED_TASKS = 2000
+MOST_CHUNK_STEPS = 100_000
 
 
 class Rule(Protocol):
@@ -30,23 +32,46 @@ class Rule(Protocol):
         """The mean numbers of original and of redundant tasks that are still wanted."""
 
 
-def rule(layout: Layout) -> Rule:
-    if layout.mds:
-        return AnyK(layout.n, layout.k)
-    return Copies(layout.n, layout.k) if layout.linear is None else Enumerated.of(layout)
+def rule(layout: Layout, delayed: bool = False) -> Rule:
+    """The rule of a code, or a refusal where it would take more than seconds."""
+    n, k = layout.n, layout.k
+    if layout.linear is not None:
+        if n - k > 18 or sum(math.comb(n, missing) for missing in range(n - k + 1)) > MOST_SETS:
+            raise ValueError(
+                f"theory tries every set of k or more results of a LinearCode, and a ({n}, {k}) code has more "
+                f"than the limit of {MOST_SETS:,}. Use simulate()."
+            )
+        return Enumerated.of(layout)
+    if layout.chunks > 1:
+        pieces = Pieces(n, k, layout.chunks)
+        if delayed or pieces.steps > MOST_CHUNK_STEPS:
+            raise ValueError(
+                f"theory of chunks needs tasks started at once, and chunks² · n · (n − k) up to about "
+                f"{MOST_CHUNK_STEPS:,}. Use simulate()."
+            )
+        return pieces
+    if not layout.mds:
+        return Copies(n, k)
+    if delayed and min(k, n - k) > MOST_HEDGED_TASKS:
+        raise ValueError(
+            f"theory of a delayed code needs k or n − k up to {MOST_HEDGED_TASKS:,}. Use simulate()."
+        )
+    return AnyK(n, k)
 
 
-def _at_least(least: int | np.ndarray, count: int, q: Floats) -> Floats:
+def _at_least(least: int, count: int, q: Floats) -> Floats:
     """P(Binomial(count, q) ≥ least)."""
-    inside = special.betainc(np.maximum(least, 1), np.maximum(count - least + 1, 1), q)
-    return np.where(least <= 0, 1.0, np.where(least > count, 0.0, inside))
+    return special.betainc(least, count - least + 1, q) if 0 < least <= count else np.full_like(q, least <= 0)
 
 
-def _binomial(count: int, q: Floats) -> Floats:
-    """P(Binomial(count, q) = j), with a row for each j."""
-    j = np.arange(count + 1)[:, None]
-    ways = -math.log(count + 1) - special.betaln(j + 1, count - j + 1)
-    return np.exp(ways + special.xlogy(j, q) + special.xlog1py(count - j, -q))
+def _binomial(count: int, q: Floats, values: np.ndarray | None = None) -> Floats:
+    """P(Binomial(count, q) = j), with a row for each j of `values`, by default 0..count."""
+    values = np.arange(count + 1) if values is None else values
+    j = np.clip(values, 0, count)
+    ways = np.where(j == values, -math.log(count + 1) - special.betaln(j + 1, count - j + 1), -np.inf)
+    with np.errstate(divide="ignore"):  # a finite log 0 makes 0 · log 0 zero
+        logs = np.maximum([np.log(q), np.log1p(-q)], -1e200)
+    return np.exp(ways[:, None] + np.outer(j, logs[0]) + np.outer(count - j, logs[1]))
 
 
 def _missing(least: int, first: int, first_q: Floats, second: int, second_q: Floats) -> Floats:
@@ -55,8 +80,10 @@ def _missing(least: int, first: int, first_q: Floats, second: int, second_q: Flo
         return _at_least(least, first + second, first_q)
     if first > second:
         first, first_q, second, second_q = second, second_q, first, first_q
-    rest = least - np.arange(first + 1)[:, None]
-    return (_binomial(first, first_q) * _at_least(rest, second, second_q)).sum(axis=0)
+    # Row i is the chance that at least least − i of the second group are unfinished. Only row 0 needs betainc.
+    exactly = _binomial(second, second_q, least - np.arange(1, first + 1))
+    tails = np.cumsum([_at_least(least, second, second_q), *exactly], axis=0)
+    return (_binomial(first, first_q) * tails).sum(axis=0)
 
 
 @dataclass(frozen=True)
@@ -79,6 +106,42 @@ class AnyK:
             k * original * _missing(spare, k - 1, original, spare, redundant),
             spare * redundant * _missing(spare, k, original, max(spare - 1, 0), redundant),
         )
+
+
+@dataclass(frozen=True)
+class Pieces:
+    """An MDS code over chunks, started at once. Row j of `original` is the chance that chunk j is missing."""
+
+    n: int
+    k: int
+    chunks: int
+
+    @property
+    def distance(self) -> int:
+        return self.n - self.k + 1
+
+    @property
+    def steps(self) -> int:
+        """The work at each time."""
+        return self.n * self.chunks**2 * self.distance
+
+    def _stuck(self, original: Floats) -> Floats:
+        """Row j: the chance that one task lacks exactly j chunks, and the job more than it can spare."""
+        lacks = np.maximum(-np.diff(original[::-1], axis=0, prepend=1, append=0), 0)
+        spare = self.chunks * (self.n - self.k)
+        # tails[chunks + m] is the chance that the other tasks so far lack more than m chunks.
+        tails = np.zeros((self.chunks + spare + 1, original.shape[1]))
+        tails[: self.chunks] = 1
+        for _ in range(self.n - 1):
+            windows = np.lib.stride_tricks.sliding_window_view(tails, self.chunks + 1, axis=0)
+            tails[self.chunks :] = np.einsum("mtj,jt->mt", windows, lacks[::-1])
+        return lacks * tails[::-1][: self.chunks + 1]
+
+    def unfinished(self, original: Floats, redundant: Floats) -> Floats:
+        return self._stuck(original).sum(axis=0)
+
+    def running(self, original: Floats, redundant: Floats) -> tuple[Floats, Floats]:
+        return self.n * self._stuck(original)[1:].sum(axis=0), np.zeros(original.shape[1])
 
 
 @dataclass(frozen=True)
@@ -109,18 +172,13 @@ class Copies:
 
 @dataclass(frozen=True, eq=False)
 class Enumerated:
-    """Any linear code. With i originals and j others missing, a share stuck[i, j] of the sets fails to decode."""
+    """Any linear code. With i originals and j others missing, a share stuck[i, j] of the sets is too few."""
 
     stuck: Floats
 
     @classmethod
     def of(cls, layout: Layout) -> "Enumerated":
         n, k = layout.n, layout.k
-        if not countable(layout):
-            raise ValueError(
-                f"theory tries every set of results of a LinearCode, and a ({n}, {k}) code has more than the "
-                f"limit of {MOST_SETS:,}. Estimate its time with simulate()."
-            )
         assert layout.linear is not None
         decodes = np.zeros((k + 1, n - k + 1))
         for size in range(k, n + 1):
@@ -129,8 +187,8 @@ class Enumerated:
                 good = part[np.linalg.matrix_rank(layout.linear.generator[part]) == k]
                 originals = np.isin(good, layout.originals).sum(axis=1)
                 np.add.at(decodes, (k - originals, n - k - size + originals), 1)
-        ways = np.outer(*([math.comb(m, j) for j in range(m + 1)] for m in (k, n - k)))
-        return cls(1 - decodes / ways.astype(float))
+        first, second = ([float(math.comb(m, j)) for j in range(m + 1)] for m in (k, n - k))
+        return cls(1 - decodes / np.outer(first, second))
 
     @property
     def distance(self) -> int:
@@ -149,9 +207,3 @@ class Enumerated:
             for missing in np.indices(self.stuck.shape)
         )
         return first, second
-
-
-def countable(layout: Layout) -> bool:
-    """Whether the sets that decode are known, or few enough to try."""
-    sets = (math.comb(layout.n, size) for size in range(layout.k, layout.n + 1))
-    return layout.linear is None or sum(sets) <= MOST_SETS

@@ -1,6 +1,7 @@
 """The law of a job's time, and what follows from it."""
 
 import math
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
@@ -18,22 +19,22 @@ from .queues import Queue
 from .tasks import least, task_law
 
 MOST_WORKERS = 10_000_000
-MOST_HEDGED_TASKS = 2000
 
 
 class JobTime:
     """The law of a job's time, with no overhead. `job_time` makes one. An infinite figure is `inf`."""
 
-    def __init__(self, task: Distribution, decoding: Rule, delay: float = 0.0) -> None:
-        self._task, self._rule, self._delay = task, decoding, delay
+    def __init__(self, stages: Sequence[Distribution], decoding: Rule, delay: float = 0.0) -> None:
+        """`stages` are the laws of the times at which a task ends each of its chunks."""
+        self._stages, self._task, self._rule, self._delay = stages, stages[-1], decoding, delay
 
     @cached_property
     def mean(self) -> float:
-        return self._integral(self._survival, 1)
+        return self._moment(1)
 
     @cached_property
     def second_moment(self) -> float:
-        return self._integral(lambda t: 2 * t * self._survival(t), 2)
+        return self._moment(2)
 
     @cached_property
     def busy(self) -> float:
@@ -53,17 +54,14 @@ class JobTime:
         """The least time within which a share p of the jobs ends."""
         if not 0 < real("a quantile", p) < 1:
             raise ValueError(f"a quantile must be above 0 and below 1, such as 0.99, not {p}")
-        times = self._edges
-        for _ in range(12):
+        edges = self._edges
+        if self._task.atoms is not None:
             # The slack keeps rounding from stepping over an atom whose probability is exactly p.
-            first = min(int((self._survival(times) > (1 - p) * (1 + 1e-12)).sum()), len(times) - 1)
-            if not first or self._task.atoms is not None:
-                break
-            times, first = np.linspace(times[first - 1], times[first], 17), 16
-        if self._task.atoms is not None and first:
-            middle = (times[first - 1 : first] + times[first]) / 2
-            first -= bool(self._survival(middle)[0] <= (1 - p) * (1 + 1e-12))
-        return float(times[first])
+            return float(edges[(self._steps > (1 - p) * (1 + 1e-12)).sum()])
+        for _ in range(13):
+            first = np.clip((self._survival(edges) > 1 - p).sum(), 1, len(edges) - 1)
+            edges = np.linspace(edges[first - 1], edges[first], 17)
+        return float(edges[-1])
 
     def queue(self, arrival_rate: float) -> Queue:
         """The figures of a cluster that serves a Poisson stream of these jobs, one at a time."""
@@ -73,7 +71,7 @@ class JobTime:
         return f"JobTime(mean={self.mean:.6g}, busy={self.busy:.6g})"
 
     def _tasks(self, t: Floats) -> tuple[Floats, Floats]:
-        original = self._task.sf(t)
+        original = np.array([stage.sf(t) for stage in self._stages]) if self._stages[1:] else self._task.sf(t)
         return original, self._task.sf(t - self._delay) if self._delay else original
 
     def _survival(self, t: Floats) -> Floats:
@@ -83,21 +81,32 @@ class JobTime:
     def _edges(self) -> Floats:
         """Times between which the survival is smooth, or for discrete times constant."""
         task, delay = self._task, self._delay
-        if (atoms := task.atoms) is not None:
-            return np.unique(np.concatenate([[0, delay], atoms, atoms + delay]))
-        floor = least(task)
-        with np.errstate(over="ignore"):
-            median, rare, rarest = task.isf(np.array([0.5, 1e-22, 1e-200]))
-        # A power tail is followed until it is pure, since the rest is added in closed form.
-        top = rarest if task.tail_index == math.inf else max(rare, 1e14 * (median + delay))
-        top = min(top, 1e100 * median, 1e150)
-        if task.sf(top) > 1e-12:
-            raise ValueError(
-                "these times span more than float64 can hold. Use a lighter tail or another unit."
-            )
-        steps = top / 4.0 ** np.arange(math.log(top / median, 4) + 60)  # geometric, since a cusp may be at 0
-        edges = np.concatenate([[0, floor, delay, delay + floor], floor + steps, delay + floor + steps])
-        return refined(self._survival, np.unique(edges))
+        if task.atoms is not None:
+            kinks, steps = np.hstack([stage.atoms for stage in self._stages]), np.zeros(1)  # type: ignore[misc]
+        else:
+            with np.errstate(over="ignore"):
+                median, rare, rarest = task.isf(np.array([0.5, 1e-22, 1e-200]))
+            # A power tail is followed until it is pure, since the rest is added in closed form.
+            top = rarest if task.tail_index == math.inf else max(rare, 1e14 * (median + delay))
+            top = min(top, 1e100 * median, 1e150)
+            if not top or task.sf(top) > 1e-12:
+                raise ValueError("these times span more than float64 can hold. Use a lighter tail.")
+            kinks = np.array([least(stage) for stage in self._stages])
+            steps = np.append(
+                0, top / 4.0 ** np.arange(math.log(top / median, 4) + 60)
+            )  # a kink may be a cusp
+        edges = np.union1d([0, delay], np.add.outer(np.append(kinks, kinks + delay), steps))
+        return refined(self._survival, edges) if task.atoms is None else edges
+
+    @cached_property
+    def _steps(self) -> Floats:
+        """For discrete times, the survival between each edge and the next."""
+        return self._survival((self._edges[:-1] + self._edges[1:]) / 2)
+
+    def _moment(self, order: int) -> float:
+        if self._task.atoms is not None and self._task.tail_index * self._rule.distance > order:
+            return float(self._steps @ np.diff(self._edges**order))
+        return self._integral(lambda t: order * t ** (order - 1) * self._survival(t), order)
 
     def _integral(self, curve: Curve, order: int) -> float:
         """The integral over all times of a curve that falls as t^(order − 1) times the survival."""
@@ -109,31 +118,36 @@ class JobTime:
         return float(body + curve(edges[-1:])[0] * edges[-1] / decay)
 
 
-def job_time(model: ServiceModel, n: int, k: int, code: Any = None, backup: Any = None) -> JobTime:
+def job_time(
+    model: ServiceModel, n: int, k: int, code: Any = None, backup: Any = None, chunks: int = 1
+) -> JobTime:
     """The law of the time of a job cut into k tasks and coded onto n workers.
 
-    `code` is as for `Cluster.encode`, and `backup` is `Immediately()` or `After(t)`, with t in the model's unit.
+    `code` and `chunks` are as for `Cluster.encode`. `backup` is `Immediately()` or `After(t)`, with t in the
+    model's unit.
 
+    >>> from coded_exec import Exponential, ServiceModel, job_time
     >>> job = job_time(ServiceModel(Exponential(1), "data"), n=2, k=1)
     >>> round(job.mean, 9), round(job.busy, 9), round(job.quantile(0.99), 3)
     (0.5, 1.0, 2.303)
     """
     check_model(model)
-    chosen = layout(code, whole("the number of workers", n, 1, MOST_WORKERS), k)
+    chosen = layout(code, whole("the number of workers", n, 1, MOST_WORKERS), k, chunks)
     start = policy(backup)
     if not isinstance(start, Immediately | After):
         raise ValueError(f"theory has no formula for {start}. Use After(t), or simulate() it.")
-    delay = start.seconds if isinstance(start, After) else 0.0
-    if delay and chosen.mds and min(k, n - k) > MOST_HEDGED_TASKS:
-        raise ValueError(
-            f"theory of a delayed MDS code needs k or n − k to be at most {MOST_HEDGED_TASKS:,}. Use simulate()."
-        )
-    return JobTime(task_law(model, chosen.size), rule(chosen), delay)
+    delay = start.seconds if isinstance(start, After) and k < n else 0.0
+    if chunks > 1 and not model.allows(chosen.size / chunks):
+        raise ValueError("theory needs each chunk of an additive task to be whole units. Use simulate().")
+    decoding = rule(chosen, delayed=delay > 0)
+    return JobTime([task_law(model, n * j / (k * chunks)) for j in range(1, chunks + 1)], decoding, delay)
 
 
-def expected_time(model: ServiceModel, n: int, k: int, code: Any = None, backup: Any = None) -> float:
-    """The mean of `job_time`. For an MDS code started at once, that of the k-th smallest of n task times."""
-    return job_time(model, n, k, code, backup).mean
+def expected_time(
+    model: ServiceModel, n: int, k: int, code: Any = None, backup: Any = None, chunks: int = 1
+) -> float:
+    """The mean of `job_time`. By default, that of the k-th smallest of n task times."""
+    return job_time(model, n, k, code, backup, chunks).mean
 
 
 def check_model(model: Any) -> None:

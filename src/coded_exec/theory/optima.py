@@ -24,7 +24,7 @@ def best_k(model: ServiceModel, n: int, divisors_only: bool = False) -> int:
 
     def bound(low: int, high: int) -> float:
         """No k from ks[low] to ks[high] beats waiting for the fewest results of the smallest tasks."""
-        return JobTime(task_law(model, n / ks[high]), AnyK(n, ks[low])).mean
+        return JobTime([task_law(model, n / ks[high])], AnyK(n, ks[low])).mean
 
     last = len(ks) - 1
     best, least = n, bound(last, last)
@@ -50,8 +50,8 @@ def _divisors(n: int) -> list[int]:
 def closed_form_k(model: ServiceModel, n: int) -> float:
     """The real-valued optimum of Peng, Soljanin and Whiting's theorems.
 
-    For exponential times (server or data scaling) and Pareto times (server), `best_k` is its floor or ceiling.
-    For bi-modal times (server or data) it is the optimum as n grows, and k must stay a little below it.
+    For exponential times (server or data scaling) and Pareto times (server), `best_k` is its floor or its
+    ceiling. For bi-modal times (server or data) it is the optimum as n grows, and k must stay a little below.
     """
     check_model(model)
     n = whole("the number of workers", n)
@@ -70,7 +70,7 @@ def closed_form_k(model: ServiceModel, n: int) -> float:
         case BiModal(slow=slow, probability=chance, fast=fast), "data":
             return n * (1 - chance) if model.delta * chance < (slow - fast) * (1 - chance) else float(n)
     raise ValueError(
-        f"there is no closed form for {model.distribution.name} times under {model.scaling} scaling. Use best_k."
+        f"{model.distribution.name} times under {model.scaling} scaling have no closed form. Use best_k."
     )
 
 

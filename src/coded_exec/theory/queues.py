@@ -4,6 +4,10 @@ import math
 from dataclasses import dataclass
 from typing import Self
 
+import numpy as np
+
+from .quadrature import Curve, panel_areas
+
 
 @dataclass(frozen=True)
 class Queue:
@@ -27,3 +31,24 @@ def mean_wait(mean: float, second_moment: float, arrival_rate: float) -> float:
         return 0.0
     idle = 1 - arrival_rate * mean
     return arrival_rate * second_moment / (2 * idle) if idle > 0 else math.inf
+
+
+def response_quantile(survival: Curve, mean: float, arrival_rate: float, p: float) -> float:
+    """A quantile of waiting plus service in a stable queue, to about 1%, from the transform of the formula."""
+    cells, load = 4096, arrival_rate * mean
+    damping = 1e-3 ** (np.arange(cells) / cells)
+    top = 2 * mean
+    while 0 < top < 1e150:
+        step = top / cells
+        # The first cell may hold most jobs, so it is cut finer.
+        lattice = np.arange(cells + 1) * step
+        edges = np.union1d(lattice, step / 1.1 ** np.arange(200))
+        areas = np.add.reduceat(panel_areas(survival, edges, 1), np.searchsorted(edges, lattice[:-1]))
+        service = -np.diff(areas / step, prepend=1)
+        remaining = (areas + np.append(0, areas[:-1])) / (2 * mean)  # what is left of a job in service
+        first, second = np.fft.rfft(np.array([service, remaining]) * damping, 4 * cells)
+        ended = np.cumsum(np.fft.irfft(first * (1 - load) / (1 - load * second))[:cells] / damping)
+        if ended[-1] >= p:
+            return float(np.argmax(ended >= p) * step)
+        top *= 4
+    return math.inf if top else 0.0

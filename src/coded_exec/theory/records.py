@@ -14,20 +14,21 @@ from .jobs import expected_time
 def predicted(record: Record) -> float | None:
     """The mean time in seconds of jobs like this one, with no overhead, or None where there is no formula."""
     injected = record.stragglers
-    if record.kind == "map" or record.chunks > 1 or not injected or injected.get("kind") != "model":
+    if record.kind == "map" or not injected or injected.get("kind") != "model":
         return None
     if record.policy.get("name") not in ("immediately", "after") and record.k < record.n:
         return None
-    job = injected, record.n, record.k, record.code, record.generator, record.policy.get("seconds", 0)
+    seconds = record.policy.get("seconds", 0)
+    job = injected, record.n, record.k, record.code, record.generator, seconds, record.chunks
     return _predicted(msgspec.json.encode(job))  # bytes, as the cache's key: a log repeats few settings
 
 
 @lru_cache(maxsize=256)
 def _predicted(job: bytes) -> float | None:
-    injected, n, k, code, generator, seconds = msgspec.json.decode(job)
+    injected, n, k, code, generator, seconds, chunks = msgspec.json.decode(job)
     try:
         model, unit = ServiceModel.from_description(injected["model"]), injected["unit"]
         chosen = code if generator is None else LinearCode(generator)
-        return unit * expected_time(model, n, k, chosen, After(seconds / unit))
+        return unit * expected_time(model, n, k, chosen, After(seconds / unit), chunks)
     except (ValueError, TypeError, KeyError):  # past a limit of the theory, or a model of a later release
         return None

@@ -34,7 +34,7 @@ class _Tabulated(Distribution):
         first, last = self.spline.x[[0, -1]]
         with np.errstate(divide="ignore"):
             at = np.log(np.maximum(x, 0))
-        slope = min(self.index, -float(self.spline(last, 1))) if self.index == np.inf else self.index
+        slope = self.index if self.index < np.inf else -float(self.spline(last, 1))
         inside = np.minimum(self.spline(np.clip(at, first, last)), 0)
         return np.where(at < first, 1.0, np.exp(inside - slope * np.maximum(at - last, 0)))
 
@@ -78,10 +78,10 @@ def _smooth(law: Distribution, count: int) -> Distribution:
 def _stretch(law: Distribution, count: int, top: float) -> Floats:
     """Times in (top/4, top], and the sum's survival at them."""
     cells, previous = 128, None
-    coarse = _convolved(_cell_means(law, top, cells), count)
+    coarse = convolved(_cell_means(law, top, cells), count)
     while True:
         # A cell's midpoint is also that of its middle third, so the error of order h² can be cancelled.
-        fine = _convolved(_cell_means(law, top, 3 * cells), count)
+        fine = convolved(_cell_means(law, top, 3 * cells), count)
         better = (9 * fine[1::3] - coarse) / 8
         settled = previous is not None and np.allclose(
             better[1::3][cells // 12 :], previous[cells // 12 :], rtol=1e-5, atol=1e-10
@@ -95,11 +95,11 @@ def _cell_means(law: Distribution, top: float, cells: int) -> Floats:
     """P(X > jh) on a lattice of step h = top / cells that keeps X's mean."""
     step = top / cells
     lattice = np.arange(cells + 1) * step
-    edges = np.union1d(lattice, np.geomspace(step * 2.0**-50, step * 31.5, 300))
+    edges: Floats = np.union1d(lattice, np.geomspace(step * 2.0**-50, step * 31.5, 300))
     return np.add.reduceat(panel_areas(law.sf, edges, 3), np.searchsorted(edges, lattice[:-1])) / step
 
 
-def _convolved(survival: Floats, count: int) -> Floats:
+def convolved(survival: Floats, count: int) -> Floats:
     """The survival of the sum of `count` draws from a lattice law, on the same cells."""
     cells = len(survival)
     damping = 1e-3 ** (np.arange(cells) / cells)  # what wraps around the transform is damped by 1e-12
@@ -115,7 +115,7 @@ def _discrete(law: Distribution, count: int) -> Distribution:
     top, parts = 1.01 * count * values[-1], []
     while True:
         lattice = np.linspace(0, top, cells + 1)
-        survival = _convolved(np.diff(np.interp(lattice, values, areas)) * cells / top, count)
+        survival = convolved(np.diff(np.interp(lattice, values, areas)) * cells / top, count)
         # Below the least atom above 0 the survival is flat, so a finer lattice would add nothing.
         last = survival[cells // 4] > 1 - 1e-10 or top < 4 * values[values > 0][0]
         parts.append(np.array([lattice[:-1], survival])[:, 0 if last else cells // 4 :])
@@ -124,4 +124,4 @@ def _discrete(law: Distribution, count: int) -> Distribution:
         top /= 4
     times, survival = np.hstack(parts[::-1])
     survival = np.minimum.accumulate(np.where(survival < 1e-11, 0, np.minimum(survival, 1)))
-    return Steps(times, np.append(survival[:-1], 0))
+    return Steps(times, np.append(survival[:-1], 0), law.tail_index)

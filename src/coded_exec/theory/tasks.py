@@ -13,10 +13,14 @@ from ..models.service import ServiceModel
 
 @dataclass(frozen=True, eq=False)
 class Steps(Distribution):
-    """A discrete law, with P(X > values[i]) = survival[i]. The last survival is 0."""
+    """A discrete law, with P(X > values[i]) = survival[i]. The last survival is 0.
+
+    Where it stands in for a law with a power tail, `index` keeps that law's infinite moments infinite.
+    """
 
     values: Floats
     survival: Floats
+    index: float = math.inf
 
     def sf(self, x: ArrayLike) -> Floats:
         return np.append(1.0, self.survival)[np.searchsorted(self.values, np.asarray(x), side="right")]
@@ -27,6 +31,10 @@ class Steps(Distribution):
     @property
     def atoms(self) -> Floats:
         return self.values
+
+    @property
+    def tail_index(self) -> float:
+        return self.index
 
 
 @dataclass(frozen=True)
@@ -64,7 +72,7 @@ def stretched(law: Distribution, shift: float, factor: float = 1.0) -> Distribut
     if (atoms := law.atoms) is None:
         return Stretched(law, shift, factor)
     # Moving the atoms, where Stretched moves the argument, keeps rounding from losing a step.
-    return Steps(shift + factor * atoms, law.sf(atoms))
+    return Steps(shift + factor * atoms, law.sf(atoms), law.tail_index)
 
 
 def least(law: Distribution) -> float:
@@ -79,11 +87,12 @@ def task_law(model: ServiceModel, size: float) -> Distribution:
         return stretched(law, model.delta, size)
     if model.scaling == "additive" and size != 1:
         model.check_size(size)
-        law = _sum(law, size)
+        law = sum_law(law, size)
     return stretched(law, size * model.delta)
 
 
-def _sum(law: Distribution, size: float) -> Distribution:
+def sum_law(law: Distribution, size: float) -> Distribution:
+    """The law of the sum of `size` draws."""
     if law.atoms is not None and len(law.atoms) == 1:
         return stretched(law, 0, size)
     if isinstance(law, Exponential):
