@@ -11,7 +11,8 @@ import numpy as np
 
 from .layout import Layout
 
-TRIALS = 40_000  # small inversions spent on choosing a generator
+SWEEPS, CANDIDATES = 8, 384  # of the search for a generator whose worst set is good
+MOST_SEARCHED = 300_000  # entries in all the k × k sets together
 
 
 def generator(layout: Layout) -> np.ndarray:
@@ -20,13 +21,16 @@ def generator(layout: Layout) -> np.ndarray:
         return _normalised(layout.linear.generator)
     if layout.name == "repetition" or k == 1:
         return np.eye(k)[np.arange(n) % k]
-    return {"gaussian": gaussian, "vandermonde": vandermonde, "sparse": cyclic}[layout.name](n, k)
+    if layout.name == "vandermonde":
+        return vandermonde(n, k)
+    return cyclic(n, k) if layout.name == "sparse" else gaussian(n, k)
 
 
 @lru_cache(maxsize=16)
 def gaussian(n: int, k: int) -> np.ndarray:
     """The identity above random parity rows."""
-    return _best(np.eye(n, k), np.arange(n)[:, None].repeat(k, axis=1) >= k)
+    rng = np.random.default_rng(0)
+    return _improved(np.concatenate([np.eye(k), rng.standard_normal((n - k, k))]), rng)
 
 
 @lru_cache(maxsize=16)
@@ -36,7 +40,10 @@ def cyclic(n: int, k: int) -> np.ndarray:
     The runs start at different workers, so any m blocks reach n − k + m workers or more, and m of any k.
     By Hall's theorem, any k rows with random entries are then independent.
     """
-    return _best(np.zeros((n, k)), (np.arange(n)[:, None] - np.arange(k) * n // k) % n <= n - k)
+    rng = np.random.default_rng(0)
+    used = (np.arange(n)[:, None] - np.arange(k) * n // k) % n <= n - k
+    # Decoding multiplies ratios of entries along the cycle, so they are kept close in size.
+    return _improved(used * rng.choice([-1, 1], (n, k)) * rng.uniform(0.6, 1, (n, k)), rng)
 
 
 def vandermonde(n: int, k: int) -> np.ndarray:
@@ -57,20 +64,30 @@ def _normalised(rows: np.ndarray) -> np.ndarray:
     return rows / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1)
 
 
-def _best(fixed: np.ndarray, free: np.ndarray) -> np.ndarray:
-    """Draws the `free` entries. Where all sets of k rows can be tried, it keeps the draw with the best worst set."""
-    n, k = fixed.shape
-    rng = np.random.default_rng(0)
+def _improved(rows: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Where all sets of k rows can be tried, moves the mixtures' entries so that the worst set gets better.
 
-    def draw() -> np.ndarray:
-        return _normalised(fixed + free * rng.standard_normal((n, k)))
-
-    draws = min(64, TRIALS // (math.comb(n, k) * max(1, k // 8) ** 2))
-    if draws < 2 or n == k:
-        return draw()
+    With n − k workers gone no further result comes, so the worst set decides what a job can promise.
+    """
+    n, k = rows.shape
+    rows, free = _normalised(rows), rows != 0
+    movable = np.flatnonzero(free.sum(axis=1) > 1)
+    if not movable.size or n > 32 or math.comb(n, k) * k * k > MOST_SEARCHED:
+        return rows
     sets = np.array(list(combinations(range(n), k)))
-
-    def worst(rows: np.ndarray) -> float:
-        return float((np.abs(np.linalg.inv(rows[sets])) @ np.abs(rows).sum(axis=1)[sets, None]).max())
-
-    return min((draw() for _ in range(draws)), key=worst)
+    inverses = np.linalg.inv(rows[sets])
+    steps = np.geomspace(0.003, 1, CANDIDATES)[:, None]
+    best, least = rows, math.inf
+    for row in np.tile(movable, SWEEPS):
+        holding, place = np.nonzero(sets == row)
+        # A set is singular when this row is at right angles to its column of the set's inverse.
+        normals = inverses[holding, :, place]
+        candidates = _normalised(rows[row] + steps * free[row] * rng.standard_normal((CANDIDATES, k)))
+        margins = np.abs(candidates @ (normals.T / np.abs(normals).max(axis=1))).min(axis=1)
+        chosen = candidates[margins.argmax()]
+        change = (chosen - rows[row]) @ inverses[holding] / (normals @ chosen)[:, None]
+        inverses[holding] -= normals[:, :, None] * change[:, None]  # Sherman–Morrison
+        rows[row] = chosen
+        if (worst := (np.abs(inverses) @ np.abs(rows).sum(axis=1)[sets, None]).max()) < least:
+            best, least = rows.copy(), worst
+    return best

@@ -143,11 +143,14 @@ class IntegerCodec:
             rows = _fixed(rows.astype(complex if paired else float, copy=False), exponents, scheme.precision)
             if paired:
                 rows, exponents = self._unpaired(rows), exponents.repeat(2)
-        bits = max(int(rows.max()), -int(rows.min()), 1).bit_length()
-        *low, top = [rows >> shift for shift in range(0, bits, scheme.limb)]
-        limbs = np.concatenate([*(limb & 2**scheme.limb - 1 for limb in low), top])
-        payload = np.array([_modulo(limbs, p) for p in PRIMES[: len(scheme.codes)]], np.uint32, order="C")
-        return IntegerQuery(payload, array.ndim == 1, paired, exponents, bits, len(low) + 1)
+        sizes = np.abs(rows).view(np.uint64)
+        bits = max(1, int(sizes.max()).bit_length())
+        shifts = range(0, bits, scheme.limb)
+        if len(shifts) > 1:
+            limbs = [(sizes >> shift) & (2**scheme.limb - 1) for shift in shifts]
+            rows = np.concatenate([limb.view(np.int64) * np.where(rows < 0, -1, 1) for limb in limbs])
+        payload = np.array([_modulo(rows, p) for p in PRIMES[: len(scheme.codes)]], np.uint32, order="C")
+        return IntegerQuery(payload, array.ndim == 1, paired, exponents, bits, len(shifts))
 
     def _unpaired(self, rows: np.ndarray) -> np.ndarray:
         """For each complex column, the two real ones that give the result's real and imaginary parts."""
@@ -186,8 +189,8 @@ class IntegerCodec:
 def _require_tolerance(scheme: IntegerScheme) -> None:
     if scheme.bound > scheme.tolerance:
         raise AccuracyError(
-            f"in fixed point with {scheme.precision} bits, the error could be {scheme.bound:.1e} of ‖row‖·‖x‖, "
-            f"above the tolerance of {scheme.tolerance:.1e}. Raise tolerance=, or precision= "
+            f"in fixed point with {scheme.precision} bits, the error could be {scheme.bound:.1e} of "
+            f"‖row‖·‖x‖, above the tolerance of {scheme.tolerance:.1e}. Raise tolerance=, or precision= "
             f"(at most {MOST_PRECISION})."
         )
 
@@ -214,12 +217,11 @@ def integer_scheme(
         precision = next((bits for bits in (30, PRECISION) if bound(bits) <= tolerance), MOST_PRECISION)
     capacities = [math.log2(math.prod(PRIMES[:count]) / 2) - 0.01 for count in range(1, len(PRIMES) + 1)]
     gain = max(0, *(part.largest for part in surveys)) + math.log2(spread)
-    if dtype.kind == "i":
-        needed = gain + LEAST_LIMB
-    else:  # by Cauchy–Schwarz, with no limbs
-        needed = 2 * math.log2(2.0**precision + spread / 2)
+    # In fixed point, Cauchy–Schwarz bounds the result, and x needs no limbs.
+    needed = gain + LEAST_LIMB if dtype.kind == "i" else 2 * math.log2(2.0**precision + spread / 2)
     primes = next(count for count, capacity in enumerate(capacities, 1) if capacity > needed)
-    entry_bytes = 4 * primes * (2 if dtype.kind == "c" else 1)
+    layers = primes * (2 if dtype.kind == "c" else 1)
+    weight = cut.blocks if layout.n > layout.k else 1
     chosen = IntegerScheme(
         layout.chunks,
         tuple(ReedSolomon(PrimeField(p), cut, layout.n * layout.chunks) for p in PRIMES[:primes]),
@@ -229,8 +231,7 @@ def integer_scheme(
         limb=min(62, int(capacities[primes - 1] - gain)) if dtype.kind == "i" else 62,
         bound=bound(precision),
         tolerance=math.inf if tolerance is None else tolerance,
-        shard_bytes=layout.chunks
-        * cut.piece_bytes(surveys, entry_bytes, cut.blocks if layout.n > layout.k else 1),
+        shard_bytes=layout.chunks * layers * cut.piece_bytes(surveys, 4, weight),
     )
     if dtype.kind != "i":
         _require_tolerance(chosen)

@@ -22,15 +22,22 @@ from .recovery import Recovery, arrange, cached
 from .scaling import STRIP, ZERO_ROW, as_real, exponents_of, scale_back, scaled, strips
 from .shard import Block, Dense, Shard, Sparse
 
+OWN_ROUNDING = 8  # added to the amplification, for what any product loses
+MOST_FACTORS = 1 << 22  # rows whose scales are also kept as floats
+
 
 class Precision(NamedTuple):
     tolerance: float  # the default
     patience: float  # one more result is wanted while the amplification is above this
     spread: float  # rows whose norms are within this factor need no scaling
     tame: int  # norms within 2^±tame can neither overflow nor underflow on the way
+    # A sum's error is taken to grow as √(terms / these). Single precision has no digits to spare for
+    # caution, so it has measured values: BLAS adds in many lanes, and SciPy's sparse product in one.
+    dense_terms: int
+    sparse_terms: int
 
 
-PRECISIONS = {8: Precision(1e-8, 1e4, 4, 300), 4: Precision(1e-4, 1e3, 2, 30)}
+PRECISIONS = {8: Precision(1e-8, 1e4, 4, 300, 1, 1), 4: Precision(1e-4, 1e3, 2, 30, 2500, 64)}
 
 
 def _copies(rows: np.ndarray) -> list[int]:
@@ -73,6 +80,9 @@ class RealScheme:
     scaled: bool
     rounding: float  # the error bound, before amplification
     shard_bytes: int
+
+    def bound(self, recovery: Recovery) -> float:
+        return self.rounding * (recovery.amplification + OWN_ROUNDING)
 
     @cached_property
     def real(self) -> np.dtype:
@@ -149,9 +159,10 @@ class RealCodec:
         self._recovery = cached(_recover, rows.shape[1], rows, _copies(rows), scheme.real)
         self._squares = 4.0**-self._precision.tame, 4.0**self._precision.tame
         self._factors = None  # multiplying is faster than ldexp, and as exact for tame exponents
-        if exponents is not None and (abs(exponents[exponents != ZERO_ROW]) < self._precision.tame).all():
+        if exponents is not None and len(exponents) <= MOST_FACTORS:
+            tame = (np.abs(exponents) < self._precision.tame) | (exponents == ZERO_ROW)
             with np.errstate(under="ignore"):
-                self._factors = np.ldexp(scheme.real.type(1), exponents)
+                self._factors = np.ldexp(scheme.real.type(1), exponents) if tame.all() else None
 
     def prepare(self, x: object) -> RealQuery:
         array = check_vector(x, self.shape[1])
@@ -175,16 +186,15 @@ class RealCodec:
         squares = np.einsum("ij,ij->j", values, values).reshape(columns.shape[1], -1).max(axis=1)
         return low < squares.min() and squares.max() < high
 
-    def bound(self, pieces: Collection[int]) -> float:
-        return self._scheme.rounding * self._recovery(frozenset(pieces)).amplification
-
     def accurate(self, pieces: Collection[int]) -> bool:
-        wanted = min(self._precision.patience, self._scheme.tolerance / self._scheme.rounding)
-        return self._recovery(frozenset(pieces)).amplification <= wanted
+        scheme, recovery = self._scheme, self._recovery(frozenset(pieces))
+        return (
+            recovery.amplification <= self._precision.patience and scheme.bound(recovery) <= scheme.tolerance
+        )
 
     def decode(self, query: RealQuery, results: dict[int, np.ndarray]) -> tuple[np.ndarray, float]:
         scheme, recovery = self._scheme, self._recovery(frozenset(results))
-        bound = scheme.rounding * recovery.amplification
+        bound = scheme.bound(recovery)
         if bound > scheme.tolerance:
             raise AccuracyError(f"from the {len(results)} results that came, {_shortfall(scheme, bound)}")
         blocks = as_real(recovery.gather(results))
@@ -227,6 +237,10 @@ def real_scheme(
     uneven = largest - smallest > math.log2(precision.spread) or any(part.zero_rows for part in surveys)
     scale = max(largest, -smallest) > precision.tame or (mixes and uneven)
     spread = 1.0 if not mixes else 2.0 if scale else 2 ** (largest - smallest)
+    terms = max(
+        part.terms / (precision.dense_terms if part.stored is None else precision.sparse_terms)
+        for part in surveys
+    )
     weight = int(np.count_nonzero(rows, axis=1).max())
     chosen = RealScheme(
         layout.name,
@@ -236,10 +250,11 @@ def real_scheme(
         dtype,
         precision.tolerance if tolerance is None else tolerance,
         scale,
-        rounding=float(limits.eps) * spread,
+        rounding=float(limits.eps) * spread * math.sqrt(max(1, terms)),
         shard_bytes=layout.chunks * cut.piece_bytes(surveys, dtype.itemsize, weight),
     )
-    if (best := RealCodec(chosen, None).bound(range(len(rows)))) > chosen.tolerance:
+    everything = _recover(rows, _copies(rows), limits.dtype, frozenset(range(len(rows))))
+    if (best := chosen.bound(everything)) > chosen.tolerance:
         raise AccuracyError(
             f"at ({layout.n}, {layout.k}), even with every result, {_shortfall(chosen, best)}"
         )

@@ -11,7 +11,7 @@ CACHE_BYTES = 32 << 20
 
 @dataclass(frozen=True)
 class Recovery:
-    """Block j starts as piece `sources[j]`. Then the `missing` blocks are `weights` @ (those, then `extra`)."""
+    """Block j starts as piece `sources[j]`. The `missing` ones are then `weights` @ (those, `extra`)."""
 
     sources: list[int]
     extra: list[int]
@@ -25,7 +25,7 @@ class Recovery:
 
 
 def arrange(copies: list[int], k: int, pieces: frozenset[int]) -> tuple[list[int], list[int], list[int]]:
-    """A `Recovery`'s sources, extra and missing. Piece i is a copy of block `copies[i]`, or a mixture if −1."""
+    """A `Recovery`'s sources, extra and missing. Piece i copies block `copies[i]`, or is a mixture if −1."""
     ordered = sorted(pieces)
     have = {copies[piece]: piece for piece in ordered}
     mixtures = iter([piece for piece in ordered if copies[piece] < 0])

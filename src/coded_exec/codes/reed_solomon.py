@@ -165,12 +165,11 @@ def _arithmetic(field: Any) -> Field:
         from .fields.prime import PrimeField
 
         return PrimeField(field.order)
-    numbers = field.characteristic, field.degree, int(field.irreducible_poly), int(field.primitive_element)
     if field.characteristic == 2 and field.degree <= 32:
         from .fields.binary import BinaryField
 
-        return BinaryField(*numbers)
-    return GeneralField(*numbers)
+        return BinaryField(field.order, int(field.irreducible_poly))
+    return GeneralField(field)
 
 
 def field_scheme(name: str, layout: Layout, surveys: Sequence[Survey], cut: Cut) -> FieldScheme:

@@ -8,6 +8,7 @@ from scipy import sparse
 from ..errors import AccuracyError
 
 STRIP = 1 << 17  # entries converted at a time, so that temporaries stay in cache
+FAINTEST_SINGLE = -132  # below 2 to this power, float32 has too few digits left
 ZERO_ROW = -30_000  # in place of an exponent: scaling back by it turns any noise into 0
 
 
@@ -84,7 +85,10 @@ def scaled(rows: np.ndarray, exponents: np.ndarray) -> np.ndarray:
 
 def scale_back(value: np.ndarray, *exponents: np.ndarray | int | None) -> None:
     """Multiplies in place by 2 to the sum of the exponents, so that only a true overflow is one."""
+    total = np.asarray(sum(np.asarray(part, np.intc) for part in exponents if part is not None))
     with np.errstate(over="ignore", under="ignore"):
-        np.ldexp(value, sum(np.asarray(part, np.intc) for part in exponents if part is not None), out=value)
+        np.ldexp(value, total, out=value)
     if not np.isfinite(value).all():
         raise AccuracyError(f"the product is too large for {value.dtype}. Scale the matrix or x down.")
+    if value.dtype == np.float32 and ((total > ZERO_ROW // 2) & (total < FAINTEST_SINGLE)).any():
+        raise AccuracyError("the product is too small for float32. Leave dtype= out for double precision.")

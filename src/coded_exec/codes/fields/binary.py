@@ -5,12 +5,12 @@ mask depends on b and xⱼ alone. The driver sends the masks, and a worker needs
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
-from numba import int64, uint32, uint64
 
-from .general import GeneralField
-from .jit import inline, kernel, reads
+from .jit import inline, int64, kernel, reads, uint32, uint64
+from .lagrange import doubled, lagrange
 
 TILE = 512  # words of each block mixed at a time, to stay in the first-level cache
 
@@ -20,12 +20,6 @@ def _parity(word: int) -> int:
     for shift in 32, 16, 8, 4, 2, 1:
         word ^= word >> uint64(shift)
     return word & uint64(1)
-
-
-@inline
-def _doubled(element: int, modulus: int) -> int:
-    shifted = uint64(element) << uint64(1)
-    return min(shifted, shifted ^ uint64(modulus))
 
 
 @inline
@@ -57,7 +51,7 @@ def _dense(rows: np.ndarray, masks: np.ndarray) -> np.ndarray:
 
 
 @kernel(reads(uint64, 2), int64, int64, int64)
-def _masks(columns: np.ndarray, modulus: int, degree: int, width: int) -> np.ndarray:
+def _masks(columns: np.ndarray, polynomial: int, degree: int, width: int) -> np.ndarray:
     """Bit t of a lane of masks[column, b] is bit b of that lane's element times 2ᵗ."""
     masks = np.zeros((len(columns), width, columns.shape[1]), np.uint64)
     ones = _ones(width)
@@ -70,17 +64,14 @@ def _masks(columns: np.ndarray, modulus: int, degree: int, width: int) -> np.nda
                     mask[j] |= (power[j] >> uint64(b) & ones) << uint64(t)
             for j in range(len(power)):
                 carries = power[j] >> uint64(degree - 1) & ones
-                power[j] = (
-                    power[j] << uint64(1)
-                    ^ carries * uint64(modulus ^ 1 << degree)
-                    ^ carries << uint64(degree)
-                )
+                shifted = power[j] << uint64(1) ^ carries << uint64(degree)
+                power[j] = shifted ^ carries * uint64(polynomial ^ 1 << degree)
     return masks
 
 
 @kernel(reads(uint32, 2), reads(uint64, 2), int64, int64, int64, uint64[:, ::1])
 def _mix(
-    weights: np.ndarray, blocks: np.ndarray, modulus: int, degree: int, width: int, out: np.ndarray
+    weights: np.ndarray, blocks: np.ndarray, polynomial: int, degree: int, width: int, out: np.ndarray
 ) -> None:
     ones = _ones(width)
     for start in range(0, blocks.shape[1], TILE):
@@ -91,7 +82,7 @@ def _mix(
                 for b in range(degree):
                     for t in range(len(block)):
                         mixed[t] ^= (block[t] >> uint64(b) & ones) * weight
-                    weight = _doubled(weight, modulus)
+                    weight = doubled(weight, polynomial)
 
 
 def _words(rows: np.ndarray) -> np.ndarray:
@@ -119,19 +110,26 @@ class Bits:
         return _dense(self.rows[start:stop], payload).view(self.dtype)
 
 
-class BinaryField(GeneralField):
-    @property
+@dataclass(frozen=True)
+class BinaryField:
+    order: int
+    polynomial: int
+
+    @cached_property
     def dtype(self) -> np.dtype:
         return np.min_scalar_type(self.order - 1)
 
     @property
     def _lanes(self) -> tuple[int, int, int]:
-        return self.modulus, self.degree, 8 * self.dtype.itemsize
+        return self.polynomial, self.order.bit_length() - 1, 8 * self.dtype.itemsize
+
+    def interpolation(self, points: list[int], targets: list[int]) -> np.ndarray:
+        return lagrange(points, targets, self.order, self.polynomial)
 
     def mix(self, weights: np.ndarray, blocks: np.ndarray) -> np.ndarray:
         words = _words(blocks)
         out = np.zeros((len(weights), words.shape[1]), np.uint64)
-        _mix(weights.astype(np.uint32), words, *self._lanes, out)
+        _mix(weights, words, *self._lanes, out)
         return out.view(self.dtype)[:, : blocks.shape[1]]
 
     def block(self, rows: np.ndarray) -> Bits:
@@ -140,3 +138,6 @@ class BinaryField(GeneralField):
     def payload(self, x: np.ndarray) -> np.ndarray:
         masks = _masks(_words(x.T.astype(self.dtype)), *self._lanes)
         return masks.reshape(-1, 8, masks.shape[2])
+
+    def elements(self, results: np.ndarray) -> np.ndarray:
+        return results

@@ -1,7 +1,6 @@
 """Any other field, in galois's own arithmetic. It is slow, and the workers have to import galois."""
 
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -9,32 +8,13 @@ import numpy as np
 from ..shard import Block
 
 
-@cache
-def _galois_field(characteristic: int, degree: int, modulus: int, generator: int) -> Any:
-    import galois
-
-    polynomial = modulus if degree > 1 else None
-    return galois.GF(
-        characteristic, degree, irreducible_poly=polynomial, primitive_element=generator, verify=False
-    )
-
-
 @dataclass(frozen=True)
 class GeneralField:
-    """A galois class as plain numbers, which unpickle without galois."""
-
-    characteristic: int
-    degree: int
-    modulus: int
-    generator: int
+    array: Any  # the galois class
 
     @property
     def order(self) -> int:
-        return self.characteristic**self.degree
-
-    @property
-    def array(self) -> Any:
-        return _galois_field(self.characteristic, self.degree, self.modulus, self.generator)
+        return self.array.order
 
     @property
     def dtype(self) -> np.dtype:

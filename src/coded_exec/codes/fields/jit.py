@@ -5,7 +5,11 @@ from typing import Any
 
 from numba import njit, types
 
-inline = njit(inline="always", error_model="numpy")
+# Inside a kernel these are casts between machine integers, which Python's types cannot describe.
+int64: Any = types.int64
+uint32: Any = types.uint32
+uint64: Any = types.uint64
+inline: Any = njit(inline="always", error_model="numpy")
 
 
 def reads(dtype: Any, ndim: int) -> Any:

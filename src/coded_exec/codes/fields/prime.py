@@ -1,30 +1,31 @@
 """GF(p) for p < 2³², with one reduction for a whole sum of products.
 
 A sum is kept in two 64-bit words that both vectorise: the sum modulo 2⁶⁴, and the sum of the products'
-high halves. Together they give the exact sum of up to 2³¹ products.
+high bits. Together they give the exact sum of up to 2³⁰ products.
 """
 
 from dataclasses import dataclass
 
 import numpy as np
-from numba import int64, uint32, uint64
 
-from .jit import inline, kernel, reads
+from .jit import inline, int64, kernel, reads, uint32, uint64
+from .lagrange import lagrange
 
+SPLIT = 33  # not 32, which LLVM takes for a high multiply and builds from slow shuffles
 TILE = 1024  # entries of each block mixed at a time, to stay in the first-level cache
 
 
 @inline
 def _add(total: tuple[int, int], a: int, b: int) -> tuple[int, int]:
     product = uint64(a) * uint64(b)
-    return total[0] + product, total[1] + (product >> uint64(32))
+    return total[0] + product, total[1] + (product >> uint64(SPLIT))
 
 
 @inline
 def _near(wrapped: int, high: int, p: int) -> int:
     """A small number congruent to the sum. For sums of under 2¹⁸ products it lies in [−p, 2p)."""
-    low = wrapped - (high << uint64(32))
-    quotient = (float(int64(high)) * 2.0**32 + float(int64(low))) * (1.0 / p)
+    low = wrapped - (high << uint64(SPLIT))
+    quotient = (float(int64(high)) * 2.0**SPLIT + float(int64(low))) * (1.0 / p)
     return int64(wrapped - uint64(int64(quotient)) * uint64(p))
 
 
@@ -95,36 +96,6 @@ def _mix(weights: np.ndarray, blocks: np.ndarray, p: int, out: np.ndarray) -> No
                 mixed[t] = near + p if near < 0 else near - p if near >= p else near
 
 
-@inline
-def _times(a: int, b: int, p: int) -> int:
-    return int64(uint64(a) * uint64(b) % uint64(p))
-
-
-@kernel(reads(int64, 1), reads(int64, 1), int64)
-def _lagrange(points: np.ndarray, targets: np.ndarray, p: int) -> np.ndarray:
-    k = len(points)
-    scales = np.ones(k, np.int64)  # 1 / Π (point − other), by Fermat's little theorem
-    for j in range(k):
-        base, power = 1, p - 2
-        for other in points:
-            if other != points[j]:
-                base = _times(base, (points[j] - other) % p, p)
-        while power:
-            if power & 1:
-                scales[j] = _times(scales[j], base, p)
-            base, power = _times(base, base, p), power >> 1
-    out = np.empty((len(targets), k), np.uint32)
-    for i, target in enumerate(targets):
-        before = after = 1  # Π (target − other), over the points on either side of j
-        for j in range(k):
-            out[i, j] = _times(scales[j], before, p)
-            before = _times(before, (target - points[j]) % p, p)
-        for j in range(k - 1, -1, -1):
-            out[i, j] = _times(out[i, j], after, p)
-            after = _times(after, (target - points[j]) % p, p)
-    return out
-
-
 @dataclass(frozen=True)
 class DenseResidues:
     rows: np.ndarray
@@ -169,7 +140,7 @@ class PrimeField:
     dtype = np.dtype(np.uint32)
 
     def interpolation(self, points: list[int], targets: list[int]) -> np.ndarray:
-        return _lagrange(np.array(points, np.int64), np.array(targets, np.int64), self.order)
+        return lagrange(points, targets, self.order)
 
     def mix(self, weights: np.ndarray, blocks: np.ndarray) -> np.ndarray:
         out = np.empty((len(weights), blocks.shape[1]), np.uint32)  # NumPy's allocator asks for huge pages
