@@ -1,7 +1,8 @@
 """Times the field kernels, encoding and decoding against NumPy's float64 product, galois and python-flint.
 
-Kernels cannot be timed through a cluster, so this script alone imports the package's internals. A worker is
-one thread, so every side here has one thread. Each figure is a ratio of medians over interleaved rounds.
+Kernels cannot be timed through a cluster, so this script imports the package's internals. Our kernels run on
+one thread, and so does BLAS here; galois keeps its default. A field's time includes preparing x and decoding.
+Each figure is a ratio of medians over interleaved rounds.
 """
 
 import statistics
@@ -96,7 +97,7 @@ def encoding(rng):
 
 
 def decoding(rng):
-    """A job on a matrix of 100 columns, as the work of the nine workers used. Three results are parity."""
+    """A job on a matrix of 100 columns, as nine workers' products in turn. Three are parity."""
     matrix, x = rng.standard_normal((1_000_000, 100)), rng.standard_normal(100)
     codec, shards = encode(matrix, 12, 9)
     query = codec.prepare(x)
@@ -114,6 +115,9 @@ def measure():
 
 
 if __name__ == "__main__":
-    print("One thread on each side." + ("" if flint else " Install python-flint to compare with it too."))
+    print(
+        "Our kernels and BLAS have one thread each."
+        + ("" if flint else " Install python-flint to compare with it too.")
+    )
     for case, measured, target, met in measure():
         print(f"{case:48} {measured:58} {target:8} {'met' if met else 'MISSED'}")

@@ -175,6 +175,12 @@ def test_real_and_complex_mix(coded, rng, code, scale):
             np.testing.assert_allclose(coded(matrix, 5, 3, code) @ vector, matrix @ vector)
 
 
+@pytest.mark.parametrize("k", range(1, 15))
+def test_small_gaussian_codes_never_wait(coded, k):
+    codec = coded(np.eye(2), 14, k).codec
+    assert all(codec.accurate(pieces) for pieces in combinations(range(14), k))
+
+
 def test_generators_do_not_change_from_call_to_call():
     for code in generators.gaussian, generators.cyclic:
         assert np.array_equal(code.__wrapped__(12, 9), code(12, 9))
