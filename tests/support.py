@@ -3,8 +3,10 @@
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
+import psutil
 import pytest
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -25,3 +27,18 @@ def python(*arguments, timeout=200, **options):
 
 def cli(*arguments, **options):
     return python("-m", "coded_exec", *arguments, **options)
+
+
+def eventually(condition, seconds=60):
+    """Waits for something that other processes do in their own time."""
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.02)
+
+
+def running(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False

@@ -64,7 +64,7 @@ def run(
             "--scaling and --delta describe injected times, so they need --delay, such as exp:mean=5"
         )
     model = None if delay is None else ServiceModel(parse_delay(delay), scaling or "server", delta or 0)
-    stragglers = model and Stragglers(model, unit, seed)
+    stragglers = None if model is None else Stragglers(model, unit, seed)
     for each in ks:
         size = layout(code, workers, each, chunks).size
         if model:

@@ -4,7 +4,7 @@ import contextlib
 import select
 import threading
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import ray
@@ -90,12 +90,9 @@ def _serve(link: Link, shards: dict[int, Shard], shared: SharedVector | None) ->
             x = task.array
             if x is None and shared is not None:
                 x = shared.array(task.shape, task.dtype)
-            stale = inbox or x is None
-            replies = (
-                [(STOPPED, 0, None)]
-                if stale
-                else answer(shards, task.matrix, x, task.chunk, task.delays, stopped)
-            )  # type: ignore[arg-type]
+            replies: Iterable[Reply] = [(STOPPED, 0, None)]
+            if x is not None and not inbox:
+                replies = answer(shards, task.matrix, x, task.chunk, task.delays, stopped)
             for kind, chunk, value in replies:
                 sent = link.send(pack(kind, task.job, chunk, value))
                 while not sent:

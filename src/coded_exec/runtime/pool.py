@@ -45,7 +45,7 @@ class Pool:
         self.on_change: Callable[[int], None] = lambda worker: None
         self.workers = [Supervisor(index, self) for index in range(n)]
         self._options = options
-        self._actor = ray.remote(max_concurrency=THREADS)(Worker)
+        self._actor = ray.remote(Worker)
         self._changed = threading.Condition()
         self._placing = threading.Lock()
         self._keys = itertools.count()
@@ -148,7 +148,7 @@ class Pool:
             require_ray()
             taken = [other.destination for other in self.workers if other is not worker]
             options, worker.destination = placed(self._options, taken)
-            return self._actor.options(**options).remote()
+            return self._actor.options(max_concurrency=THREADS, **options).remote()
 
     def announce(self, index: int) -> None:
         self.transport.post(lambda: self.on_change(index))

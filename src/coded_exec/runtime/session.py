@@ -17,7 +17,7 @@ from urllib.parse import urlsplit
 import psutil
 import ray
 from ray._private import auto_init_hook, ray_constants
-from ray._raylet import AuthenticationTokenLoader, Config
+from ray._raylet import AuthenticationTokenLoader, Config  # type: ignore[attr-defined]
 
 from ..errors import CodedExecError
 

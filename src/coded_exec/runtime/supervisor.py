@@ -127,7 +127,7 @@ class Supervisor:
         return explain(error)
 
 
-def root_cause(error: Exception) -> Exception:
+def root_cause(error: Any) -> Exception:
     while isinstance(error, ray.exceptions.RayTaskError):
         error = error.cause
     return error

@@ -1,0 +1,167 @@
+import ctypes
+import os
+import signal
+import threading
+import time
+
+import numpy as np
+import pytest
+import ray
+from support import eventually, running
+
+import coded_exec as ce
+
+
+@pytest.fixture(scope="module")
+def mapper(ray_session, tmp_path_factory):
+    log = tmp_path_factory.mktemp("log") / "map.jsonl"
+    with ce.Cluster(3, log=log, timeout=90) as cluster:
+        cluster.last = lambda: ce.read_log(log)[-1]
+        yield cluster
+
+
+@pytest.fixture
+def first_try(tmp_path):
+    """Says whether this is an item's first try, and notes the process that makes it."""
+
+    def first(item):
+        try:
+            with open(tmp_path / str(item), "x") as file:
+                file.write(str(os.getpid()))
+        except FileExistsError:
+            return False
+        return True
+
+    first.pid = lambda item: int((tmp_path / str(item)).read_text())
+    return first
+
+
+def test_closures_more_items_than_workers_and_the_record(mapper, capsys):
+    offset = np.arange(3)
+
+    def shifted(item):
+        return offset + item
+
+    results = mapper.map(shifted, iter(range(40)), backup=None, progress=True)
+    assert np.array_equal(results, np.arange(40)[:, None] + offset)
+    assert results[0].flags.writeable
+    record = mapper.last()
+    assert (record.kind, record.name, record.k, record.outcome) == ("map", "shifted", 40, "done")
+    assert sorted(attempt.task for attempt in record.attempts) == list(range(40))
+    assert "shifted: 40/40" in capsys.readouterr().err
+    assert mapper.map(shifted, []) == []
+    assert mapper.map(lambda item: (item, os.path.expanduser("~")), [ray.put(5)]) == [
+        (5, os.path.expanduser("~"))
+    ]
+
+
+@pytest.mark.parametrize(
+    "hang", [lambda: time.sleep(999), lambda: ctypes.PyDLL(None).sleep(999)], ids=["sleep", "C"]
+)
+def test_copies_win_over_originals_that_fill_every_slot_and_the_losers_die(mapper, first_try, hang):
+    A, pids = mapper.encode(np.eye(3), 3), [worker.pid for worker in mapper.workers]
+    results = mapper.map(
+        lambda item: hang() if item < 3 and first_try(item) else item,
+        range(6),
+        backup=ce.Speculative(fallback=0.5),
+    )
+    assert results == list(range(6))
+    eventually(lambda: not any(running(first_try.pid(item)) for item in range(3)))
+    assert np.array_equal(A @ np.ones(3), np.ones(3))
+    assert [worker.pid for worker in mapper.workers] == pids
+
+
+def test_copies_start_when_hung_originals_hold_every_cpu_and_the_cpus_come_back(mapper, first_try):
+    cpus = ray.cluster_resources()["CPU"]
+
+    def claimed(item):
+        return time.sleep(999) if first_try(item) else ray.get_runtime_context().get_assigned_resources()
+
+    assert mapper.map(claimed, [0], backup=ce.After(0.3), ray_options={"num_cpus": cpus}) == [{}]
+    assert mapper.map(claimed, [0], backup=None, ray_options={"num_cpus": 1}) == [{"CPU": 1}]
+    eventually(lambda: ray.available_resources().get("CPU") == cpus)
+    with pytest.raises(ce.NotEnoughWorkers, match="GPU"):
+        mapper.map(abs, [0], ray_options={"num_gpus": 1000})
+
+
+def test_a_copy_that_fails_does_not_beat_a_healthy_original(mapper, first_try, tmp_path):
+    def original_only(item):
+        if not first_try(item):
+            first_try("copy")
+            raise OSError("the copy")
+        while not (tmp_path / "copy").exists():
+            time.sleep(0.01)
+        time.sleep(0.3)
+        return "the original"
+
+    assert mapper.map(original_only, [0], backup=ce.After(0.2)) == ["the original"]
+    assert [attempt.outcome for attempt in mapper.last().attempts] == ["failed", "done"]
+
+
+def test_the_users_exception_comes_back_with_its_traceback_and_item(mapper):
+    def look_up(item):
+        return {"a": 1}[item]
+
+    with pytest.raises(KeyError) as caught:
+        mapper.map(look_up, ["a", "b"])
+    trace, item = caught.value.__notes__
+    assert "in look_up" in trace and "item 1 of map: 'b'" in item
+    assert mapper.last().outcome == "failed"
+
+
+def test_bad_items_do_not_cost_the_other_results(mapper, first_try):
+    class Awkward(Exception):
+        def __init__(self, one, two):
+            super().__init__(f"{one} {two}")
+
+    def work(item):
+        if item == "hang":
+            time.sleep(999)
+        if item == "crash" or (item == "crash once" and first_try(item)):
+            os._exit(1)
+        if item == "awkward":
+            raise Awkward("cannot be", "unpickled")
+        return threading.Lock() if item == "lock" else item
+
+    items = ["crash", "crash once", "awkward", "lock", threading.Lock(), "fine"]
+    crash, once, awkward, lock, unsent, fine = mapper.map(
+        work, items, errors="return", retries=1, backup=None
+    )
+    assert (once, fine) == ("crash once", "fine")
+    assert "died on each try" in str(crash) and "Awkward: cannot be unpickled" in str(awkward)
+    assert isinstance(lock, TypeError) and isinstance(unsent, TypeError)
+    assert sum(attempt.task == 0 for attempt in mapper.last().attempts) == 2
+    hang, fine = mapper.map(work, ["hang", "fine"], errors="return", timeout=1)
+    assert isinstance(hang, ce.JobTimeout) and fine == "fine"
+
+
+def test_ctrl_c_stops_the_functions_and_leaves_the_cluster_usable(mapper, first_try, tmp_path):
+    def interrupt():
+        eventually(lambda: (tmp_path / "0").exists() and (tmp_path / "0").read_text())
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    threading.Thread(target=interrupt).start()
+    with pytest.raises(KeyboardInterrupt):
+        mapper.map(lambda item: first_try(item) and time.sleep(999), [0])
+    assert mapper.last().outcome == "cancelled"
+    eventually(lambda: not running(first_try.pid(0)))
+    assert mapper.map(abs, [-1]) == [1]
+
+
+def test_injected_times_apply_to_map(mapper):
+    mapper.stragglers = ce.Stragglers.custom(lambda job, n, size, rng: [999 if job == 0 else 0, 0, 0])
+    try:
+        assert mapper.map(abs, [-1, -2, -3], backup=ce.After(0.5)) == [1, 2, 3]
+    finally:
+        mapper.stragglers = None
+    assert [attempt.outcome for attempt in mapper.last().attempts if attempt.task == 0] == ["done", "stopped"]
+
+
+def test_refusals(mapper):
+    lock = threading.Lock()
+    with pytest.raises(TypeError, match="cannot be pickled"):
+        mapper.map(lambda item: lock, [0])
+    with pytest.raises(ValueError, match="at most 1,000,000"):
+        mapper.map(abs, iter(int, 1))
+    with pytest.raises(ValueError, match="errors must be"):
+        mapper.map(abs, [0], errors="ignore")

@@ -1,0 +1,159 @@
+"""A driver as a user runs it: a process of its own, with none of Ray's settings made for it."""
+
+import contextlib
+import datetime
+import ipaddress
+import os
+import signal
+import socket
+import subprocess
+import sys
+
+import psutil
+import pytest
+import ray
+from support import eventually, python, running
+
+import coded_exec as ce
+
+DRIVER = """
+import ray, numpy as np, coded_exec as ce  # Ray first, so that it has read its settings already
+cluster = ce.Cluster(2, stragglers=ce.Stragglers.fixed({0: 999}), log="run.jsonl")
+A = cluster.encode(np.eye(2), 1)
+while True:
+    print(A.run(np.ones(2)).record.job, flush=True)
+"""
+
+
+@pytest.fixture
+def users_environment(tmp_path):
+    (tmp_path / "home").mkdir()
+    kept = {
+        name: value
+        for name, value in os.environ.items()
+        if not name.startswith("RAY_") or name == "RAY_TMPDIR"
+    }
+    return kept | {"HOME": str(tmp_path / "home")}
+
+
+@pytest.fixture
+def driver(tmp_path, users_environment):
+    options = {
+        "cwd": tmp_path,
+        "env": users_environment,
+        "start_new_session": True,
+        "stderr": subprocess.DEVNULL,
+    }
+    with subprocess.Popen(
+        [sys.executable, "-c", DRIVER], stdout=subprocess.PIPE, text=True, **options
+    ) as process:
+        assert process.stdout.readline() == "0\n"
+        process.tree = [psutil.Process(process.pid), *psutil.Process(process.pid).children(recursive=True)]
+        yield process
+        for member in process.tree:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                member.kill()
+
+
+def test_a_private_ray_keeps_to_loopback_and_leaves_nothing_after_ctrl_c(driver, tmp_path):
+    ends, homes = [], set()
+    for process in driver.tree:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            ends += [end.ip for link in process.net_connections() for end in (link.laddr, link.raddr) if end]
+            if any(word.endswith("dashboard.py") for word in process.cmdline()):
+                homes.add(process.environ()["HOME"])
+    assert len(ends) > 10
+    assert [end for end in ends if not ipaddress.ip_address(end.removeprefix("::ffff:")).is_loopback] == []
+    # This file is what keeps that process from asking the cloud metadata addresses.
+    assert [os.listdir(home) for home in homes] == [["ray_bootstrap_config.yaml"]]
+    os.killpg(driver.pid, signal.SIGINT)
+    driver.communicate(timeout=60)
+    eventually(lambda: not any(running(process.pid) for process in driver.tree), 5)
+    assert list((tmp_path / "home").iterdir()) == []
+    assert not any(map(os.path.exists, homes))
+
+
+@pytest.mark.filterwarnings("ignore:.*is torn")
+def test_a_killed_driver_loses_no_finished_job(driver, tmp_path):
+    finished = max(int(driver.stdout.readline()) for _ in range(200))
+    driver.kill()
+    driver.wait()
+    jobs = [record.job for record in ce.read_log(tmp_path / "run.jsonl")]
+    assert jobs == list(range(len(jobs))) and len(jobs) > finished
+
+
+def test_a_ray_at_an_address_is_joined_and_left_running(ray_session):
+    script = """
+import sys, ray, numpy as np, coded_exec as ce
+for _ in range(2):
+    with ce.Cluster(1, address=sys.argv[1]) as cluster:
+        print(cluster.encode(np.eye(2), 1) @ [3, 4], cluster.workers[0].node_id)
+    assert not ray.is_initialized()
+"""
+    done = python("-c", script, ray.get_runtime_context().gcs_address)
+    assert done.stdout == f"[3. 4.] {ray.get_runtime_context().get_node_id()}\n" * 2, done.stderr
+    assert ray.get(ray.put(1)) == 1
+
+
+def test_a_wrong_address_is_a_prompt_error():
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        done = python(
+            "-c", f"import coded_exec as ce; ce.Cluster(1, address='127.0.0.1:{unused.getsockname()[1]}')"
+        )
+    assert "CodedExecError: cannot join a Ray at" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"ray_options": {"num_gpus": 1000}}, ce.NotEnoughWorkers, "room for 0 workers"),
+        (
+            {"ray_options": {"resources": {"absent": 1}}, "start_timeout": 1},
+            ce.NotEnoughWorkers,
+            "only 0 of 1",
+        ),
+        ({"ray_options": {"max_restarts": 1}}, ValueError, "max_restarts"),
+        ({"ray_options": {"cpus": 1}}, ValueError, "cpus"),
+        ({"nodes": 2}, ValueError, "address="),
+        ({"transport": "pigeon"}, ValueError, "transport"),
+        ({"log": "/absent/run.jsonl"}, ValueError, "cannot write the log"),
+        ({"stragglers": ce.Exponential(1)}, TypeError, "Stragglers"),
+        ({"workers": 0}, ValueError, "workers"),
+    ],
+)
+def test_workers_that_cannot_start(ray_session, options, error, message):
+    with pytest.raises(error, match=message):
+        ce.Cluster(**{"workers": 1, **options})
+
+
+def test_where_ray_uses_tls_the_channel_does_too(tmp_path, users_environment):
+    from cryptography import x509
+    from cryptography.hazmat.primitives import hashes, serialization
+    from cryptography.hazmat.primitives.asymmetric import ec
+
+    key, now = ec.generate_private_key(ec.SECP256R1()), datetime.datetime.now(datetime.UTC)
+    name, day = x509.Name.from_rfc4514_string("CN=test"), datetime.timedelta(1)
+    hosts = x509.SubjectAlternativeName(
+        [x509.DNSName("localhost"), x509.IPAddress(ipaddress.ip_address("127.0.0.1"))]
+    )
+    certificate = x509.CertificateBuilder(name, name, key.public_key(), 1, now - day, now + day)
+    pem = serialization.Encoding.PEM
+    (tmp_path / "cert").write_bytes(
+        certificate.add_extension(hosts, False).sign(key, hashes.SHA256()).public_bytes(pem)
+    )
+    (tmp_path / "key").write_bytes(
+        key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
+    )
+    files = {"RAY_TLS_SERVER_CERT": "cert", "RAY_TLS_CA_CERT": "cert", "RAY_TLS_SERVER_KEY": "key"}
+    settings = {variable: str(tmp_path / file) for variable, file in files.items()} | {"RAY_USE_TLS": "1"}
+    script = """
+import gc, ssl, numpy as np, coded_exec as ce
+M = np.random.default_rng(0).random((300_000, 4))
+with ce.Cluster(2) as cluster:
+    A = cluster.encode(M, 2, transpose=True)
+    assert all(np.allclose(A @ x, M @ x) for x in M[:5]) and np.allclose(M[:, 0] @ A, M[:, 0] @ M)
+    print([s.version() for s in gc.get_objects() if type(s) is ssl.SSLSocket])
+"""
+    done = python("-c", script, env=users_environment | settings)
+    assert done.stdout == "['TLSv1.3', 'TLSv1.3']\n", done.stderr
