@@ -1,0 +1,1 @@
+"""What every experiment shares: planning and running jobs, estimates, and plots."""
