@@ -90,7 +90,13 @@ class CodedMatrix(LinearOperator):
     def _rdot(self, x: Any) -> Any:
         if isinstance(x, LinearOperator) or np.isscalar(x):
             return super()._rdot(x)
-        return self._transpose().run((x if issparse(x) else np.asanyarray(x)).T).value.T
+        transpose, rows = self._transpose(), self.shape[0]
+        x = x if issparse(x) else np.asanyarray(x)
+        if x.ndim > 2 or x.shape[-1:] != (rows,):
+            raise ValueError(
+                f"in x @ A, x must have shape ({rows},) or (c, {rows}); this has shape {x.shape}"
+            )
+        return transpose.run(x.T).value.T
 
     def _transpose(self) -> "CodedMatrix":
         return CodedMatrix(self._products, self._symmetry, self.plan, not self._transposed, self._conjugated)

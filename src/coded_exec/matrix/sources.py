@@ -1,17 +1,23 @@
 """Where a matrix's rows come from: the driver's memory, or files that Ray tasks read."""
 
 import hashlib
+import math
 import os
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence, Set
+from typing import Any, NamedTuple
 
 from ..codes.encoding import Matrix, Scheme, Survey, check_matrix, survey, symmetry
+from ..codes.shard import assemble
 from ..errors import CodedExecError
 from ..files.matrices import read_part
 from ..progress import progress
 from ..runtime.tasks import run_each, store
 
 Encoding = tuple[list[Any], list[list[Any]]]  # each part's notes, and each worker's references
+
+# Ray sends a result under 100 kB to the driver, not to the object store. So one task takes several small parts.
+LEAST_SHARD = 1_000_000  # bytes
+MOST_PARTS_A_TASK = 250  # each holds a file open
 
 
 class InMemory:
@@ -30,6 +36,12 @@ class InMemory:
         return [notes], [[store(shard)] for shard in shards]
 
 
+class Part(NamedTuple):
+    path: str
+    survey: Survey
+    digest: bytes
+
+
 class Parts:
     """The driver sees only each part's survey and notes.
 
@@ -37,11 +49,17 @@ class Parts:
     """
 
     def __init__(self, paths: Sequence[str | os.PathLike[str]], timeout: float, show: bool | None) -> None:
-        self._paths = [os.path.abspath(os.path.expanduser(path)) for path in paths]
         self._timeout, self._show = timeout, show
-        found = self._run("checking parts", _survey_part, [(path,) for path in self._paths])
-        self.surveys = [part for (part, _), _ in found]
-        self._digests = [digest for (_, digest), _ in found]
+        arguments = [(os.path.abspath(os.path.expanduser(path)),) for path in paths]
+        self._parts: list[Part] = [part for part, _ in self._run("checking parts", _survey_part, arguments)]
+        self.surveys = [part.survey for part in self._parts]
+        first = self._parts[0]
+        for path, found, _ in self._parts:
+            if found.shape[1] != first.survey.shape[1]:
+                raise ValueError(
+                    f"row parts must have the same number of columns, but {first.path} has "
+                    f"{first.survey.shape[1]} and {path} has {found.shape[1]}"
+                )
 
     def symmetry(self) -> str | None:
         return None
@@ -53,11 +71,10 @@ class Parts:
         )
 
     def encode(self, scheme: Scheme, n: int) -> Encoding:
-        arguments = [(path, digest, scheme) for path, digest in zip(self._paths, self._digests, strict=True)]
-        encoded = self._run("encoding parts", _encode_part, arguments, kept=n)
-        return [notes for notes, _ in encoded], [
-            [shards[worker] for _, shards in encoded] for worker in range(n)
-        ]
+        arguments = [(batch, scheme) for batch in _batches(self._parts, n * LEAST_SHARD)]
+        encoded = self._run("encoding parts", _encode_parts, arguments, kept=n)
+        notes = [part for batch, _ in encoded for part in batch]
+        return notes, [[shards[worker] for _, shards in encoded] for worker in range(n)]
 
     def _run(
         self, label: str, function: Any, arguments: list[Any], kept: int = 0
@@ -78,13 +95,31 @@ def source_of(matrix: Any, timeout: float, show: bool | None) -> Source:
         raise TypeError(
             "encode takes a matrix, such as read_matrix(path), or a list of .npy or .npz row parts"
         )
-    if (
-        isinstance(matrix, list | tuple)
-        and matrix
-        and all(isinstance(part, str | os.PathLike) for part in matrix)
-    ):
-        return Parts(matrix, timeout, show)
-    return InMemory(matrix)
+    if isinstance(matrix, Iterator | Set):
+        raise TypeError("row parts must be a list, in the order of their rows, such as sorted(paths)")
+    if not isinstance(matrix, list | tuple):
+        return InMemory(matrix)
+    if not matrix:
+        raise ValueError(
+            "the list of rows or row parts is empty. If it came from a pattern, no file matched."
+        )
+    files = [isinstance(part, str | os.PathLike) for part in matrix]
+    if any(files) and not all(files):
+        raise TypeError("row parts must all be paths. Save the others with numpy.save or save_npz.")
+    return Parts(matrix, timeout, show) if all(files) else InMemory(matrix)
+
+
+def _batches(parts: list[Part], enough: int) -> Iterator[list[Part]]:
+    """Runs of parts with about `enough` bytes or more."""
+    batch, size = [], 0
+    for part in parts:
+        batch.append(part)
+        size += 8 * (math.prod(part.survey.shape) if part.survey.stored is None else part.survey.stored)
+        if size >= enough or len(batch) == MOST_PARTS_A_TASK:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
 
 
 def _digest(path: str) -> bytes:
@@ -92,33 +127,44 @@ def _digest(path: str) -> bytes:
         return hashlib.file_digest(file, "sha256").digest()
 
 
-def _survey_part(path: str) -> tuple[Survey, bytes]:
+def _survey_part(path: str) -> Part:
     try:
-        part = read_part(path)
+        rows = read_part(path)
+        digest = _digest(path)  # before the survey, so that a change during it is caught later
     except OSError as error:
         raise ValueError(
             f"cannot read {path}: {error.strerror}. Every node must be able to read every part."
         ) from None
     try:
-        return survey(check_matrix(part)), _digest(path)
+        return Part(path, survey(check_matrix(rows)), digest)
     except (ValueError, TypeError) as error:
         raise type(error)(f"{path}: {error}") from None
 
 
-def _encode_part(path: str, digest: bytes, scheme: Scheme) -> Iterator[Any]:
-    changed = CodedExecError(
+def _encode_parts(parts: list[Part], scheme: Scheme) -> Iterator[Any]:
+    """Yields the parts' notes, and then each worker's shard of them all."""
+    written = {part.path: _written(part.path) for part in parts}
+    for path, _, digest in parts:
+        if written[path] is None or _digest(path) != digest:
+            raise _changed(path)
+    encoded = [scheme.encode(check_matrix(read_part(part.path))) for part in parts]
+    yield [notes for notes, _ in encoded]
+    for shards in zip(*(shards for _, shards in encoded), strict=True):
+        for path, before in written.items():  # a shard may be a view of the file
+            if _written(path) != before:
+                raise _changed(path)
+        yield assemble(shards)
+
+
+def _written(path: str) -> int | None:
+    try:
+        return os.stat(path).st_mtime_ns
+    except OSError:
+        return None
+
+
+def _changed(path: str) -> CodedExecError:
+    return CodedExecError(
         f"{path} has changed or gone since it was first read, so its shards cannot be built. "
         "Restore the file, and encode the matrix again."
     )
-    try:
-        written = os.stat(path).st_mtime_ns
-        if _digest(path) != digest:
-            raise changed
-    except OSError:
-        raise changed from None
-    notes, shards = scheme.encode(check_matrix(read_part(path)))
-    yield notes
-    for shard in shards:
-        if os.stat(path).st_mtime_ns != written:
-            raise changed
-        yield shard
