@@ -3,7 +3,7 @@
 import os
 import time
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -119,13 +119,30 @@ def shard_room(node_ids: Iterable[str], held: float) -> float:
     return room
 
 
-def placed(options: Mapping[str, Any], taken: Iterable[str], avoid: str = "") -> tuple[dict[str, Any], str]:
+def candidates(options: Mapping[str, Any]) -> list[str]:
+    """The nodes among which we place actors with these options. None, if the choice must be left to Ray."""
+    if demands(options) or {"scheduling_strategy", "fallback_strategy", "accelerator_type"} & set(options):
+        return []
+    selector, working = options.get("label_selector") or {}, capacities()
+    return [
+        n["NodeID"] for n in ray.nodes() if n["NodeID"] in working and selector.items() <= n["Labels"].items()
+    ]
+
+
+def placed(
+    options: Mapping[str, Any], taken: Iterable[str], avoid: Collection[str] = ()
+) -> tuple[dict[str, Any], str]:
     """Options that put an actor on the node with the fewest of `taken`, and that node if it is known."""
-    if {"scheduling_strategy", "label_selector", "accelerator_type"}.intersection(options):
-        return dict(options), ""
-    if demands(options):  # only Ray knows what is free
-        elsewhere = {"label_selector": {"ray.io/node-id": f"!{avoid}"}} if avoid else {}
-        return {"scheduling_strategy": "SPREAD", **elsewhere, **options}, ""
+    # Ray puts an actor that asks for nothing on a random node, whatever its strategy. So it asks for a byte.
+    full = {**options, "memory": options.get("memory") or 1}
+    selector = options.get("label_selector") or {}
+    if not (nodes := candidates(options)):
+        if avoid and demands(options) and not selector:
+            full["label_selector"] = {"ray.io/node-id": f"!in({','.join(avoid)})"}
+        return {"scheduling_strategy": "SPREAD", **full}, ""
     load = Counter(taken)
-    node = min(capacities(), key=lambda node: (node == avoid, load[node], node))
-    return {"scheduling_strategy": NodeAffinitySchedulingStrategy(node, soft=True), **options}, node
+    node = min(nodes, key=lambda node: (node in avoid, load[node], node))
+    if selector:
+        pinned = {**selector, "ray.io/node-id": node}
+        return {**full, "label_selector": pinned, "fallback_strategy": [{"label_selector": selector}]}, node
+    return {**full, "scheduling_strategy": NodeAffinitySchedulingStrategy(node, soft=True)}, node

@@ -30,7 +30,9 @@ class Runners:
 
     def spawn(self, options: dict[str, Any], avoid: str = "") -> Process:
         require_ray()
-        full, node_id = placed(options, [process.node_id for process in self.by_slot.values()], avoid)
+        full, node_id = placed(
+            options, [process.node_id for process in self.by_slot.values()], [avoid] if avoid else []
+        )
         slot = next(slot for slot in itertools.count() if slot not in self.by_slot)
         self.by_slot[slot] = Process(
             slot, self._actor.options(**full).remote(), options, node_id, extra=bool(avoid)

@@ -17,7 +17,7 @@ State = Literal["starting", "up", "restarting", "dead"]
 
 
 class Supervisor:
-    """Only its own thread writes its attributes, apart from `linked`, which the master clears."""
+    """Only its own thread writes its attributes, apart from `linked` and `moving`."""
 
     def __init__(self, index: int, pool: "Pool") -> None:
         self.index = index
@@ -26,6 +26,7 @@ class Supervisor:
         self.destination = ""  # the node that its actor was sent to
         self.problem = ""
         self.linked = False
+        self.moving = False  # the pool wants it on another node
         self.loaded: frozenset[int] = frozenset()
         self.unloadable: dict[int, Exception] = {}
         self.wake = threading.Event()
@@ -35,17 +36,19 @@ class Supervisor:
 
     def _run(self) -> None:
         pool = self._pool
-        for lives_left in range(pool.restarts, -1, -1):
+        lives = 1 + pool.restarts
+        while True:
             actor = None
             try:
                 actor = pool.spawn(self)
                 self._live(actor)
             except Exception as error:
                 self.problem = self._explain(error)
+                lives -= 1
             was_up = self.state == "up"
-            over = pool.closing.is_set() or not lives_left or not ray.is_initialized()
+            over = pool.closing.is_set() or not lives or not ray.is_initialized()
             self.state, self.loaded, self.unloadable = "dead" if over else "restarting", frozenset(), {}
-            self.linked = False
+            self.linked = self.moving = False
             pool.transport.disconnect(self.index)
             pool.announce(self.index)
             if actor is not None and ray.is_initialized():
@@ -56,14 +59,20 @@ class Supervisor:
         self.state = "dead"
 
     def _live(self, actor: Any) -> None:
-        """Makes the worker match the pool's matrices, again and again, until it dies."""
+        """Makes the worker match the pool's matrices, again and again, until it dies or is to move."""
         pool = self._pool
         self._death = self._future(actor.watch.remote())
-        self.identity = identify(*self._result(actor.call.remote(whereabouts)))
-        self.destination = self.identity.node_id
+        pid, self.destination, version = self._result(actor.call.remote(whereabouts))
+        try:
+            self.identity = identify(pid, self.destination, version)
+        except CodedExecError:
+            pool.unfit.add(self.destination)
+            raise
         while True:
             self.wake.clear()
             self._check()
+            if self.moving:
+                return
             wanted = set(pool.matrices)
             if not self.linked:
                 self._link(actor)
