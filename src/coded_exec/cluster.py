@@ -147,7 +147,7 @@ class Cluster:
             progress: Whether to show progress over row parts. By default, in a terminal or notebook.
         """
         # SciPy is slow to import, and a program that only maps does not need it.
-        from .matrix.loading import Recipe, load, warn_if_crowded
+        from .matrix.loading import Recipe, check_dense_fit, load, warn_if_crowded
         from .matrix.operator import CodedMatrix
         from .matrix.sources import source_of
 
@@ -160,6 +160,11 @@ class Cluster:
         elif tolerate is not None or probe is not None:
             raise ValueError("tolerate= and probe= go with k='auto'. A given k tolerates n−k lost workers.")
         shape = layout(code, n, n if auto else k, chunks)  # type: ignore[arg-type]
+        if auto:
+            from .matrix import probing
+
+            probing.check_plannable(shape, chosen)
+        check_dense_fit(self._pool, matrix, shape)
         source = source_of(matrix, context.timeout, progress)
         symmetry = source.symmetry()
         recipe = Recipe(
@@ -169,9 +174,7 @@ class Cluster:
         )
         plan = None
         if tolerate is not None and probe is not None:
-            from .matrix.probing import choose
-
-            plan = choose(context, recipe, shape, tolerate, probe)
+            plan = probing.choose(context, recipe, shape, tolerate, probe)
             shape = layout(code, n, plan.k, chunks)
         products = load(context, recipe, shape, chosen)
         warn_if_crowded(self._pool, shape)

@@ -5,6 +5,8 @@ from collections import defaultdict
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
 from ..codes.encoding import Scheme, scheme
 from ..codes.layout import Layout
 from ..errors import CodedExecError
@@ -32,7 +34,7 @@ class Recipe:
 def load(context: Context, recipe: Recipe, layout: Layout, policy: Policy) -> Products:
     pool, schemes = context.master.pool, recipe.schemes(layout)
     layout = replace(layout, name=schemes[0].name)
-    _check_fit(pool, sum(chosen.shard_bytes for chosen in schemes), layout)
+    check_fit(pool, sum(chosen.shard_bytes for chosen in schemes), layout.n, layout.k)
     copies: list[Copy] = []
     try:
         for source, chosen in zip(recipe.sources, schemes, strict=True):
@@ -47,10 +49,17 @@ def load(context: Context, recipe: Recipe, layout: Layout, policy: Policy) -> Pr
     return Products(context, recipe.name, layout, policy, copies)
 
 
-def _check_fit(pool: Pool, bytes_each: int, layout: Layout) -> None:
+def check_dense_fit(pool: Pool, matrix: Any, layout: Layout) -> None:
+    """Refuses by shape alone, since reading a huge memory-mapped array to the end would take long."""
+    if isinstance(matrix, np.ndarray):
+        entry = 1 if hasattr(type(matrix), "characteristic") else 4  # the least that any code stores
+        check_fit(pool, matrix.size * entry / layout.k, layout.n, layout.k)
+
+
+def check_fit(pool: Pool, bytes_each: float, n: int, k: int) -> None:
     if bytes_each > (room := pool.room()):
         raise CodedExecError(
-            f"the shards do not fit in memory: at k={layout.k}, each of the {layout.n} workers would hold "
+            f"the shards do not fit in memory: at k={k}, each of the {n} workers would hold at least "
             f"{bytes_each / 1e6:,.0f} MB, and there is room for {max(room, 0) / 1e6:,.0f} MB each. "
             "Raise k, close other matrices, or add nodes."
         )

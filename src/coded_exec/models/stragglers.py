@@ -81,6 +81,10 @@ class Stragglers:
         other.seed = whole("seed", seed, 0, 2**63 - 1)
         return other
 
+    def allows(self, size: float) -> bool:
+        """Whether times can be drawn for tasks of this size."""
+        return self.model is None or self.model.allows(size)
+
     def times(self, job: int, n: int, size: float, chunks: int = 1) -> Floats:
         """Seconds from each task's arrival to the end of each of its chunks, as an (n, chunks) array."""
         rng = np.random.default_rng((self.seed, job))

@@ -1,0 +1,84 @@
+"""`k="auto"`: time the live workers at two task sizes, and plan from those times alone."""
+
+import contextlib
+import statistics
+import time
+from bisect import bisect_left
+from dataclasses import replace
+
+import numpy as np
+
+from ..codes.layout import Layout
+from ..errors import AccuracyError, CodedExecError, JobTimeout, NotEnoughWorkers
+from ..planning.planner import Plan, plan
+from ..records import Record
+from ..scheduling.policies import Immediately, Policy
+from .loading import Recipe, check_fit, load
+from .products import Context
+
+MOST_JOBS = 400  # at each size
+MEMORY_SHARE = 0.8  # of what is free
+
+
+def check_plannable(layout: Layout, policy: Policy) -> None:
+    if layout.name in ("repetition", "linear") or layout.chunks > 1 or policy != Immediately():
+        raise ValueError(
+            "k='auto' plans for an MDS code whose tasks all start at once, in one chunk. To compare backups or "
+            "chunks, log some jobs and give the records to ce.plan."
+        )
+
+
+def choose(context: Context, recipe: Recipe, layout: Layout, tolerate: int, seconds: float) -> Plan:
+    n = layout.n
+    alive = sum(worker.state != "dead" for worker in context.master.pool.workers)
+    if alive <= tolerate:
+        raise NotEnoughWorkers(
+            f"only {alive} workers are left, so {tolerate} cannot be spare. Lower tolerate=."
+        )
+    possible = _possible(context, recipe, layout, alive, tolerate)
+    # A job that waits for every worker sees whole durations. One with larger tasks shows how they scale.
+    sizes = dict.fromkeys([possible[-1], min(possible, key=lambda k: abs(k - alive / 2))])
+    forward = replace(recipe, sources=recipe.sources[:1])
+    records = [r for k in sizes for r in _probe(context, forward, replace(layout, k=k), seconds / len(sizes))]
+    if not any(attempt.outcome == "done" for record in records for attempt in record.attempts):
+        raise CodedExecError(f"no task finished in the {seconds:g} s of probing. Raise probe=, or give k.")
+    # The attempts' durations already hold the channel's overhead.
+    decoding = statistics.median(record.decoding for record in records)
+    ks = [k for k in possible if k <= alive - tolerate]
+    return plan(records, n, tolerate=tolerate, strategies=["mds"], ks=ks, overhead=decoding)
+
+
+def _possible(context: Context, recipe: Recipe, layout: Layout, alive: int, tolerate: int) -> list[int]:
+    """The values of k that fit in memory, and at which a job can run at all."""
+    pool, (stragglers,) = context.master.pool, context.injection
+    ks = [k for k in range(1, alive + 1) if stragglers is None or stragglers.allows(layout.n / k)]
+    most = max(k for k in ks if k <= alive - tolerate)
+    check_fit(pool, recipe.bytes_each(replace(layout, k=most)), layout.n, most)
+    room = MEMORY_SHARE * pool.room()
+    first = bisect_left(ks, True, key=lambda k: k >= most or recipe.bytes_each(replace(layout, k=k)) <= room)
+    return ks[first:]
+
+
+def _probe(context: Context, recipe: Recipe, layout: Layout, seconds: float) -> list[Record]:
+    records: list[Record] = []
+
+    def keep(record: Record) -> None:
+        records.append(record)
+        context.write(record)
+
+    products = load(context, recipe, layout, Immediately())
+    try:
+        products.kind, products.write = "probe", keep
+        codec = products.copies[0].codec
+        x = (codec.field or np.asarray)(np.ones(codec.shape[1], dtype=int))
+        end, patience = time.monotonic() + seconds, seconds
+        while len(records) < MOST_JOBS and (left := end - time.monotonic()) > 0:
+            with contextlib.suppress(JobTimeout, AccuracyError):  # such a job still shows its tasks' times
+                products.run(products.copies[0], x, min(left, patience))
+            if done := [attempt.end for attempt in records[-1].attempts if attempt.outcome == "done"]:
+                patience = max(
+                    seconds / 4, 20 * statistics.median(done)
+                )  # one hung worker must not take it all
+    finally:
+        products.close()
+    return records[1:] or records  # the first job pays for paging the shards in

@@ -1,0 +1,50 @@
+import numpy as np
+import pytest
+
+import coded_exec as ce
+
+M = np.random.default_rng(0).standard_normal((48, 5))
+
+
+def disguised(model, unit):
+    """The same times through `custom`, so that there is no model to peek at."""
+    return ce.Stragglers.custom(lambda job, n, size, rng: unit * model.sample(rng, n, size)[:, 0])
+
+
+def test_times_that_only_grow_with_size_give_splitting_or_the_spares_asked_for(cluster):
+    cluster.stragglers = disguised(ce.ServiceModel(ce.Exponential(0), "data", delta=1), 0.2)
+    A = cluster.encode(M, "auto", tolerate=2, probe=2)
+    assert A.k == A.plan.k and 8 <= A.k <= 10
+    assert f"k={A.k}" in str(A.plan)
+    np.testing.assert_allclose(A @ M[0], M @ M[0])
+
+
+def test_frequent_long_delays_give_much_redundancy(cluster):
+    cluster.stragglers = disguised(ce.ServiceModel(ce.BiModal(0.3, 0.3, fast=0), "data", delta=0.002), 1)
+    assert cluster.encode(M, "auto", tolerate=0, probe=4).k <= 6
+
+
+def test_a_hung_worker_does_not_hang_the_probe(cluster):
+    cluster.stragglers = ce.Stragglers.fixed({0: 999})
+    A = cluster.encode(M, "auto", probe=1)
+    assert A.k <= 11
+    np.testing.assert_allclose(A @ M[0], M @ M[0])
+
+
+def test_only_sizes_that_can_be_injected_are_chosen(cluster):
+    cluster.stragglers = ce.Stragglers(ce.ServiceModel(ce.Pareto(1, 5), "additive"), unit=0.01)
+    assert 12 % cluster.encode(M, "auto", probe=1).k == 0
+
+
+def test_a_probe_that_sees_nothing_says_so(cluster):
+    cluster.stragglers = ce.Stragglers.fixed(dict.fromkeys(range(12), 999))
+    with pytest.raises(ce.CodedExecError, match="Raise probe="):
+        cluster.encode(M, "auto", probe=0.2)
+
+
+@pytest.mark.parametrize(
+    "options", [{"k": "auto", "chunks": 2}, {"k": "auto", "tolerate": 12}, {"k": 6, "tolerate": 1}]
+)
+def test_refusals(cluster, options):
+    with pytest.raises(ValueError, match=r"auto|tolerate"):
+        cluster.encode(M, **options)
