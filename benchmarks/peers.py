@@ -1,0 +1,211 @@
+"""The same product by each rival, with its rows resident on its workers.
+
+Each has `pids`, `load(matrix)` and `times(x, jobs, delays)`, which returns each job's time and the last result.
+"""
+
+import contextlib
+import importlib.util
+import logging
+import os
+import pickle
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import psutil
+import ray
+
+
+class Rows:
+    def load(self, rows):
+        self.rows = rows
+        return os.getpid()
+
+    def multiply(self, x, delay):
+        due = time.perf_counter() + delay
+        y = self.rows @ x
+        if delay:
+            time.sleep(max(0, due - time.perf_counter()))
+        return y
+
+
+class Peer:
+    idle_pids = ()  # processes that use the CPU even when they have nothing to do
+
+    def times(self, x, jobs, delays=None):
+        taken = []
+        for job in range(jobs):
+            start = time.perf_counter()
+            y = self.product(x, delays[job] if delays else [0] * len(self.pids))
+            taken.append(time.perf_counter() - start)
+        return taken, y
+
+    def close(self):
+        pass
+
+
+class Coded(Peer):
+    def __init__(self, cluster, k):
+        self.cluster, self.k = cluster, k
+        self.pids = [worker.pid for worker in cluster.workers]
+
+    def load(self, matrix):
+        self.matrix = self.cluster.encode(matrix, self.k)
+
+    def product(self, x, delays):
+        return self.matrix @ x
+
+
+class NumPy(Peer):
+    pids = ()
+
+    def load(self, matrix):
+        self.matrix = matrix
+
+    def product(self, x, delays):
+        return self.matrix @ x
+
+
+class Ray(Peer):
+    """It shares the Ray of an open `Cluster`, and so its settings."""
+
+    def __init__(self, n):
+        assert ray.is_initialized()
+        ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])
+        self.actors = [ray.remote(num_cpus=0)(Rows).remote() for _ in range(n)]
+
+    def load(self, matrix):
+        parts = np.array_split(matrix, len(self.actors))
+        self.pids = ray.get([actor.load.remote(part) for actor, part in zip(self.actors, parts, strict=True)])
+
+    def product(self, x, delays):
+        x = ray.put(x) if x.nbytes > 100_000 else x
+        return np.concatenate(
+            ray.get([a.multiply.remote(x, d) for a, d in zip(self.actors, delays, strict=True)])
+        )
+
+    def close(self):
+        for actor in self.actors:
+            ray.kill(actor)
+
+
+class Dask(Peer):
+    def __init__(self, n):
+        from distributed import Client
+
+        self.client = Client(
+            n_workers=n,
+            threads_per_worker=1,
+            host="127.0.0.1",
+            dashboard_address=None,
+            silence_logs=logging.ERROR,
+        )
+        self.idle_pids = list(self.client.run(os.getpid).values())
+        self.actors = [
+            self.client.submit(Rows, actor=True, workers=[worker], pure=False).result()
+            for worker in self.client.nthreads()
+        ]
+
+    def load(self, matrix):
+        parts = np.array_split(matrix, len(self.actors))
+        self.pids = [actor.load(part).result() for actor, part in zip(self.actors, parts, strict=True)]
+
+    def product(self, x, delays):
+        calls = [actor.multiply(x, delay) for actor, delay in zip(self.actors, delays, strict=True)]
+        return np.concatenate([call.result() for call in calls])
+
+    def close(self):
+        self.client.shutdown()
+
+
+class MPI(Peer):
+    """n worker ranks and a root, which takes its orders through a pipe and times the jobs itself."""
+
+    def __init__(self, n):
+        mpiexec, ranks = Path(sys.executable).with_name("mpiexec"), Path(__file__).with_name("mpi_ranks.py")
+        self.folder = tempfile.TemporaryDirectory()
+        orders, answers = (os.path.join(self.folder.name, name) for name in ("orders", "answers"))
+        os.mkfifo(orders)
+        os.mkfifo(answers)
+        command = [mpiexec, "-iface", "lo", "-n", str(n + 1), sys.executable, ranks, orders, answers]
+        self.process = subprocess.Popen(
+            command, env=os.environ | {"OMP_NUM_THREADS": "1"}, stdin=subprocess.DEVNULL
+        )
+        self.orders, self.answers = open(orders, "wb"), open(answers, "rb")  # noqa: SIM115
+        self.idle_pids = pickle.load(self.answers)
+        self.pids = self.idle_pids[1:]
+
+    def _ask(self, *order):
+        pickle.dump(order, self.orders)
+        self.orders.flush()
+        return pickle.load(self.answers)
+
+    def load(self, matrix):
+        self._ask("load", np.array_split(matrix, len(self.pids)))
+
+    def times(self, x, jobs, delays=None):
+        return self._ask("times", (x, jobs, delays))
+
+    def close(self):
+        self._ask("quit", None)
+        self.process.wait()
+        self.orders.close()
+        self.answers.close()
+        self.folder.cleanup()
+
+
+class Field:
+    """Peers that take turns. Those that poll while idle are paused outside their own turn."""
+
+    def __init__(self):
+        self.peers = {}
+
+    def add(self, name, make, *arguments, needs=None):
+        if needs and not importlib.util.find_spec(needs):
+            print(f"{needs} is not installed, so {name} is left out", file=sys.stderr)
+            return
+        self.peers[name] = make(*arguments)
+        _signal(self.peers[name], psutil.Process.suspend)
+
+    def load(self, matrix, names=None):
+        self.matrix = matrix
+        for name in names or self.peers:
+            with self.turn(name) as peer:
+                peer.load(matrix)
+
+    def race(self, x, jobs, rounds, names=None, during=None, delays=None):
+        """Each peer's job times, over interleaved rounds. Every round's last result is checked."""
+        expected, times = self.matrix @ x, {name: [] for name in names or self.peers if name in self.peers}
+        for lap in range(rounds):
+            for name, taken in times.items():
+                with self.turn(name) as peer:
+                    peer.times(x, 3)
+                    with during(peer, lap) if during else contextlib.nullcontext():
+                        laps, y = peer.times(x, jobs(name) if callable(jobs) else jobs, delays)
+                np.testing.assert_allclose(y, expected, atol=1e-7)
+                taken += laps
+        return times
+
+    @contextlib.contextmanager
+    def turn(self, name):
+        _signal(self.peers[name], psutil.Process.resume)
+        try:
+            yield self.peers[name]
+        finally:
+            _signal(self.peers[name], psutil.Process.suspend)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for peer in self.peers.values():
+            _signal(peer, psutil.Process.resume)
+            peer.close()
+
+
+def _signal(peer, action):
+    for pid in peer.idle_pids:
+        action(psutil.Process(pid))
