@@ -101,6 +101,10 @@ def test_vectors(tmp_path, text, expected):
     assert read_vector(save(tmp_path, text)).tolist() == expected
 
 
+def test_a_very_long_row(tmp_path):
+    assert read_vector(save(tmp_path, "0.125 " * 50_000)).tolist() == [0.125] * 50_000
+
+
 def test_a_column_of_decimal_commas_is_not_taken_for_two_vectors(tmp_path):
     with pytest.raises(ValueError, match="line 1: '1,5' may be two numbers"):
         read_vector(save(tmp_path, "1,5\n-2,25\n"))

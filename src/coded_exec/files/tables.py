@@ -107,7 +107,7 @@ def _separator(lines: list[str]) -> str:
     sample = list(islice((line for line in lines if line.strip() and not COMMENT.match(line)), TOP))
 
     def score(separator: str) -> int:
-        rows = (next(csv.reader([line.strip(" ")], delimiter=separator)) for line in sample)
+        rows = (next(csv.reader([line.strip(" ")[:2000]], delimiter=separator)) for line in sample)
         least = 1 if separator == " " else 2
         return sum(len(row) >= least and any(NUMBER.fullmatch(c.strip()) for c in row) for row in rows)
 
