@@ -38,6 +38,7 @@ def plan(
             "[default: the first three]"
         ),
     ] = None,
+    ks: Annotated[str | None, typer.Option("--k", help="Choose only among these, such as 6,9,12.")] = None,
     overhead: Annotated[float, typer.Option(help="Seconds added to every job.")] = 0.0,
     column: Annotated[
         str | None, typer.Option(help="The name or position of a trace's column of times.")
@@ -66,6 +67,7 @@ def plan(
         max_busy=max_busy,
         tolerate=tolerate,
         strategies=None if strategies is None else strategies.lower().replace(",", " ").split(),
+        ks=None if ks is None else options.parse_ks(ks, workers),
         overhead=overhead,
         seed=seed,
         column=column,

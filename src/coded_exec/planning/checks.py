@@ -26,7 +26,7 @@ def doubts(timings: Timings, tables: Sequence[LifeTable], goal: Goal) -> Iterato
             f"about {needed:,} to show its stragglers. Measure more."
         )
     clearest = min(tables, key=lambda table: table.survival[-1])
-    if max(clearest.survival[-1], 0) > 0.002:
+    if clearest.survival[-1] > 0.002:
         yield (
             f"The slowest {100 * clearest.survival[-1]:.2g}% of tasks, those beyond {seconds(clearest.times[-1])}, "
             "were always stopped, so their times and the gain are extrapolated. Log some jobs with no redundancy."
@@ -34,8 +34,13 @@ def doubts(timings: Timings, tables: Sequence[LifeTable], goal: Goal) -> Iterato
     tied = tied_tasks(timings)
     stopped = timings.stopped & ~tied
     lateness, relative = _lateness(timings, stopped)
+    # A worker that is last by a hair is always stopped too, so sizes that ran to the end are better evidence.
+    complete = np.isin(timings.sizes, [table.size for table in tables if table.censored < 0.02])
+    seen = complete if complete.sum() >= 60 else np.ones_like(complete)
     for kind, labels in ("workers", timings.workers), ("nodes", timings.nodes):
-        if labels is not None and (slow := _always_slow(labels, lateness, relative, stopped)):
+        if labels is not None and (
+            slow := _always_slow(labels[seen], lateness[seen], relative[seen], stopped[seen])
+        ):
             names = ", ".join(map(repr, slow[:8])) + ", …" * (len(slow) > 8)
             yield (
                 f"The same {kind} are always the slow ones: {names}. The plan takes slowness to strike at random. "

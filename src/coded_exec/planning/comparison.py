@@ -49,13 +49,13 @@ class Comparison:
     def choice(self) -> Option:
         goal = self.goal
         found = [option for family in self.families for option in self.best(family)]
-        if not goal.tolerate and (goal.max_busy or 1) >= 1:
+        if not goal.tolerate and (goal.max_busy or 1) >= 1 and (not goal.ks or goal.workers in goal.ks):
             found.append(self.splitting)
         if not found:
-            caps = {name: getattr(goal, name) for name in ("tolerate", "max_storage", "max_busy")}
+            caps = {name: getattr(goal, name) for name in ("tolerate", "max_storage", "max_busy", "ks")}
             raise ValueError(
                 f"no strategy among {', '.join(self.families)} meets "
-                f"{' and '.join(f'{name}={cap:g}' for name, cap in caps.items() if cap)} on {goal.workers} "
+                f"{' and '.join(f'{name}={cap}' for name, cap in caps.items() if cap)} on {goal.workers} "
                 "workers. Surviving f failures takes n/(n − f) times the storage. Loosen a cap, or add workers."
             )
         choice = min(found, key=_cost)

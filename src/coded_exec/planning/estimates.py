@@ -62,11 +62,11 @@ class Estimate:
 def estimates(tables: Sequence[LifeTable], scaling: str | None, workers: int) -> list[Estimate]:
     """An estimate under each scaling that the times leave possible. Where they cannot choose, server is first."""
     found = [Estimate(tables, fits(tables, name, workers)) for name in ([scaling] if scaling else SCALINGS)]
-    if len(tables) == 1:
+    if len(tables) == 1 or all(table.times[-1] <= 1.01 * table.times[0] for table in tables):
         return found
     best = min((estimate.fits[0] for estimate in found), key=lambda fit: fit.score)
-    # Where even the best model misfits, differences between models count for that much less.
-    lead = {estimate: (estimate.fits[0].score - best.score) / max(best.misfit, 1) for estimate in found}
+    # Where even the best model misfits, differences between models count for less.
+    lead = {e: (e.fits[0].score - best.score) / max(best.misfit, 1) ** 0.5 for e in found}
     return sorted((e for e in found if lead[e] < _CLOSE), key=lambda e: lead[e] if lead[e] > 2 else 0)
 
 

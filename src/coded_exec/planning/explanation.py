@@ -57,6 +57,8 @@ def _choice(plan: dict[str, Any]) -> str:
 
 def _row(first: dict[str, str], option: dict[str, Any], aim: str) -> dict[str, Any]:
     figures = {name: _times(option[name]) for name in ("gain", "busy", "storage")}
+    if "encode" not in option["python"]:
+        del figures["storage"]
     return first | {aim: seconds(option["time"])} | figures
 
 

@@ -119,7 +119,7 @@ def _starts(tables: Sequence[LifeTable], family: str, scaling: str) -> Iterator[
 def _modes(table: LifeTable) -> Iterator[tuple[float, float]]:
     """Guesses at the share of fast tasks, and at the slow time."""
     seen = np.flatnonzero(table.finished)
-    yield 1 - table.survival[-1], 2 * table.times[-1]  # every slow task was stopped
+    yield 1 - table.survival[-1], 2 * float(table.times[-1])  # every slow task was stopped
     if len(seen) > 1:
         ratios = np.diff(np.log(table.times[seen] + 1e-3 * table.times[seen[-1]]))
         for split in np.argsort(ratios)[-2:]:

@@ -51,7 +51,8 @@ class LifeTable:
     def _tied(self) -> tuple[Floats, Floats]:
         at = np.searchsorted(self.times, self.ties.time)
         done, stopped = (
-            np.bincount(at, self.ties.jobs * n, len(self.times)) for n in (self.ties.done, self.ties.stopped)
+            1.0 * np.bincount(at, self.ties.jobs * n, len(self.times))
+            for n in (self.ties.done, self.ties.stopped)
         )
         return done, stopped
 
@@ -107,7 +108,7 @@ class LifeTable:
         at = np.searchsorted(ranks, [*halves[:1], *np.arange(step, total - 2, step), *(total - halves)])
         at = at[at < len(times) - 1]
         positive = times[times > 0]
-        gaps = np.geomspace(positive[0], positive[-1], 8)[1:-1] if len(positive) else []
+        gaps = np.geomspace(positive[0], positive[-1], 8)[1:-1] if len(positive) else positive
         edges = np.unique([*(times[at] + times[at + 1]) / 2, *gaps, *last])
         # Differences of under 1% never change a plan, and in real times they are noise that no model has.
         return edges[np.unique(np.floor(np.log(edges) * 100), return_index=True)[1]]
@@ -120,7 +121,7 @@ class LifeTable:
         lower, upper = np.append(0, edges)[at], np.append(edges, np.inf)[at]
         partly = self.stopped * (self.times - lower) / np.maximum(upper - lower, 1e-300)
         done, leaving, partly = (
-            np.bincount(at, w, count + 1)[:count] for w in (self.done, self.leaving, partly)
+            1.0 * np.bincount(at, w, count + 1)[:count] for w in (self.done, self.leaving, partly)
         )
         outlived = self.count - np.cumsum(leaving) + partly
         tied = np.searchsorted(edges, self.ties.time)
@@ -160,19 +161,22 @@ def _best_hazards(done: Floats | Ints, outlived: Floats, ties: Ties, tied: Ints)
 def rounded(values: Floats, digits: int) -> Floats:
     """To so many significant digits."""
     scale = 10.0 ** (digits - 1 - np.floor(np.log10(np.maximum(values, 1e-30))))
-    return np.round(values * scale) / scale
+    # The nudge sends a half the same way whether it was read as 10.005 s or as 10005 ms.
+    return np.round(values * scale * (1 + 1e-14)) / scale
 
 
 def tied_tasks(timings: Timings) -> NDArray[np.bool_]:
     """The tasks that ended together with a stopped one of their job, at a time that other jobs repeat exactly."""
-    if timings.jobs is None or not timings.stopped.any():
+    if timings.waves is None or not timings.stopped.any():
         return np.zeros(len(timings.seconds), bool)
     _, size = np.unique(timings.sizes, return_inverse=True)
     _, value = np.unique(rounded(timings.seconds, 10) + 1j * size, return_inverse=True)
-    _, first, event = np.unique(value + 1j * timings.jobs, return_index=True, return_inverse=True)
+    _, first, event = np.unique(value + 1j * timings.waves, return_index=True, return_inverse=True)
     done, stopped = (np.bincount(event, which) > 0 for which in (~timings.stopped, timings.stopped))
     repeated = np.bincount(value[first], done) > 1
-    return (done & stopped)[event] & repeated[value]
+    # Where most times are atoms, so is one that was seen only once.
+    atomic = np.bincount(size, repeated[value]) > np.bincount(size) / 2
+    return (done & stopped)[event] & (repeated[value] | atomic[size])
 
 
 def life_tables(timings: Timings) -> list[LifeTable]:
@@ -186,9 +190,9 @@ def life_tables(timings: Timings) -> list[LifeTable]:
             np.bincount(at[plain & which], minlength=len(times)) for which in (~stopped, stopped)
         )
         events = np.zeros((0, 3), int)
-        if timings.jobs is not None and not plain.all():
+        if timings.waves is not None and not plain.all():
             _, first, event = np.unique(
-                (at + 1j * timings.jobs[here])[~plain], return_index=True, return_inverse=True
+                (at + 1j * timings.waves[here])[~plain], return_index=True, return_inverse=True
             )
             counts = (np.bincount(event, which[~plain]).astype(int) for which in (~stopped, stopped))
             events = np.column_stack([at[~plain][first], *counts])

@@ -87,6 +87,7 @@ def plan(
     max_busy: float | None = None,
     tolerate: int = 0,
     strategies: Collection[str] | None = None,
+    ks: Collection[int] | None = None,
     overhead: float = 0.0,
     seed: int = 0,
     column: str | None = None,
@@ -98,9 +99,9 @@ def plan(
     or a trace. `column` picks a trace's column, and `name` a log's matrix or function.
 
     The aim is the mean or a `quantile` of a job's time, with its wait in the queue if `arrival_rate` is given.
-    `max_storage` and `max_busy` are caps in multiples of splitting's cost, `tolerate` is the number of failures
-    to survive, and `overhead` is seconds added to every job. `strategies` are those to choose from, out of
-    "mds", "hedged", "backups" and "chunks", or else "map" for work that cannot be cut or coded.
+    `max_storage` and `max_busy` are caps in multiples of splitting's cost, `tolerate` is the number of
+    failures to survive, and `overhead` is seconds added to every job. `ks` and `strategies` narrow the choice.
+    The strategies are "mds", "hedged", "backups" and "chunks", or "map" for work that cannot be cut or coded.
 
     >>> from coded_exec import plan
     >>> plan([1.0] * 95 + [20.0] * 5, workers=12, scaling="server").k
@@ -121,7 +122,10 @@ def plan(
         None if max_busy is None else real("max_busy", max_busy, positive=True),
         whole("tolerate", tolerate, 0, workers - 1),
         real("overhead", overhead),
+        None if ks is None else tuple(sorted({whole("each of ks", k, 1, workers) for k in ks})),
     )
+    if goal.ks == ():
+        raise ValueError("ks must hold at least one k to choose from")
     seed = whole("seed", seed, 0)
     found = timings(durations_or_records, workers, column, name)
     chosen, shown = _families(strategies, found)

@@ -30,6 +30,7 @@ class Goal:
     max_busy: float | None = None
     tolerate: int = 0
     overhead: float = 0.0
+    ks: tuple[int, ...] | None = None
 
     @property
     def aim(self) -> str:
@@ -113,7 +114,9 @@ def options(family: str, splitting: Option, sizes: Callable[[float], bool]) -> I
     goal, times, n = splitting.goal, splitting.times, splitting.goal.workers
     most_busy = math.inf if goal.max_busy is None else goal.max_busy * splitting.busy * (1 + 1e-9)
     ks = [
-        k for k in range(1, n + 1 - goal.tolerate) if sizes(n / k) and n / k <= (goal.max_storage or n) + 1e-9
+        k
+        for k in goal.ks or range(1, n + 1)
+        if k <= n - goal.tolerate and sizes(n / k) and n / k <= (goal.max_storage or n) + 1e-9
     ]
     coded = _spread([k for k in ks if k < n], n)
     shapes = {

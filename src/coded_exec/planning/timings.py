@@ -27,6 +27,7 @@ class Timings:
     workers: NDArray[Any] | None = None
     nodes: NDArray[Any] | None = None
     jobs: NDArray[np.int64] | None = None
+    waves: NDArray[np.int64] | None = None  # the same for tasks of one job that started together
     items: int | None = None  # the usual number of items, if the tasks are those of `Cluster.map`
     chunked: bool = False
     notes: tuple[str, ...] = ()
@@ -117,7 +118,7 @@ def _from_records(records: Sequence[Record], workers: int, name: str | None) -> 
             f"{', '.join(others[:8])}."
         )
     rows = [
-        (attempt.end - attempt.start, attempt.outcome != "done", size, attempt.worker, attempt.node, job)
+        (attempt.start, attempt.end, attempt.outcome != "done", size, attempt.worker, attempt.node, job)
         for job, record in enumerate(records)
         for attempt, size in _tasks(record, workers)
     ]
@@ -125,12 +126,13 @@ def _from_records(records: Sequence[Record], workers: int, name: str | None) -> 
         raise ValueError("these records hold no attempts, so there is nothing to plan from")
     if failed := sum(attempt.outcome == "failed" for record in records for attempt in record.attempts):
         notes.append(f"{failed:,} attempts failed. They count as stopped; to survive failures, set tolerate.")
-    seconds, stopped, sizes, worker, node, jobs = map(np.array, zip(*rows, strict=True))
+    starts, ends, stopped, sizes, worker, node, jobs = map(np.array, zip(*rows, strict=True))
+    seconds, waves = np.maximum(ends - starts, 0), np.unique(jobs + 1j * starts, return_inverse=True)[1]
     items = None
     if records[0].kind == "map":
         items = Counter(len(record.started) for record in records if record.attempts).most_common(1)[0][0]
     chunked = any(record.chunks > 1 for record in records)
-    return _banded(Timings(seconds.clip(0), stopped, sizes, worker, node, jobs, items, chunked, tuple(notes)))
+    return _banded(Timings(seconds, stopped, sizes, worker, node, jobs, waves, items, chunked, tuple(notes)))
 
 
 def _subject(record: Record) -> str:

@@ -6,6 +6,7 @@ started later.
 
 import math
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import combinations
 from typing import Protocol
 
@@ -32,14 +33,16 @@ class Rule(Protocol):
         """The mean numbers of original and of redundant tasks that are still wanted."""
 
 
+@lru_cache(maxsize=16)
 def rule(layout: Layout, delayed: bool = False) -> Rule:
     """The rule of a code, or a refusal where it would take more than seconds."""
     n, k = layout.n, layout.k
     if layout.linear is not None:
-        if n - k > 18 or sum(math.comb(n, missing) for missing in range(n - k + 1)) > MOST_SETS:
+        most = int(MOST_SETS * min(1, 12 / k) ** 2)  # a rank costs about k²
+        if n - k > 18 or sum(math.comb(n, missing) for missing in range(n - k + 1)) > most:
             raise ValueError(
                 f"theory tries every set of k or more results of a LinearCode, and a ({n}, {k}) code has more "
-                f"than the limit of {MOST_SETS:,}. Use simulate()."
+                f"than the limit of {most:,}. Use simulate()."
             )
         return Enumerated.of(layout)
     if layout.chunks > 1:

@@ -6,6 +6,7 @@ from typing import Self
 
 import numpy as np
 
+from ..models.distributions import Floats
 from .quadrature import Curve, panel_areas
 
 
@@ -42,7 +43,7 @@ def response_quantile(survival: Curve, mean: float, arrival_rate: float, p: floa
         step = top / cells
         # The first cell may hold most jobs, so it is cut finer.
         lattice = np.arange(cells + 1) * step
-        edges = np.union1d(lattice, step / 1.1 ** np.arange(200))
+        edges: Floats = np.union1d(lattice, step / 1.1 ** np.arange(200))
         areas = np.add.reduceat(panel_areas(survival, edges, 1), np.searchsorted(edges, lattice[:-1]))
         service = -np.diff(areas / step, prepend=1)
         remaining = (areas + np.append(0, areas[:-1])) / (2 * mean)  # what is left of a job in service
