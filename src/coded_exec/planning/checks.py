@@ -29,7 +29,8 @@ def doubts(timings: Timings, tables: Sequence[LifeTable], goal: Goal) -> Iterato
     if clearest.survival[-1] > 0.002:
         yield (
             f"The slowest {100 * clearest.survival[-1]:.2g}% of tasks, those beyond {seconds(clearest.times[-1])}, "
-            "were always stopped, so their times and the gain are extrapolated. Log some jobs with no redundancy."
+            "were always stopped, so their times and the gain are extrapolated, a risk that the interval leaves out. "
+            "Log some jobs with no redundancy."
         )
     tied = tied_tasks(timings)
     stopped = timings.stopped & ~tied

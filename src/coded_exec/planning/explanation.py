@@ -20,7 +20,7 @@ def as_text(plan: dict[str, Any]) -> str:
 def title(option: dict[str, Any]) -> str:
     """Such as "hedged coding, k = 9, after 2.5 s"."""
     words = [option["strategy"]]
-    if "encode" in option["python"]:
+    if option["kind"] == "product":
         words.append(f"k = {option['k']}")
     if option["chunks"] > 1:
         words.append(f"chunks = {option['chunks']}")
@@ -34,7 +34,7 @@ def _times(factor: float) -> str:
 
 
 def _choice(plan: dict[str, Any]) -> str:
-    plain, coded = plan["splitting"], "encode" in plan["python"]
+    plain, coded = plan["splitting"], plan["kind"] == "product"
     aim = f"{plan['aim']}: {seconds(plan['time'])}"
     if plan["python"] == plain["python"]:
         head = f"{'Do not code' if coded else 'Do not back up'}: {title(plan)} is best on {plan['workers']} workers."
@@ -57,7 +57,7 @@ def _choice(plan: dict[str, Any]) -> str:
 
 def _row(first: dict[str, str], option: dict[str, Any], aim: str) -> dict[str, Any]:
     figures = {name: _times(option[name]) for name in ("gain", "busy", "storage")}
-    if "encode" not in option["python"]:
+    if option["kind"] == "map":
         del figures["storage"]
     return first | {aim: seconds(option["time"])} | figures
 
@@ -93,7 +93,7 @@ def _fits(plan: dict[str, Any]) -> str:
             "Fit": fit["family"],
             "least time": seconds(fit["fixed"] + fit["per_unit"]),
             "excess": parameters(fit),
-            "tail error": f"{fit['tail_error']:+.0%}",
+            "tail error": f"{fit['tail_error']:+z.0%}",
             "p-value": f"{fit['p_value']:.2f}",
             "verdict": "used" if fit["family"] == plan["family"] else "fits" if fit["good"] else "poor",
         }

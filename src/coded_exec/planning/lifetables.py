@@ -50,11 +50,8 @@ class LifeTable:
     @cached_property
     def _tied(self) -> tuple[Floats, Floats]:
         at = np.searchsorted(self.times, self.ties.time)
-        done, stopped = (
-            1.0 * np.bincount(at, self.ties.jobs * n, len(self.times))
-            for n in (self.ties.done, self.ties.stopped)
-        )
-        return done, stopped
+        ties, count = self.ties, len(self.times)
+        return _tally(at, ties.jobs * ties.done, count), _tally(at, ties.jobs * ties.stopped, count)
 
     @cached_property
     def finished(self) -> Floats:
@@ -76,15 +73,12 @@ class LifeTable:
     def survival(self) -> Floats:
         """The Kaplan–Meier estimate of P(Y > t) at each of `times`."""
         later = self.count - np.cumsum(self.leaving) + self.stopped
-        return np.cumprod(
-            1 - _best_hazards(self.done, later, self.ties, np.searchsorted(self.times, self.ties.time))
-        )
+        hazards = _best_hazards(self.done, later, self.ties, np.searchsorted(self.times, self.ties.time))
+        return np.cumprod(1 - hazards, dtype=np.float64)
 
     def quantile(self, p: float | Floats) -> Floats:
         """Beyond the share that was seen to finish, this is the last time, a lower bound."""
-        return self.times[
-            np.minimum(np.searchsorted(1 - self.survival, np.subtract(p, 1e-12)), len(self.times) - 1)
-        ]
+        return self.times.take(np.searchsorted(1 - self.survival, np.subtract(p, 1e-12)), mode="clip")
 
     def resampled(self, rng: np.random.Generator) -> Self:
         """A Poisson bootstrap's replicate."""
@@ -120,9 +114,7 @@ class LifeTable:
         at = np.searchsorted(edges, self.times)
         lower, upper = np.append(0, edges)[at], np.append(edges, np.inf)[at]
         partly = self.stopped * (self.times - lower) / np.maximum(upper - lower, 1e-300)
-        done, leaving, partly = (
-            1.0 * np.bincount(at, w, count + 1)[:count] for w in (self.done, self.leaving, partly)
-        )
+        done, leaving, partly = (_tally(at, each, count) for each in (self.done, self.leaving, partly))
         outlived = self.count - np.cumsum(leaving) + partly
         tied = np.searchsorted(edges, self.ties.time)
         best = _best_hazards(done, outlived, self.ties, tied).clip(_SURE, 1 - _SURE)
@@ -141,10 +133,15 @@ class LifeTable:
         return np.copysign(np.sqrt(2 * np.maximum(loss, 0)), best - hazard)
 
 
+def _tally(at: Ints, amounts: Floats | Ints, count: int) -> Floats:
+    """The sum of the amounts at each place below `count`."""
+    return np.bincount(at, amounts, count)[:count].astype(float)
+
+
 def _log_likelihood(hazard: Floats, done: Floats, outlived: Floats, ties: Ties, tied: Ints) -> Floats:
     total = done * np.log(hazard) + outlived * np.log1p(-hazard)
     if len(tied):
-        total += np.bincount(tied, ties.log_likelihood(np.append(hazard, 1)[tied]), len(hazard) + 1)[:-1]
+        total += _tally(tied, ties.log_likelihood(np.append(hazard, 1)[tied]), len(hazard))
     return total
 
 

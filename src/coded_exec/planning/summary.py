@@ -56,6 +56,7 @@ def summary(found: Timings, comparisons: Sequence[Comparison], shown: Sequence[s
 
 def _option(option: Option, comparison: Comparison) -> dict[str, Any]:
     return {
+        "kind": "map" if option.family == "map" else "product",
         "strategy": _strategy(option),
         "k": option.k,
         "code": "repetition" if option.family == "backups" else None,

@@ -45,7 +45,7 @@ def _tail(axes: Axes, plan: dict[str, Any]) -> None:
     )
     for fit in plan["fits"]:
         family = fit["family"]
-        label = f"{family}, tail error {fit['tail_error']:+.0%}{used.get(family, '')}"
+        label = f"{family}, tail error {fit['tail_error']:+z.0%}{used.get(family, '')}"
         axes.plot(
             fitted["seconds"],
             fitted[family],
@@ -61,7 +61,7 @@ def _tail(axes: Axes, plan: dict[str, Any]) -> None:
         ylim=(min(share for share in survival if share > 0) / 5, 1.3),
         xlim=(fitted["seconds"][0], fitted["seconds"][-1]),
     )
-    axes.legend(loc="lower left", fontsize=9)
+    axes.legend(fontsize=9)
 
 
 def _each_k(axes: Axes, plan: dict[str, Any]) -> None:
