@@ -134,7 +134,7 @@ def test_a_wrong_answer_is_an_error(run, monkeypatch, script):
         ("walks --scaling linear", "1 2\n", "scaling must be"),
         ("regression", "1\n2\n", "two columns"),
         ("regression --logistic", "1 1\n2 2\n3 3\n", "two values"),
-        ("bootstrap", "1 2\nnan 3\n", "(?i)nan"),
+        ("bootstrap", "1 2\nnan 3\n", "not a finite number"),
         ("conjugate_gradients", "1 2\n3 4\n", "not symmetric"),
         ("conjugate_gradients", "1 2\n2 -4\n", "not positive definite"),
         ("eigenvectors", "1 2 3\n4 5 6\n", "square"),

@@ -1,10 +1,12 @@
 """Ray's object store and plain tasks, for encoding."""
 
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import Any
 
 import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from ..errors import CodedExecError, JobTimeout
 from .nodes import capacities
@@ -32,29 +34,31 @@ def run_each(
 
     With `kept`, the function yields its value and then that many more, which stay in the object store.
     """
-    at_once = max(1, int(sum(has.get("CPU", 0) for has in capacities().values())))
+    cpus = {node: max(1, int(has.get("CPU", 0))) for node, has in capacities().items()}
+    # One entry for each CPU, the nodes taking turns. Left to Ray, tasks would also go to a head with no CPUs.
+    free = deque(node for turn in range(max(cpus.values())) for node in cpus if turn < cpus[node])
     # The tasks claim no CPU, since the workers may hold them all.
-    remote = ray.remote(num_cpus=0, num_returns=1 + kept, max_retries=RERUNS, scheduling_strategy="SPREAD")(
-        function
-    )
-    waiting = list(enumerate(arguments))[::-1]
-    running: dict[Future[Any], tuple[int, list[Any]]] = {}
+    remote = ray.remote(num_cpus=0, num_returns=1 + kept, max_retries=RERUNS)(function)
+    waiting = deque(enumerate(arguments))
+    running: dict[Future[Any], tuple[int, str, list[Any]]] = {}
     try:
         while waiting or running:
-            while waiting and len(running) < at_once:
-                position, given = waiting.pop()
-                outputs = remote.remote(*given) if kept else [remote.remote(*given)]
-                running[outputs[0].future()] = position, outputs
+            while waiting and free:
+                (position, given), node = waiting.popleft(), free.popleft()
+                task = remote.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=True))
+                outputs = task.remote(*given) if kept else [task.remote(*given)]
+                running[outputs[0].future()] = position, node, outputs
             done, _ = wait(running, min(timeout, 1e6), FIRST_COMPLETED)
             if not done:
                 raise JobTimeout(
                     f"no part was finished in {timeout:g} s. Use smaller parts, or raise timeout=."
                 )
             for future in done:
-                position, outputs = running.pop(future)
+                position, node, outputs = running.pop(future)
+                free.append(node)
                 yield position, _value(future), outputs[1:]
     finally:
-        for _, outputs in running.values():
+        for _, _, outputs in running.values():
             if ray.is_initialized():
                 ray.cancel(outputs[0], force=True)
 
