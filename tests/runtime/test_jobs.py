@@ -166,6 +166,6 @@ def test_a_callback_that_waits_for_a_job_gets_an_error_not_a_deadlock(small):
 
 
 def test_shards_that_cannot_fit_are_refused(small):
-    tall = np.broadcast_to(np.int8(1), (int(psutil.virtual_memory().total / 30 / 20_000), 20_000))
+    tall = np.broadcast_to(np.int8(1), (10**7, 10**6))
     with pytest.raises(ce.CodedExecError, match="do not fit in memory"):
         small.encode(tall, 1)

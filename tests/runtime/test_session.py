@@ -95,6 +95,22 @@ for _ in range(2):
     assert ray.get(ray.put(1)) == 1
 
 
+def test_shutting_ray_down_under_a_cluster_is_an_error_and_starts_no_other_ray(ray_session):
+    script = """
+import sys, ray, numpy as np, coded_exec as ce
+with ce.Cluster(1, address=sys.argv[1], timeout=30) as cluster:
+    A = cluster.encode(np.eye(2), 1)
+    ray.shutdown()
+    try:
+        while True:
+            A @ [3, 4]
+    except ce.NotEnoughWorkers:
+        print(ray.is_initialized())
+"""
+    done = python("-c", script, ray.get_runtime_context().gcs_address)
+    assert done.stdout == "False\n", done.stderr
+
+
 def test_a_wrong_address_is_a_prompt_error():
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))

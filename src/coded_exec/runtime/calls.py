@@ -9,6 +9,8 @@ from typing import Any
 import ray
 
 from .messages import PIECE, Reply
+from .session import require_ray
+from .tasks import store
 from .transport import Listener, Task
 
 _INLINE = 100_000  # bytes. Above this, Ray would put a copy of x in the object store for every call.
@@ -21,7 +23,7 @@ class RayTransport:
     def __init__(self) -> None:
         self._links: dict[int, list[Any]] = {}  # the list around an actor tells one link to it from the next
         self._posted: SimpleQueue[Callable[[], None]] = SimpleQueue()
-        self._stored: tuple[int, Any] = (-1, None)
+        self._task: tuple[Any, ...] = ()
 
     def connect(self, worker: int, actor: Any, result: Callable[[Any], Any]) -> None:
         self.post(partial(self._attach, worker, actor))
@@ -32,16 +34,16 @@ class RayTransport:
     def post(self, action: Callable[[], None]) -> None:
         self._posted.put(action)
 
-    def send(self, worker: int, task: Task, delays: Sequence[float]) -> None:
-        if self._stored[0] != task.job:
-            self._stored = task.job, ray.put(task.x) if task.x.nbytes > _INLINE else task.x
-        call = self._links[worker][0].start.remote(
-            task.job, task.matrix, self._stored[1], task.chunks, delays
-        )
-        self._follow(worker, task.job, call)
+    def stage(self, task: Task) -> None:
+        require_ray()
+        self._task = task.job, task.matrix, store(task.x) if task.x.nbytes > _INLINE else task.x, task.chunks
+
+    def send(self, worker: int, delays: Sequence[float]) -> None:
+        self._follow(worker, self._task[0], self._links[worker][0].start.remote(*self._task, delays))
 
     def stop(self, worker: int, job: int) -> None:
-        self._links[worker][0].stop.remote(job)
+        if ray.is_initialized():
+            self._links[worker][0].stop.remote(job)
 
     def poll(self, seconds: float) -> None:
         try:
@@ -52,7 +54,7 @@ class RayTransport:
 
     def close(self) -> None:
         self._links.clear()
-        self._stored = (-1, None)
+        self._task = ()
 
     def _follow(self, worker: int, job: int, call: Any) -> None:
         # Not ray.wait, which can block on fetching one large reply over a slow link.

@@ -22,6 +22,7 @@ from .wire import Buffer, Link, pack
 class DirectTransport:
     name = "direct"
     listener: Listener
+    _task: Task
 
     def __init__(self, workers: int, port: int) -> None:
         host = ray.util.get_node_ip_address()
@@ -33,7 +34,8 @@ class DirectTransport:
                 'Choose another port=, or use transport="ray".'
             ) from None
         self._shared = SharedVector.create()
-        self._shared_job = -1
+        self._in_shared = False
+        self._frames: dict[bool, Sequence[Buffer]] = {}
         self._sharing: set[int] = set()
         self._links: dict[int, Link] = {}
         self._posted: deque[Callable[[], None]] = deque()
@@ -66,14 +68,19 @@ class DirectTransport:
         with contextlib.suppress(OSError):  # it is ringing already, or the cluster is closed
             self._ring.send(b"!")
 
-    def send(self, worker: int, task: Task, delays: Sequence[float]) -> None:
-        body = True
-        if task.x.nbytes >= WORTHWHILE and self._shared and worker in self._sharing:
-            body = False
-            if self._shared_job != task.job:
+    def stage(self, task: Task) -> None:
+        self._task, self._frames = task, {}
+        self._in_shared = False
+        if task.x.nbytes >= WORTHWHILE and self._shared and self._sharing:
+            with contextlib.suppress(OSError):  # the sockets can still carry it
                 self._shared.array(task.x.shape, task.x.dtype)[...] = task.x
-                self._shared_job = task.job
-        self._write(worker, pack(TASK, task.job, task.chunks, task.x, task.matrix, delays, body))
+                self._in_shared = True
+
+    def send(self, worker: int, delays: Sequence[float]) -> None:
+        body, task = not (self._in_shared and worker in self._sharing), self._task
+        if delays or body not in self._frames:  # without injection, all workers get the same bytes
+            self._frames[body] = pack(TASK, task.job, task.chunks, task.x, task.matrix, delays, body)
+        self._write(worker, self._frames[body])
 
     def stop(self, worker: int, job: int) -> None:
         self._write(worker, pack(STOP, job))

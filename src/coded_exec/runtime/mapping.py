@@ -187,12 +187,15 @@ class MapCall:
                 )
                 self._fail(process, begun, crash, crashed=True)
         elif self._job.tries.get(process.slot) is not begun:
-            process.state = "idle"  # a loser that ended within its grace
+            self._free(process)  # a loser that ended within its grace
         elif isinstance(error, Exception):
             self._finish(process, begun, root_cause(error), None)
         else:
             data, trace = done.result()
-            value = cloudpickle.loads(data)
+            try:
+                value = cloudpickle.loads(data)
+            except Exception as unreadable:
+                value, trace = unreadable, "it returned something that cannot be unpickled here"
             if trace is None:
                 self._at(due, partial(self._finish, process, begun, None, value))
             else:

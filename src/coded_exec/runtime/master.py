@@ -64,7 +64,7 @@ class Master:
         self._stop_at = math.inf
         self._failures: dict[int, str] = {}
         self._serial = 0
-        self._current: tuple[Request, Job, Task] | None = None
+        self._current: tuple[Request, Job] | None = None
         self._thread = threading.Thread(target=self._run, name="coded-exec master", daemon=True)
         self._thread.start()
 
@@ -88,10 +88,9 @@ class Master:
 
     def release(self, matrix: int) -> None:
         """Frees a matrix's shards and ends its jobs. Safe in a finalizer."""
-        error = CodedExecError(
-            "the matrix was closed before this job ended. Wait for results before closing."
+        self._transport.post(
+            partial(self._abandon, lambda request: request.matrix == matrix, _closed_matrix())
         )
-        self._transport.post(partial(self._abandon, lambda request: request.matrix == matrix, error))
         self._transport.post(partial(self.pool.unload, matrix))
 
     def close(self) -> None:
@@ -127,11 +126,11 @@ class Master:
             self._send_stops()
         wait = self._stop_at - now
         if self._current:
-            request, job, _ = self._current
+            request, job = self._current
             wait = min(wait, request.began + job.alarm - now)
         self._transport.poll(min(max(wait, 0), 3600))
         if self._current:
-            request, job, _ = self._current
+            request, job = self._current
             self._act(job.tick(perf_counter() - request.began))
 
     def _begin(self, request: Request) -> None:
@@ -141,12 +140,18 @@ class Master:
         if not request.future.set_running_or_notify_cancel():
             return
         self._serial += 1
-        self._current = request, job, Task(self._serial, request.matrix, request.x, request.layout.chunks)
+        self._current = request, job
         self._failures = {}
         if timeout <= 0:
             self._act(job.end("timeout", 0.0))
             return
         matrix, linked = request.matrix, self._unanswered
+        try:
+            if matrix not in self.pool.matrices:
+                raise _closed_matrix()
+            self._transport.stage(Task(self._serial, matrix, request.x, request.layout.chunks))
+        except CodedExecError as error:
+            request.error = error
         down = [w.index for w in self.pool.workers if matrix not in w.loaded or w.index not in linked]
         gone = [worker for worker in down if self._is_gone(worker, request)]
         self._act(job.end("failed", 0.0) if request.error else job.begin(down, gone))
@@ -165,9 +170,8 @@ class Master:
             self._unanswered[worker] = 0
         else:
             del self._unanswered[worker]
-            supervisor = self.pool.workers[worker]
-            supervisor.linked = False
-            supervisor.wake.set()
+        self.pool.workers[worker].linked = up
+        self.pool.workers[worker].wake.set()
         self._on_change(worker)
 
     def _on_change(self, index: int) -> None:
@@ -175,7 +179,7 @@ class Master:
         self._nodes[index] = worker.identity.node
         if self._current is None:
             return
-        request, job, _ = self._current
+        request, job = self._current
         now = perf_counter() - request.began
         if request.matrix in worker.loaded and index in self._unanswered:
             self._act(job.back(index, now))
@@ -193,7 +197,7 @@ class Master:
                 self._send(worker)
         if self._current is None or job != self._serial or value is None:
             return
-        request, machine, _ = self._current
+        request, machine = self._current
         now = perf_counter() - request.began
         if kind in (PIECE, LAST):
             request.results[worker * request.layout.chunks + chunk] = value
@@ -205,7 +209,7 @@ class Master:
     def _act(self, actions: Actions) -> None:
         if actions is NOTHING or self._current is None:
             return
-        request, job, _ = self._current
+        request, job = self._current
         for worker in actions.start:
             self._send(worker)
         for worker in actions.stop:
@@ -227,13 +231,13 @@ class Master:
 
     def _send(self, worker: int) -> None:
         assert self._current is not None
-        request, _, task = self._current
+        request = self._current[0]
         if self._unanswered[worker] >= WINDOW:
             self._held.add(worker)
             return
         self._unanswered[worker] += 1
         self._unstopped.pop(worker, None)
-        self._transport.send(worker, task, request.delays[worker] if request.delays else ())
+        self._transport.send(worker, request.delays[worker] if request.delays else ())
 
     def _send_stops(self) -> None:
         for worker, job in self._unstopped.items():
@@ -245,7 +249,7 @@ class Master:
     def _abandon(self, chosen: Callable[[Request], bool], error: BaseException) -> None:
         outcome: Outcome = "timeout" if isinstance(error, JobTimeout) else "cancelled"
         if self._current and chosen(self._current[0]):
-            request, job, _ = self._current
+            request, job = self._current
             request.error = None if outcome == "timeout" else error  # a running job can say who is late
             self._act(job.end(outcome, perf_counter() - request.began))
         for request in [request for request in self._queue.copy() if chosen(request)]:
@@ -275,6 +279,10 @@ class Master:
             f"{perf_counter() - request.began:.3g} s. No answer from {self.pool.names(late, request.matrix)}. "
             "Raise timeout=, or encode with a smaller k."
         )
+
+
+def _closed_matrix() -> CodedExecError:
+    return CodedExecError("the matrix was closed before this job ended. Wait for results before closing.")
 
 
 def queued_too_long() -> JobTimeout:

@@ -1,10 +1,8 @@
 """The n workers as a whole: starting them, and giving them shards."""
 
-import contextlib
 import itertools
 import threading
 import time
-from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -14,12 +12,11 @@ import ray
 from ..codes.layout import Layout
 from ..errors import CodedExecError, NotEnoughWorkers
 from .actor import THREADS, Worker
-from .nodes import candidates, capacities, placed, shard_room
+from .balance import keep_balanced
+from .nodes import capacities, placed, shard_room
 from .session import require_ray
 from .supervisor import State, Supervisor
 from .transport import Transport
-
-REBALANCE_EVERY = 1.0  # seconds
 
 
 @dataclass(frozen=True)
@@ -49,7 +46,7 @@ class Pool:
         self.on_change: Callable[[int], None] = lambda worker: None
         self.workers = [Supervisor(index, self) for index in range(n)]
         self.unfit: set[str] = set()  # nodes with another version of this package
-        self._options = options
+        self.options = options
         self._actor = ray.remote(Worker)
         self._changed = threading.Condition()
         self._placing = threading.Lock()
@@ -61,7 +58,9 @@ class Pool:
         self._wait(lambda: self._all_up() or any(worker.problem for worker in self.workers), seconds)
         if self._all_up():
             if self.restarts:
-                threading.Thread(target=self._rebalance, name="coded-exec balance", daemon=True).start()
+                threading.Thread(
+                    target=keep_balanced, args=[self], name="coded-exec balance", daemon=True
+                ).start()
             return
         for worker in self.workers:
             if worker.problem:
@@ -154,34 +153,13 @@ class Pool:
         with self._placing:
             require_ray()
             taken = [other.destination for other in self.workers if other is not worker]
-            options, worker.destination = placed(self._options, taken, set(self.unfit))
+            options, worker.destination = placed(self.options, taken, set(self.unfit))
             return self._actor.options(max_concurrency=THREADS, **options).remote()
 
     def announce(self, index: int) -> None:
         self.transport.post(lambda: self.on_change(index))
         with self._changed:
             self._changed.notify_all()
-
-    def _rebalance(self) -> None:
-        """Moves workers, one at a time, to a node that has joined or come back.
-
-        Otherwise each lost host would leave more of them on the others, until one held more than n−k.
-        """
-        sent: Counter[str] = Counter()  # bounds the moves towards a node that never takes any
-        while not self.closing.wait(REBALANCE_EVERY):
-            if any(worker.moving or worker.state == "restarting" for worker in self.workers):
-                continue
-            with contextlib.suppress(Exception):  # Ray may be shutting down
-                up = [worker for worker in self.workers if worker.state == "up"]
-                load = Counter(worker.destination for worker in up)
-                nodes = [n for n in candidates(self._options) if n not in self.unfit and sent[n] < len(up)]
-                if nodes:
-                    emptiest = min(nodes, key=lambda node: load[node])
-                    worker = max(up, key=lambda worker: (load[worker.destination], worker.index))
-                    if load[worker.destination] - load[emptiest] > 1:
-                        sent[emptiest] += 1
-                        worker.moving = True
-                        worker.wake.set()
 
     def _all_up(self) -> bool:
         return all(worker.state == "up" for worker in self.workers)

@@ -37,35 +37,35 @@ _TUNING = {
 
 _lock = threading.RLock()
 _holders = 0
-_ours: contextlib.ExitStack | None = None  # undoes our ray.init
+_undo = contextlib.ExitStack()  # all that was done to Ray and the environment for the open clusters
 _private = False
 
 
 @contextlib.contextmanager
 def connection(address: str | None) -> Iterator[bool]:
     """Keeps Ray up, and yields whether it is a private one. A Ray that we did not start is left running."""
-    global _holders, _ours, _private
-    with _lock:
+    global _holders, _private
+    with _lock, contextlib.ExitStack() as undo:
+        # Otherwise a call from one of our threads after ray.shutdown() would start a Ray with default settings.
+        if not _holders:
+            undo.enter_context(_setting(auto_init_hook, "enable_auto_connect", False))
+            _private = False
         if not ray.is_initialized():
-            with contextlib.ExitStack() as undo:
-                _private = address in (None, "local")
-                # Under `uv run`, Ray would copy the working directory and build a second environment.
-                undo.enter_context(_setting(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False))
-                # Otherwise a Ray call that races with shutdown would start a Ray with default settings.
-                undo.enter_context(_setting(auto_init_hook, "enable_auto_connect", False))
-                _start(undo) if _private else _join(undo, str(address))
-                _ours = undo.pop_all()
+            # Under `uv run`, Ray would copy the working directory and build a second environment.
+            undo.enter_context(_setting(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False))
+            _private = address in (None, "local")
+            _start(undo) if _private else _join(undo, str(address))
         elif address not in (None, "auto", "local"):
             _check_same(str(address))
+        _undo.push(undo.pop_all())
         _holders += 1
     try:
-        yield _private and _ours is not None
+        yield _private
     finally:
         with _lock:
             _holders -= 1
-            if not _holders and _ours is not None:
-                undo, _ours = _ours, None
-                undo.close()
+            if not _holders:
+                _undo.close()
 
 
 def require_ray() -> None:

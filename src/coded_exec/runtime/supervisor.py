@@ -9,6 +9,7 @@ import ray
 
 from ..errors import CodedExecError
 from .nodes import Identity, identify, whereabouts
+from .session import require_ray
 
 if TYPE_CHECKING:
     from .pool import Pool
@@ -125,6 +126,7 @@ class Supervisor:
             self.wake.wait()
 
     def _check(self) -> None:
+        require_ray()  # a call to an actor after ray.shutdown() ends the whole process
         if self._pool.closing.is_set():
             raise RuntimeError("the cluster was closed")
         if self._death.done():

@@ -39,7 +39,10 @@ class Transport(Protocol):
     def post(self, action: Callable[[], None]) -> None:
         """Has the master's thread run `action`. It takes no lock, so a finalizer may call it."""
 
-    def send(self, worker: int, task: Task, delays: Sequence[float]) -> None: ...
+    def stage(self, task: Task) -> None:
+        """Makes this the task that `send` sends, or raises CodedExecError."""
+
+    def send(self, worker: int, delays: Sequence[float]) -> None: ...
 
     def stop(self, worker: int, job: int) -> None: ...
 
