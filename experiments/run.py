@@ -88,13 +88,13 @@ def findings(result: Result, quick: bool) -> Iterator[str]:
     for claim in result.claims:
         yield f"  {verdict(claim, quick):13}  {claim.text} [{claim.evidence}]"
     for source in "simulated", "measured":
-        rows = [
-            r for p in result.panels for r in p.rows if r.source == source and r.misses_theory is not None
-        ]
+        rows = [r for p in result.panels for r in p.rows if r.source == source and r.theory is not None]
         if rows:
-            missed = sum(row.misses_theory for row in rows)
+            missed = Counter(row.misses_theory_through for row in rows)
             doubted = sum(not row.interval_trusted for row in rows)
-            yield f"  Of {len(rows)} {source} intervals, {missed} miss theory and {doubted} mean nothing."
+            causes = f"{missed['draws']} miss theory through their draws"
+            causes += f" and {missed['overhead']} through overhead" * (source == "measured")
+            yield f"  Of {len(rows)} {source} intervals, {doubted} mean nothing; {causes}."
 
 
 def main() -> None:
@@ -133,9 +133,9 @@ def main() -> None:
 if __name__ == "__main__":
     sys.stdout.reconfigure(line_buffering=True, errors="replace")
     warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
-    for name in {"SIGTERM", "SIGHUP"} & set(dir(signal)):  # so that paused workers are resumed then too
-        if signal.getsignal(getattr(signal, name)) == signal.SIG_DFL:
-            signal.signal(getattr(signal, name), signal.default_int_handler)
+    # A closed terminal must resume paused workers too. Ray's own handler of SIGTERM already unwinds.
+    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:
+        signal.signal(signal.SIGHUP, signal.default_int_handler)
     try:
         main()
     except KeyboardInterrupt:

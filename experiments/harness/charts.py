@@ -6,6 +6,7 @@ from collections import defaultdict
 from dataclasses import astuple, fields
 from pathlib import Path
 
+import numpy as np
 from matplotlib import ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -40,7 +41,10 @@ def write_png(result: Result, title: str, path: Path) -> None:
     columns = min(len(panels), 3)
     lines = math.ceil(len(panels) / columns)
     strip = any(row.median_overhead is not None for row in rows)
-    size = (7.2 if columns == 1 else 4.9 * columns, (5.6 if strip else 4.6) if lines == 1 else 3.1 * lines)
+    size = (
+        7.6 if columns == 1 else 4.4 * columns + 1.8,
+        (5.4 if strip else 4.6) if lines == 1 else 3.1 * lines,
+    )
     figure = Figure(figsize=size, layout="constrained")
     figure.suptitle(title, fontsize=11, parse_math=False)
     grid = figure.add_gridspec(lines * (1 + strip), columns, height_ratios=[5, 1][: 1 + strip] * lines)
@@ -48,14 +52,15 @@ def write_png(result: Result, title: str, path: Path) -> None:
         line, column = divmod(index, columns)
         axes = figure.add_subplot(grid[line * (1 + strip), column])
         below = figure.add_subplot(grid[2 * line + 1, column], sharex=axes) if strip else None
-        _draw(panel, axes, below)
+        after = {row.series for later in panels[index + 1 : index + 2] for row in later.rows}
+        _draw(panel, axes, below, legend={row.series for row in panel.rows} not in (after, {""}, set()))
     figure.legend(
         handles=_key(rows), loc="outside lower center", ncols=3 * columns, frameon=False, fontsize=8
     )
     figure.savefig(path, dpi=110)
 
 
-def _draw(panel: Panel, axes: Axes, below: Axes | None) -> None:
+def _draw(panel: Panel, axes: Axes, below: Axes | None, legend: bool) -> None:
     shown = [row for row in panel.rows if math.isfinite(row.y)]
     colours = {
         name: COLOURS[i % len(COLOURS)] for i, name in enumerate(dict.fromkeys(r.series for r in shown))
@@ -73,20 +78,25 @@ def _draw(panel: Panel, axes: Axes, below: Axes | None) -> None:
     axes.set(xlim=axes.get_xlim(), ylim=axes.get_ylim())  # so that a wild interval does not set the scale
     if not logy and max(values) - min(values) < 0.05 * max(values):
         axes.set_ylim(0, 1.2 * max(values))
+    axes.set_ylim(*panel.ylim)
     for row in shown:
         if row.margin:
             span = [max(row.y - row.margin, row.y * 1e-9), row.y + row.margin]
             style = {"linestyle": "-" if row.interval_trusted else ":", "color": colours[row.series]}
             axes.plot([row.x] * 2, span, linewidth=1.2 if row.source == "measured" else 0.6, **style)
-    if len(colours) > 1 or "" not in colours:
+    if legend:
         handles = [Line2D([], [], color=colour, label=name) for name, colour in colours.items()]
-        axes.legend(handles=handles, fontsize=8, framealpha=0.7)
+        axes.legend(handles=handles, fontsize=8, frameon=False, loc="upper left", bbox_to_anchor=(1, 1))
     axes.set_title(panel.title, fontsize=9.5, parse_math=False)
     axes.grid(alpha=0.2)
     for axis, ticks in (axes.xaxis, panel.xticks), (axes.yaxis, panel.yticks):
         if ticks:
             axis.set_ticks(ticks, [f"{tick:g}" for tick in ticks])
             axis.set_minor_locator(ticker.NullLocator())
+        elif axis.get_scale() == "log" and np.ptp(np.log10(axis.get_view_interval())) < 2.7:
+            axis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5)))
+            axis.set_major_formatter("{x:g}")
+            axis.set_minor_formatter(ticker.NullFormatter())
     (below or axes).set_xlabel(panel.xlabel)
     if below:
         axes.tick_params(labelbottom=False, which="both")
@@ -107,10 +117,12 @@ def _draw_series(axes: Axes, below: Axes | None, rows: list[Row], style: dict) -
                 text = {"textcoords": "offset points", "fontsize": 7.5, "color": style["color"]}
                 axes.annotate(row.setting, (row.x, row.y), (5, 4), **text)
         return
+    if rows[0].theory is None:  # no line of theory leads the eye along this series
+        plot(rows, linestyle=":", marker="")
     plot([row for row in rows if row.interval_trusted is not False], zorder=3)
     plot([row for row in rows if row.interval_trusted is False], markerfacecolor="white", zorder=3)
     if rows[0].source == "measured":
-        plot([row for row in rows if row.misses_theory], **RING, color="black")
+        plot([row for row in rows if row.misses_theory_through == "draws"], **RING, color="black")
     if below and (timed := [row for row in rows if row.median_overhead is not None]):
         below.plot([r.x for r in timed], [r.median_overhead for r in timed], **style | {"markersize": 3})
 
@@ -125,6 +137,6 @@ def _key(rows: list[Row]) -> list[Line2D]:
     }
     if any(row.interval_trusted is False for row in rows):
         entries["hollow: the interval means nothing"] = STYLES["measured"] | {"markerfacecolor": "white"}
-    if any(row.misses_theory for row in rows if row.source == "measured"):
-        entries["measured point misses theory: see the CSV"] = RING
+    if any(row.misses_theory_through == "draws" for row in rows if row.source == "measured"):
+        entries["its draws miss theory: see the CSV"] = RING
     return [Line2D([], [], color="black", label=label, **style) for label, style in entries.items()]

@@ -12,6 +12,7 @@ from .trials import Point
 
 MOST_OVERHEAD = 0.10
 BATCHES = 10
+SLACK = 0.001  # a gap to theory below this share is no miss, however narrow the interval
 # Every figure plots a ratio of two means over jobs: a mean time is its ratio to 1.
 Ratio = Callable[..., tuple[np.ndarray | float, np.ndarray | float]]
 
@@ -35,9 +36,8 @@ def doubt(point: Point, sample: Sample, queued: bool) -> str:
     copies = point.n // point.k if point.code == "repetition" else point.n - point.k + 1
     if queued and point.model.distribution.tail_index * copies <= 4:
         return "the variance of the wait is infinite"
-    # Rounding leaves a constant time with a trace of variance.
-    variance = law.second_moment - law.mean**2 * (1 + 1e-9)
-    if (sample.ideal or sample).elapsed.var() < variance / 4:
+    variance, times = law.second_moment - law.mean**2, (sample.ideal or sample).elapsed
+    if times.var() < variance / 4 and variance / len(times) > (0.01 * law.mean) ** 2:
         return "most of the variance lies in jobs too rare for this sample"
     return ""
 
@@ -71,9 +71,11 @@ def sampled_rows(
             }
         why = next(filter(None, (doubt(*pair, queued) for pair in zip(points, samples, strict=True))), "")
         notes = [f"the interval means nothing: {why}"] if why else []
-        if misses := _outside(theory.y, y, margin):
+        cause = None
+        if _outside(theory.y, y, margin):
+            cause = "draws" if _outside(theory.y, limit, limit_margin) else "overhead"
             gap = f"{y / theory.y - 1:+.2%} from theory"
-            if not _outside(theory.y, limit, limit_margin):
+            if cause == "overhead":
                 notes.append(f"{gap}, through overhead: the same draws without it agree with theory")
             elif source == "measured":
                 luck = "the rare jobs" if why else "chance"
@@ -88,7 +90,7 @@ def sampled_rows(
                 interval_trusted=not why,
                 jobs=len(samples[0].elapsed),
                 theory=theory.y,
-                misses_theory=misses,
+                misses_theory_through=cause,
                 setting=theory.setting,
                 note="; ".join(notes),
                 **more,
@@ -98,7 +100,7 @@ def sampled_rows(
 
 
 def _outside(value: float, centre: float, margin: float) -> bool:
-    return abs(value - centre) > margin + 1e-9 * abs(centre)
+    return abs(value - centre) > max(margin, SLACK * abs(centre))
 
 
 def overhead_claim(lab: Lab, points: Sequence[Point], where: str = "") -> Claim:

@@ -21,7 +21,7 @@ class Row:
     unit_seconds: float | None = None
     median_limit_ms: float | None = None
     median_overhead: float | None = None
-    misses_theory: bool | None = None
+    misses_theory_through: Literal["overhead", "draws"] | None = None
     setting: str = ""
     note: str = ""
 
@@ -36,6 +36,7 @@ class Panel:
     logy: bool | None = None  # by default, if the values span much
     xticks: Sequence[float] = ()
     yticks: Sequence[float] = ()
+    ylim: tuple[float | None, float | None] = (None, None)
 
 
 @dataclass(frozen=True)

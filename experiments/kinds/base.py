@@ -31,7 +31,7 @@ class Kind(msgspec.Struct, tag_field="kind", tag=str.lower, forbid_unknown_field
 
 
 def model_of(parameters: Mapping[str, Any]) -> ce.ServiceModel:
-    rest = dict(parameters)
+    rest = {key: value for key, value in parameters.items() if key != "label"}
     law, scaling, delta = rest.pop("law", None), rest.pop("scaling", "server"), rest.pop("delta", 0)
     if law not in LAWS:
         raise ValueError(f"law must be one of {', '.join(LAWS)}, not {law!r}")
@@ -39,6 +39,8 @@ def model_of(parameters: Mapping[str, Any]) -> ce.ServiceModel:
 
 
 def label(parameters: Parameters) -> str:
+    if "label" in parameters:
+        return str(parameters["label"])
     return ", ".join(
         value if isinstance(value, str) else f"{SYMBOLS.get(key, key)} = {value:g}"
         for key, value in parameters.items()

@@ -90,6 +90,6 @@ class Contention(Kind):
             )
             claims.append(Claim(text, (times[best].mean() < times[self.n].mean()) == wins, evidence, True))
         title, xlabel = f"{self.rows:,} × {self.columns:,}, n = {self.n}", f"k ({self.n} is splitting)"
-        axes = {"logx": False, "logy": False, "xticks": self.ks}
+        axes = {"logx": False, "logy": False, "xticks": self.ks, "ylim": (0, None)}
         panels = {"mean job time, ms": means, "99th percentile, ms": tails}
         return Result([Panel(title, xlabel, ylabel, rows, **axes) for ylabel, rows in panels.items()], claims)

@@ -61,4 +61,16 @@ class Growth(Kind):
         ]
         title = f"pareto, additive scaling, α = {self.alpha:g}, η = {self.eta:g}"
         ticks = sorted({*self.simulated, *self.measured})
-        return Result([Panel(title, "n", "mean job time, in the model's unit", rows, xticks=ticks)], claims)
+        return Result(
+            [
+                Panel(
+                    title,
+                    "n",
+                    "mean job time, in the model's unit",
+                    rows,
+                    xticks=ticks,
+                    ylim=(min(times.values()) / 10, None),
+                )
+            ],
+            claims,
+        )

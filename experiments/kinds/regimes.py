@@ -43,7 +43,12 @@ class Regimes(Kind):
             best, name = sweep.best(self.n, self.steps), describe(sweep.fixed)
             order, symbol = order_of(best.values(), self.n), SYMBOLS.get(sweep.vary, sweep.vary)
             rows = [Row("", "theory", value, k) for value, k in best.items()]
-            axes = {"logx": not sweep.linear, "logy": True, "yticks": divisors(self.n)}
+            axes = {
+                "logx": not sweep.linear,
+                "logy": True,
+                "yticks": divisors(self.n),
+                "ylim": (0.85, 1.2 * self.n),
+            }
             xlabel = (
                 f"{symbol} (straggling grows to the {'right' if sweep.span[0] < sweep.span[1] else 'left'})"
             )

@@ -83,8 +83,11 @@ class Tails(Kind):
                     share, limit, theory = count / times.size, float((drawn > t).mean()), float(sf(t))
                     low, high = binomtest(count, times.size).proportion_ci()
                     margin = max(share - low, high - share)
-                    misses = abs(share - theory) > margin
-                    note = f"the draws give {limit:.4g}, and the rest is overhead" if misses else ""
-                    more = {"limit": limit, "misses_theory": misses, "note": note}
+                    more = {"limit": limit}
+                    if abs(share - theory) > margin:
+                        more["misses_theory_through"] = (
+                            "draws" if abs(limit - theory) > margin else "overhead"
+                        )
+                        more["note"] = f"with no overhead, the same draws give {limit:.4g}"
                     rows.append(Row(series, source, t, share, margin, True, len(records), theory, **more))
         return rows

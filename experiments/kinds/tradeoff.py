@@ -54,8 +54,10 @@ class Tradeoff(Kind):
         return Result(panels, claims)
 
     def _rows(self, lab: Lab, series: str, points: list[Point]) -> Iterator[Row]:
-        for point in points:
-            yield (theory := Row(series, "theory", point.k, point.law().mean))
+        times = {point: point.law().mean for point in points}
+        for point, time in times.items():
+            best = len(self.curves) <= 3 and time == min(times.values())  # more labels would overlap
+            yield (theory := Row(series, "theory", point.k, time, setting="best" * best))
             yield from sampled_rows(lab, theory, [point], simulated_jobs=self.simulated_jobs)
         if self.best_in_limit:
             for k in np.geomspace(points[0].k, self.n, 150):

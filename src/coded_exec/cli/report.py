@@ -12,11 +12,12 @@ def report(
 ) -> None:
     """Turn a log into one self-contained HTML page: theory, tails, timelines and who straggles."""
     from ..records import read_log
-    from ..report.page import page
 
     if out.exists() and out.samefile(log):
         raise ValueError(f"{out} is the log itself. Give -o another path, such as report.html.")
     records = read_log(log)
+    from ..report.page import page  # slow, so bad input is refused first
+
     # A file's name may hold bytes that are no text.
     out.write_text(page(records, log.name), encoding="utf-8", errors="replace")
     print(f"Wrote {out}, from {len(records):,} job{'s' * (len(records) != 1)}.")
