@@ -1,6 +1,7 @@
 """Runs trials as real matrix-vector jobs, and checks every product."""
 
 import contextlib
+import gc
 import itertools
 import time
 from collections.abc import Iterator
@@ -69,6 +70,7 @@ def measure(lab: Lab, address: str | None) -> None:
         with cluster:
             for code in dict.fromkeys(trial.point.code for trial, _ in work):
                 _warm_up(cluster, _problem(lab, code), code)
+            gc.freeze()  # or the collector would go through all the plan's records in the middle of a job
             for name, part in itertools.groupby(work, lambda work: work[0].point.name):
                 print(f"  {name}, on {n} workers")
                 _run_all(cluster, lab, list(part))

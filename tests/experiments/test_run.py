@@ -136,7 +136,9 @@ def test_a_quick_run_judges_theory_but_no_sample(resumed):
     lines = resumed[1].splitlines()
     assert any("DOES NOT HOLD" in line and "in theory the best k is 1" in line for line in lines)
     sampled = [
-        line for line in lines if any(word in line for word in ("overhead", "measured best", "splitting"))
+        line
+        for line in lines
+        if any(word in line for word in ("median overhead", "measured best", "splitting"))
     ]
     assert len(sampled) == 6 and all("not judged" in line for line in sampled)
 
