@@ -1,5 +1,7 @@
 """Real disturbances. Each is undone when its `with` block ends, however it ends."""
 
+from __future__ import annotations  # naming ce.Cluster would import Ray, which a redraw does not need
+
 import contextlib
 import random
 import subprocess

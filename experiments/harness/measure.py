@@ -1,5 +1,7 @@
 """Runs trials as real matrix-vector jobs, and checks every product."""
 
+from __future__ import annotations  # naming ce.Cluster would import Ray, which a redraw does not need
+
 import contextlib
 import gc
 import itertools
