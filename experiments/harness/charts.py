@@ -75,7 +75,7 @@ def _draw(panel: Panel, axes: Axes, below: Axes | None, legend: bool) -> None:
     )
     for (series, source), rows in groups.items():
         _draw_series(axes, below, rows, STYLES[source] | {"color": colours[series]})
-    axes.margins(0.06, 0.08)
+    axes.margins(0.11 if any(row.setting for row in shown) else 0.05, 0.08)
     axes.set(xlim=axes.get_xlim(), ylim=axes.get_ylim())  # so that a wild interval does not set the scale
     if not logy and max(values) - min(values) < 0.05 * max(values):
         axes.set_ylim(0, 1.2 * max(values))
@@ -116,7 +116,8 @@ def _draw_series(axes: Axes, below: Axes | None, rows: list[Row], style: dict) -
         for row in rows:
             if row.setting:
                 text = {"textcoords": "offset points", "fontsize": 7.5, "color": style["color"]}
-                axes.annotate(row.setting, (row.x, row.y), (-3, -11), ha="right", **text)
+                offset = (-9, -14) if row.setting == "best" else (5, 4)  # a minimum has room below it
+                axes.annotate(row.setting, (row.x, row.y), offset, **text)
         return
     if rows[0].theory is None:  # no line of theory leads the eye along this series
         plot(rows, linestyle=":", marker="")
