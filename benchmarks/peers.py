@@ -6,12 +6,14 @@ Each has `pids`, `load(matrix)` and `times(x, jobs, delays)`, which returns each
 import contextlib
 import importlib.util
 import logging
+import multiprocessing
 import os
 import pickle
 import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -33,7 +35,7 @@ class Rows:
 
 
 class Peer:
-    idle_pids = ()  # processes that use the CPU even when they have nothing to do
+    idle_pids = ()  # what to pause outside its turn
 
     def times(self, x, jobs, delays=None):
         taken = []
@@ -50,7 +52,7 @@ class Peer:
 class Coded(Peer):
     def __init__(self, cluster, k):
         self.cluster, self.k = cluster, k
-        self.pids = [worker.pid for worker in cluster.workers]
+        self.pids = self.idle_pids = [worker.pid for worker in cluster.workers]
 
     def load(self, matrix):
         self.matrix = self.cluster.encode(matrix, self.k)
@@ -76,10 +78,11 @@ class Ray(Peer):
         assert ray.is_initialized()
         ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])
         self.actors = [ray.remote(num_cpus=0)(Rows).remote() for _ in range(n)]
+        self.pids = self.idle_pids = ray.get([actor.load.remote(None) for actor in self.actors])
 
     def load(self, matrix):
         parts = np.array_split(matrix, len(self.actors))
-        self.pids = ray.get([actor.load.remote(part) for actor, part in zip(self.actors, parts, strict=True)])
+        ray.get([actor.load.remote(part) for actor, part in zip(self.actors, parts, strict=True)])
 
     def product(self, x, delays):
         x = ray.put(x) if x.nbytes > 100_000 else x
@@ -93,32 +96,54 @@ class Ray(Peer):
 
 
 class Dask(Peer):
+    """Its client and scheduler run in a process of their own, where their threads disturb no other peer."""
+
     def __init__(self, n):
+        self.driver = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+        self.idle_pids = self.driver.submit(_dask, "start", n).result()
+        self.pids = self.idle_pids[1:]
+
+    def load(self, matrix):
+        self.driver.submit(_dask, "load", matrix).result()
+
+    def times(self, x, jobs, delays=None):
+        return self.driver.submit(_dask, "times", x, jobs, delays).result()
+
+    def close(self):
+        self.driver.submit(_dask, "close").result()
+        self.driver.shutdown()
+
+
+class DaskDriver(Peer):
+    def start(self, n):
         from distributed import Client
 
-        self.client = Client(
-            n_workers=n,
-            threads_per_worker=1,
-            host="127.0.0.1",
-            dashboard_address=None,
-            silence_logs=logging.ERROR,
-        )
-        self.idle_pids = list(self.client.run(os.getpid).values())
+        quiet = {"dashboard_address": None, "silence_logs": logging.CRITICAL}
+        self.client = Client(n_workers=n, threads_per_worker=1, host="127.0.0.1", **quiet)
+        self.pids = list(self.client.run(os.getpid).values())
         self.actors = [
             self.client.submit(Rows, actor=True, workers=[worker], pure=False).result()
             for worker in self.client.nthreads()
         ]
+        return [os.getpid(), *self.pids]
 
     def load(self, matrix):
-        parts = np.array_split(matrix, len(self.actors))
-        self.pids = [actor.load(part).result() for actor, part in zip(self.actors, parts, strict=True)]
+        for actor, part in zip(self.actors, np.array_split(matrix, len(self.actors)), strict=True):
+            actor.load(part).result()
 
     def product(self, x, delays):
         calls = [actor.multiply(x, delay) for actor, delay in zip(self.actors, delays, strict=True)]
         return np.concatenate([call.result() for call in calls])
 
     def close(self):
-        self.client.shutdown()
+        self.client.close()
+
+
+DASK_DRIVER = DaskDriver()
+
+
+def _dask(method, *arguments):
+    return getattr(DASK_DRIVER, method)(*arguments)
 
 
 class MPI(Peer):
@@ -158,7 +183,7 @@ class MPI(Peer):
 
 
 class Field:
-    """Peers that take turns. Those that poll while idle are paused outside their own turn."""
+    """Peers that take turns. All of them poll while idle, so each is paused outside its own turn."""
 
     def __init__(self):
         self.peers = {}

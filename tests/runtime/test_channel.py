@@ -5,6 +5,7 @@ import os
 import pickle
 import socket
 import struct
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -14,7 +15,7 @@ from support import eventually
 
 import coded_exec as ce
 from coded_exec.runtime import wire
-from coded_exec.runtime.handshake import Door, Invitation, dial
+from coded_exec.runtime.handshake import Door, dial
 from coded_exec.runtime.messages import LAST
 
 M = np.arange(12.0).reshape(4, 3)
@@ -73,7 +74,7 @@ def test_an_invitation_needs_its_secret_and_works_once():
     with contextlib.closing(Door("127.0.0.1", 0, room=4)) as door:
         invitation = door.invite(admitted.append)
         with pytest.raises(ConnectionError):
-            dial(Invitation(door.host, door.port, invitation.name, b"a guess"))
+            dial(replace(invitation, secret=b"a guess"))
         with dial(invitation):
             eventually(lambda: admitted)
         with pytest.raises(ConnectionError):
@@ -98,7 +99,7 @@ def test_a_malformed_or_oversized_frame_ends_the_link(header):
     ours, theirs = socket.socketpair()
     with ours, theirs, pytest.raises(ConnectionError, match=r"malformed|oversized"):
         theirs.sendall(
-            struct.pack("<BBB?HHQQ4Q", kind, dtype, dimensions, True, 0, 0, 1, 0, rows, columns, 0, 0)
+            struct.pack("<QBBB?HHQ4Q", 1, kind, dtype, dimensions, True, 0, 0, 0, rows, columns, 0, 0)
         )
         wire.Link(ours).receive()
 
@@ -115,5 +116,7 @@ def test_frames_survive_any_cutting_of_the_stream(lengths, cut):
             for _ in range(40):
                 frames += link.receive()
                 sender.send()
-    assert [(frame.job, frame.delays) for frame in frames] == [(job, (0.5,)) for job in range(len(arrays))]
-    assert all(np.array_equal(frame.array, array) for frame, array in zip(frames, arrays, strict=True))
+    assert [(job, delays) for _, job, _, _, delays, _ in frames] == [
+        (job, (0.5,)) for job in range(len(arrays))
+    ]
+    assert all(np.array_equal(frame[-1], array) for frame, array in zip(frames, arrays, strict=True))

@@ -88,6 +88,11 @@ class Shard:
 
     def multiply(self, chunk: int, payload: np.ndarray, stopped: Callable[[], bool]) -> np.ndarray | None:
         """The piece, or None if `stopped`, which is asked after about each millisecond of work, says so."""
+        first, *others = self.chunks[chunk]
+        if not others and type(first) is Dense and first.rows.size * payload.shape[1] <= MILLISECOND // 2:
+            return first.rows.dot(
+                payload
+            )  # for a small job, planning strips would cost more than the product
         strips = []
         unchecked = 0
         for block in self.chunks[chunk]:

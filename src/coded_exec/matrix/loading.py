@@ -1,5 +1,6 @@
 """From a source to shards on the workers."""
 
+import itertools
 import warnings
 from collections import defaultdict
 from dataclasses import dataclass, replace
@@ -7,13 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from ..codes.encoding import Scheme, scheme
+from ..codes.encoding import Codec, Scheme, scheme
 from ..codes.layout import Layout
 from ..errors import CodedExecError
 from ..runtime.pool import Pool, Stored
 from ..scheduling.policies import Policy
 from .products import Context, Copy, Products
 from .sources import Source
+
+MOST_REHEARSED = 12  # workers, for at most 924 sets
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,7 @@ def load(context: Context, recipe: Recipe, layout: Layout, policy: Policy) -> Pr
         for source, chosen in zip(recipe.sources, schemes, strict=True):
             notes, shards = source.encode(chosen, layout.n)
             codec = chosen.codec(notes)
+            _rehearse(codec, layout)
             key = pool.load(Stored(shards, chosen.shard_bytes), layout, context.timeout)
             copies.append(Copy(key, codec, "transpose" if copies else "forward"))
     except BaseException:
@@ -47,6 +51,13 @@ def load(context: Context, recipe: Recipe, layout: Layout, policy: Policy) -> Pr
             pool.unload(copy.key)
         raise
     return Products(context, recipe.name, layout, policy, copies)
+
+
+def _rehearse(codec: Codec, layout: Layout) -> None:
+    """A set of results not seen before adds 0.3 ms to its job. Where there are few sets, all are solved now."""
+    if layout.mds and layout.chunks == 1 and layout.n <= MOST_REHEARSED:
+        for pieces in itertools.combinations(range(layout.n), layout.k):
+            codec.accurate(pieces)
 
 
 def check_dense_fit(pool: Pool, matrix: Any, layout: Layout) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import select
 import threading
+import time
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -54,7 +55,7 @@ class Worker:
         self.stop(job - 1)
         if stopped(0):
             return STOPPED, 0, None
-        self._answers[job] = answer(self._shards, matrix, x, chunks, delays, stopped)
+        self._answers[job] = answer(self._shards, matrix, x, chunks, delays, time.monotonic(), stopped)
         return self.resume(job)
 
     def resume(self, job: int) -> Reply:
@@ -75,26 +76,26 @@ def _serve(link: Link, shards: dict[int, Shard], shared: SharedVector | None) ->
     inbox: deque[Frame] = deque()
     sockets = [link.socket]
 
-    def stopped(seconds: float | None) -> bool:
+    def stopped(seconds: float) -> bool:
         # Whatever follows a task on the channel is its stop or a newer task.
         return bool(inbox or select.select(sockets, (), (), seconds)[0])
 
     with contextlib.suppress(OSError), link.socket:
         while True:
             while not inbox:
-                stopped(None)
+                select.select(sockets, (), ())
+                arrived = time.monotonic()
                 inbox.extend(link.receive())
-            task = inbox.popleft()
-            if task.kind != TASK:
+            kind, job, matrix, chunks, delays, x = inbox.popleft()
+            if kind != TASK:
                 continue
-            x = task.array
-            if x is None and shared is not None:
-                x = shared.array(task.shape, task.dtype)
+            if isinstance(x, tuple):
+                x = shared.array(*x) if shared else None
             replies: Iterable[Reply] = [(STOPPED, 0, None)]
             if x is not None and not inbox:
-                replies = answer(shards, task.matrix, x, task.chunk, task.delays, stopped)
+                replies = answer(shards, matrix, x, chunks, delays, arrived, stopped)
             for kind, chunk, value in replies:
-                sent = link.send(pack(kind, task.job, chunk, value))
+                sent = link.send(pack(kind, job, chunk, value))
                 while not sent:
                     select.select((), sockets, ())
                     sent = link.send()

@@ -1,12 +1,13 @@
 """The direct transport: one socket to each worker, beside Ray, whose calls cost about a millisecond each."""
 
 import contextlib
-import selectors
+import select
 import socket
 from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
 from queue import Empty, SimpleQueue
+from select import POLLIN, POLLOUT
 from typing import Any
 
 import ray
@@ -17,6 +18,9 @@ from .messages import STOP, TASK
 from .shared_vector import WORTHWHILE, SharedVector
 from .transport import Listener, Task
 from .wire import Buffer, Link, pack
+
+# Both have one interface, but for the unit of time. `selectors` would add a tenth to a small job.
+_Poller, _POLL_UNIT = (select.epoll, 1) if hasattr(select, "epoll") else (select.poll, 1000)
 
 
 class DirectTransport:
@@ -41,8 +45,9 @@ class DirectTransport:
         self._posted: deque[Callable[[], None]] = deque()
         self._bell, self._ring = socket.socketpair()
         self._ring.setblocking(False)
-        self._selector = selectors.DefaultSelector()
-        self._selector.register(self._bell, selectors.EVENT_READ)
+        self._by_descriptor: dict[int, tuple[int, Link]] = {}
+        self._poller: Any = _Poller()
+        self._poller.register(self._bell, POLLIN)
 
     def connect(self, worker: int, actor: Any, result: Callable[[Any], Any]) -> None:
         admitted: SimpleQueue[socket.socket] = SimpleQueue()
@@ -87,21 +92,20 @@ class DirectTransport:
 
     def poll(self, seconds: float) -> None:
         rung = False
-        for key, events in self._selector.select(seconds):
-            worker = key.data
-            if worker is None:
+        for descriptor, events in self._poller.poll(seconds * _POLL_UNIT):
+            if descriptor not in self._by_descriptor:
                 rung = True
                 continue
-            link = self._links[worker]
+            worker, link = self._by_descriptor[descriptor]
             try:
-                if events & selectors.EVENT_WRITE and link.send():
-                    self._selector.modify(link.socket, selectors.EVENT_READ, worker)
-                frames = link.receive() if events & selectors.EVENT_READ else ()
+                if events & POLLOUT and link.send():
+                    self._poller.modify(descriptor, POLLIN)
+                frames = link.receive() if events != POLLOUT else ()
             except OSError:
                 self._drop(worker)
                 continue
-            for frame in frames:
-                self.listener.on_reply(worker, frame.job, frame.kind, frame.chunk, frame.array)
+            for kind, job, _, chunk, _, value in frames:
+                self.listener.on_reply(worker, job, kind, chunk, None if isinstance(value, tuple) else value)
         if rung:
             self._bell.recv(4096)
             while self._posted:
@@ -111,28 +115,31 @@ class DirectTransport:
         self._door.close()
         for link in self._links.values():
             link.socket.close()
-        for resource in (self._selector, self._bell, self._ring, self._shared):
-            if resource:
+        for resource in (self._poller, self._bell, self._ring, self._shared):
+            if resource is not None and hasattr(resource, "close"):
                 resource.close()
 
     def _write(self, worker: int, buffers: Sequence[Buffer]) -> None:
         link = self._links[worker]
-        # A broken socket is also readable, so `poll` finds it and drops it.
-        with contextlib.suppress(OSError):
+        try:
             if not link.send(buffers):
-                self._selector.modify(link.socket, selectors.EVENT_READ | selectors.EVENT_WRITE, worker)
+                self._poller.modify(link.socket, POLLIN | POLLOUT)
+        except OSError:
+            pass  # a broken socket is also readable, so `poll` finds it and drops it
 
     def _attach(self, worker: int, link: Link, sharing: bool) -> None:
         self._drop(worker)
         self._links[worker] = link
         if sharing:
             self._sharing.add(worker)
-        self._selector.register(link.socket, selectors.EVENT_READ, worker)
+        self._by_descriptor[link.socket.fileno()] = worker, link
+        self._poller.register(link.socket, POLLIN)
         self.listener.on_link(worker, True)
 
     def _drop(self, worker: int) -> None:
         if link := self._links.pop(worker, None):
             self._sharing.discard(worker)
-            self._selector.unregister(link.socket)
+            del self._by_descriptor[link.socket.fileno()]
+            self._poller.unregister(link.socket)
             link.socket.close()
             self.listener.on_link(worker, False)

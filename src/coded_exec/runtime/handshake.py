@@ -6,6 +6,7 @@ import os
 import secrets
 import socket
 import ssl
+import sys
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -20,6 +21,7 @@ class Invitation:
 
     host: str
     port: int
+    local: str  # a Unix socket, which only the master's own host can reach
     name: bytes = field(default_factory=lambda: secrets.token_bytes(_NAME))
     secret: bytes = field(default_factory=lambda: secrets.token_bytes(32), repr=False)
 
@@ -30,8 +32,8 @@ class Invitation:
 def dial(invitation: Invitation) -> socket.socket:
     """The worker's side."""
     with contextlib.ExitStack() as undo:
-        peer = undo.enter_context(socket.create_connection((invitation.host, invitation.port), PATIENCE))
-        peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        peer = undo.enter_context(_reach(invitation))
+        _tune(peer)
         if context := _tls(ssl.PROTOCOL_TLS_CLIENT):
             peer = undo.enter_context(context.wrap_socket(peer))
         ours = secrets.token_bytes(_NONCE)
@@ -43,23 +45,46 @@ def dial(invitation: Invitation) -> socket.socket:
         return peer
 
 
+def _reach(invitation: Invitation) -> socket.socket:
+    if invitation.local:
+        near = socket.socket(socket.AF_UNIX)
+        near.settimeout(PATIENCE)
+        if near.connect_ex(invitation.local) == 0:
+            return near
+        near.close()
+    return socket.create_connection((invitation.host, invitation.port), PATIENCE)
+
+
+def _tune(peer: socket.socket) -> None:
+    if peer.family == socket.AF_UNIX:
+        peer.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 22)  # unlike TCP's, it does not grow
+    else:
+        peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+
+
 class Door:
-    """The master's listening socket. Handshakes run on threads of their own, so no stranger delays a job."""
+    """The master's listening sockets. Handshakes run on threads of their own, so no stranger delays a job."""
 
     def __init__(self, host: str, port: int, room: int) -> None:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         self._context = _tls(ssl.PROTOCOL_TLS_SERVER)
-        self._listener = socket.create_server((host, port), family=family, backlog=1024)
-        self._listener.settimeout(1)  # on some systems, closing a socket does not wake its accept()
-        self.host, self.port = host, self._listener.getsockname()[1]
+        self._listeners = [socket.create_server((host, port), family=family, backlog=1024)]
+        self.host, self.port, self._local = host, self._listeners[0].getsockname()[1], ""
+        if sys.platform == "linux" and not port:  # a port that the user chose is the only way in
+            self._local = f"\0coded-exec-{secrets.token_hex(16)}"
+            self._listeners.append(socket.create_server(self._local, family=socket.AF_UNIX, backlog=1024))
         self._room = room
         self._lock = threading.Lock()
         self._invited: dict[bytes, tuple[Invitation, Callable[[socket.socket], None]]] = {}
         self._waiting: dict[socket.socket, None] = {}
-        threading.Thread(target=self._accept, name="coded-exec door", daemon=True).start()
+        for listener in self._listeners:
+            listener.settimeout(1)  # on some systems, closing a socket does not wake its accept()
+            threading.Thread(
+                target=self._accept, args=[listener], name="coded-exec door", daemon=True
+            ).start()
 
     def invite(self, admitted: Callable[[socket.socket], None]) -> Invitation:
-        invitation = Invitation(self.host, self.port)
+        invitation = Invitation(self.host, self.port, self._local)
         self._invited[invitation.name] = invitation, admitted
         return invitation
 
@@ -67,13 +92,14 @@ class Door:
         self._invited.pop(invitation.name, None)
 
     def close(self) -> None:
-        _hang_up(self._listener)
-        self._listener.close()
+        for listener in self._listeners:
+            _hang_up(listener)
+            listener.close()
 
-    def _accept(self) -> None:
-        while self._listener.fileno() >= 0:
+    def _accept(self, listener: socket.socket) -> None:
+        while listener.fileno() >= 0:
             with contextlib.suppress(OSError):
-                peer, _ = self._listener.accept()
+                peer, _ = listener.accept()
                 with self._lock:
                     self._waiting[peer] = None
                     if len(self._waiting) > self._room:  # silent strangers must not crowd out a worker
@@ -89,7 +115,7 @@ class Door:
             try:
                 peer = undo.enter_context(arrival.dup())  # TLS takes over the socket that it is given
                 peer.settimeout(PATIENCE)
-                peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                _tune(peer)
                 if self._context:
                     peer = undo.enter_context(self._context.wrap_socket(peer, server_side=True))
                 ours = secrets.token_bytes(_NONCE)

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 # Every task is answered by exactly one of LAST, STOPPED and FAILED, after a PIECE for each earlier chunk.
 TASK, STOP, PIECE, LAST, STOPPED, FAILED, KINDS = range(7)
 LARGEST_ARRAY = 2**32  # bytes in a vector or a reply
+_OVERSLEEP = 0.0003  # a sleep ends about this late, so the last of an injected time is spent polling
 
 Reply = tuple[int, int, NDArray[Any] | None]  # kind, chunk, and the result or the text of an error
 
@@ -23,19 +24,19 @@ def answer(
     x: NDArray[Any],
     chunks: int,
     delays: Sequence[float],
+    arrived: float,
     stopped: Callable[[float], bool],
 ) -> Iterator[Reply]:
-    """Computes each chunk, then waits out the rest of its injected time.
+    """Computes each chunk, then waits out the rest of its injected time, counted from `arrived`.
 
     `stopped(seconds)` waits up to that long for the task to become stale, and says whether it has.
     """
-    arrived = time.monotonic()
     try:
         shard = shards[matrix]
         for chunk in range(chunks):
             value = None if chunk and stopped(0) else shard.multiply(chunk, x, lambda: stopped(0))
             while delays and value is not None and (left := arrived + delays[chunk] - time.monotonic()) > 0:
-                if stopped(min(left, 3600)):
+                if stopped(min(max(left - _OVERSLEEP, 0), 3600)):
                     value = None
             if value is None:
                 yield STOPPED, chunk, None

@@ -6,7 +6,8 @@ import ssl
 import struct
 from collections import deque
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from functools import lru_cache
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,27 +16,19 @@ from .messages import KINDS, LARGEST_ARRAY
 
 Array = NDArray[Any]
 Buffer = bytes | memoryview
+Form = tuple[tuple[int, ...], np.dtype[Any]]  # an array's shape and dtype
+# kind, job, matrix, chunk, delays, and the array. `chunk` counts a task's chunks, and numbers a reply's.
+# An array that was left in shared memory is given by its form.
+Frame = tuple[int, int, int, int, tuple[float, ...], Array | Form | None]
 
 _DTYPES = [
     np.dtype(code) for code in ("u1", "u2", "u4", "u8", "i1", "i2", "i4", "i8", "f4", "f8", "c8", "c16")
 ]
-_CODES = {dtype: code for code, dtype in enumerate(_DTYPES)}
-_HEADER = struct.Struct("<BBB?HHQQ4Q")  # kind, dtype, dimensions, has body, chunk, delays, job, matrix, shape
+# Only the job's number changes from frame to frame, so the rest of a header is packed and checked once.
+_LABEL = struct.Struct("<BBB?HHQ4Q")  # kind, dtype, dimensions, has body, chunk, delays, matrix, shape
+_HEADER = struct.Struct(f"<Q{_LABEL.size}s")
 _SMALL = 1 << 16
 _WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
-
-
-class Frame(NamedTuple):
-    """`chunk` counts the chunks of a task, and numbers that of a reply. With no body, `array` is None."""
-
-    kind: int
-    job: int
-    matrix: int
-    chunk: int
-    delays: tuple[float, ...]
-    dtype: np.dtype[Any]
-    shape: tuple[int, ...]
-    array: Array | None
 
 
 def pack(
@@ -49,9 +42,8 @@ def pack(
 ) -> tuple[Buffer, ...]:
     """With `body=False` the array is only described, for a worker that finds it in shared memory."""
     if array is None:
-        return (_HEADER.pack(kind, 0, 0, False, chunk, 0, job, matrix, 0, 0, 0, 0),)
-    shape = (*array.shape, 0, 0, 0, 0)[:4]
-    head = _HEADER.pack(kind, _CODES[array.dtype], array.ndim, body, chunk, len(delays), job, matrix, *shape)
+        return (_HEADER.pack(job, _label(kind, chunk, matrix, 0, (), _DTYPES[0], False)),)
+    head = _HEADER.pack(job, _label(kind, chunk, matrix, len(delays), array.shape, array.dtype, body))
     if delays:
         head += struct.pack(f"<{len(delays)}d", *delays)
     if not body:
@@ -59,6 +51,27 @@ def pack(
     return (
         (head + array.tobytes(),) if array.nbytes < _SMALL else (head, array.reshape(-1).view(np.uint8).data)
     )
+
+
+@lru_cache(1024)
+def _label(
+    kind: int, chunk: int, matrix: int, delays: int, shape: tuple[int, ...], dtype: Any, body: bool
+) -> bytes:
+    return _LABEL.pack(
+        kind, _DTYPES.index(dtype), len(shape), body, chunk, delays, matrix, *(*shape, 0, 0, 0, 0)[:4]
+    )
+
+
+@lru_cache(1024)
+def _read_label(label: bytes) -> tuple[int, int, int, int, Form, bool, int, int]:
+    """The kind, matrix, chunk, number of delays, form, whether there is a body, and where it starts and ends."""
+    kind, code, ndim, body, chunk, delays, matrix, *sides = _LABEL.unpack(label)
+    if kind >= KINDS or code >= len(_DTYPES) or ndim > 4 or max(sides) > LARGEST_ARRAY:
+        raise ConnectionError("malformed frame")
+    shape, dtype, start = tuple(sides[:ndim]), _DTYPES[code], _HEADER.size + 8 * delays
+    if (size := math.prod(shape) * dtype.itemsize) > LARGEST_ARRAY:
+        raise ConnectionError("oversized frame")
+    return kind, matrix, chunk, delays, (shape, dtype), body, start, start + size * body
 
 
 class Link:
@@ -91,21 +104,21 @@ class Link:
         """The frames that are now whole."""
         frames: list[Frame] = []
         try:
-            self._read(frames)
-            while self._tls and self._tls.pending():  # decrypted bytes do not make the socket readable
-                self._read(frames)
+            while True:
+                if self._large is not None:
+                    self._continue(*self._large, frames)
+                elif data := self.socket.recv(_SMALL):
+                    self._parse(self._unread + data, frames)
+                else:
+                    raise ConnectionError("the peer closed the channel")
+                if self._tls is None or not self._tls.pending():  # decrypted bytes do not make it readable
+                    return frames
         except _WOULD_BLOCK:
-            pass
-        return frames
+            return frames
+        except (MemoryError, ValueError) as error:
+            raise ConnectionError("a frame does not fit in memory") from error
 
-    def _read(self, frames: list[Frame]) -> None:
-        if self._large is None:
-            data = self.socket.recv(_SMALL)
-            if not data:
-                raise ConnectionError("the peer closed the channel")
-            self._parse(self._unread + data, frames)
-            return
-        frame, rest = self._large
+    def _continue(self, frame: Frame, rest: memoryview, frames: list[Frame]) -> None:
         count = self.socket.recv_into(rest)
         if not count:
             raise ConnectionError("the peer closed the channel")
@@ -115,28 +128,18 @@ class Link:
 
     def _parse(self, data: bytes, frames: list[Frame]) -> None:
         while len(data) >= _HEADER.size:
-            kind, code, ndim, body, chunk, count, job, matrix, *sides = _HEADER.unpack_from(data)
-            if kind >= KINDS or code >= len(_DTYPES) or ndim > 4 or max(sides) > LARGEST_ARRAY:
-                raise ConnectionError("malformed frame")
-            dtype, shape = _DTYPES[code], tuple(sides[:ndim])
-            size = math.prod(shape) * dtype.itemsize if body else 0
-            if size > LARGEST_ARRAY:
-                raise ConnectionError("oversized frame")
-            start = _HEADER.size + 8 * count
-            end = start + size
-            if len(data) < (end if size < _SMALL else start):
+            job, label = _HEADER.unpack_from(data)
+            kind, matrix, chunk, count, form, body, start, end = _read_label(label)
+            if len(data) < (end if end < _SMALL else start):
                 break
             delays = struct.unpack_from(f"<{count}d", data, _HEADER.size) if count else ()
-            try:
-                if len(data) < end:  # the rest is read straight into its array
-                    large = np.empty(shape, dtype)
-                    view, have = large.reshape(-1).view(np.uint8).data, len(data) - start
-                    view[:have] = data[start:]
-                    self._large = Frame(kind, job, matrix, chunk, delays, dtype, shape, large), view[have:]
-                else:
-                    array = np.ndarray(shape, dtype, data[start:end]) if body else None
-                    frames.append(Frame(kind, job, matrix, chunk, delays, dtype, shape, array))
-            except (MemoryError, ValueError) as error:
-                raise ConnectionError("a frame does not fit in memory") from error
+            if len(data) >= end:
+                array = np.ndarray(*form, data, start) if body else form if form[0] else None
+                frames.append((kind, job, matrix, chunk, delays, array))
+            else:  # the rest is read straight into its array
+                large = np.empty(*form)
+                view, have = large.reshape(-1).view(np.uint8).data, len(data) - start
+                view[:have] = data[start:]
+                self._large = (kind, job, matrix, chunk, delays, large), view[have:]
             data = data[end:]
         self._unread = data
