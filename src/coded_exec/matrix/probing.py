@@ -81,4 +81,4 @@ def _probe(context: Context, recipe: Recipe, layout: Layout, seconds: float) -> 
                 )  # one hung worker must not take it all
     finally:
         products.close()
-    return records[1:] or records  # the first job pays for paging the shards in
+    return records[1:] if len(records) > 3 else records  # the first job pays for paging the shards in
