@@ -1,4 +1,6 @@
-"""Twelve workers under injected times: our overhead above the drawn limit, chunks, and hedged coding."""
+"""Twelve workers: our overhead above the drawn limit, chunks, hedged coding, and the whole of `encode`."""
+
+import timeit
 
 import numpy as np
 from rows import at_most, show
@@ -61,9 +63,17 @@ def hedging(cluster):
     )
 
 
+def loading(cluster):
+    """Unlike algebra.py's figure, this counts the object store and the workers, and BLAS has all cores."""
+    matrix, x = RNG.standard_normal((4000, 4000)), RNG.standard_normal(4000)
+    calls = lambda: cluster.encode(matrix, 9).close(), lambda: matrix @ x
+    laps = [[timeit.timeit(call, number=1) for call in calls] for _ in range(7)]
+    yield at_most("`encode` at (12,9), 4,000 × 4,000, until loaded", *np.median(laps, 0), "a plain product", None)
+
+
 def measure():
     with ce.Cluster(12) as cluster:
-        for case in (overhead, chunks, hedging):
+        for case in (overhead, chunks, hedging, loading):
             yield from case(cluster)
 
 

@@ -140,7 +140,7 @@ class Cluster:
             transpose: Encode a second copy, for `A.T`, `A.H` and `x @ A`.
             dtype: float32 for single precision.
             tolerance: The largest error, as a share of ‖row‖·‖x‖, before `AccuracyError`. By default 1e-8.
-            precision: Bits of the fixed point in which Reed–Solomon takes floats.
+            precision: Bits of the fixed point in which Reed–Solomon takes floats. By default 45.
             tolerate: With k="auto", the number of workers to keep spare. By default 1.
             probe: With k="auto", the seconds of probing. By default 10.
             name: What the records call this matrix.
