@@ -6,11 +6,13 @@ Each figure is a ratio of medians over interleaved rounds.
 """
 
 import statistics
+import sys
 import time
 from functools import partial
 
 import galois
 import numpy as np
+from rows import at_most, show
 from threadpoolctl import threadpool_limits
 
 from coded_exec.codes.encoding import check_matrix, scheme, survey
@@ -33,11 +35,6 @@ def medians(*calls, rounds=9):
             call()
             taken.append(time.perf_counter() - start)
     return [statistics.median(taken[1:]) for taken in times]
-
-
-def at_most(case, ours, theirs, peer, target):
-    measured = f"{ours / theirs:.3g}× {peer} ({ours * 1e3:.1f} ms against {theirs * 1e3:.1f})"
-    return case, measured, f"≤ {target:g}×", ours <= target * theirs
 
 
 def encode(matrix, n, k):
@@ -115,9 +112,6 @@ def measure():
 
 
 if __name__ == "__main__":
-    print(
-        "Our kernels and BLAS have one thread each."
-        + ("" if flint else " Install python-flint to compare with it too.")
-    )
-    for case, measured, target, met in measure():
-        print(f"{case:48} {measured:58} {target:8} {'met' if met else 'MISSED'}")
+    if flint is None:
+        print("python-flint is not installed, so it is left out", file=sys.stderr)
+    show(measure())

@@ -68,7 +68,9 @@ def loading(cluster):
     matrix, x = RNG.standard_normal((4000, 4000)), RNG.standard_normal(4000)
     calls = lambda: cluster.encode(matrix, 9).close(), lambda: matrix @ x
     laps = [[timeit.timeit(call, number=1) for call in calls] for _ in range(7)]
-    yield at_most("`encode` at (12,9), 4,000 × 4,000, until loaded", *np.median(laps, 0), "a plain product", None)
+    yield at_most(
+        "`encode` at (12,9), 4,000 × 4,000, until loaded", *np.median(laps, 0), "a plain product", None
+    )
 
 
 def measure():

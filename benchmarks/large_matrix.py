@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 import psutil
+from rows import show
 
 import coded_exec as ce
 
@@ -101,5 +102,4 @@ def measure():
 
 
 if __name__ == "__main__":
-    for case, measured, target, met in measure():
-        print(f"{case:36} {measured:32} {target:9} {'met' if met else 'MISSED'}")
+    show(measure())

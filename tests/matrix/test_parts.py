@@ -4,7 +4,6 @@ import os
 import re
 import signal
 import sys
-import time
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +11,7 @@ import psutil
 import pytest
 from numpy.testing import assert_allclose
 from scipy import sparse
-from support import python
+from support import eventually, python
 
 import coded_exec as ce
 from coded_exec.matrix import sources
@@ -39,13 +38,6 @@ def thin(*shape):
 
 def whole(parts):
     return np.vstack([part.toarray() if sparse.issparse(part) else part for part in parts])
-
-
-def wait_for(condition):
-    deadline = time.monotonic() + 90
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
 
 
 PARTS = {
@@ -153,7 +145,7 @@ def test_a_killed_worker_takes_its_shard_from_the_object_store(ray_session, tmp_
         paths[1].unlink()
         pid = cluster.workers[0].pid
         os.kill(pid, signal.SIGKILL)
-        wait_for(lambda: cluster.workers[0].pid != pid and cluster.workers[0].state == "up")
+        eventually(lambda: cluster.workers[0].pid != pid and cluster.workers[0].state == "up")
         assert_allclose(A @ np.ones(200), whole(parts).sum(axis=1), atol=1e-9)
 
 
@@ -192,7 +184,7 @@ def lose_a_node():
             rewrite(paths["changed"][0])
             paths["kept"][0].touch()  # only the content counts
             nodes.remove_node(doomed)
-            wait_for(lambda: all(w.state == "up" and w.node_id != doomed.node_id for w in cluster.workers))
+            eventually(lambda: all(w.state == "up" and w.node_id != doomed.node_id for w in cluster.workers))
             assert_allclose(kept @ np.ones(200), whole(parts).sum(axis=1), atol=1e-9)
             print("rebuilt")
             with pytest.raises(ce.CodedExecError) as raised:

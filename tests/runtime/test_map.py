@@ -75,7 +75,11 @@ def test_copies_start_when_hung_originals_hold_every_cpu_and_the_cpus_come_back(
     cpus = ray.cluster_resources()["CPU"]
 
     def claimed(item):
-        return time.sleep(999) if first_try(item) else ray.get_runtime_context().get_assigned_resources().get("CPU")
+        return (
+            time.sleep(999)
+            if first_try(item)
+            else ray.get_runtime_context().get_assigned_resources().get("CPU")
+        )
 
     assert mapper.map(claimed, [0], backup=ce.After(0.3), ray_options={"num_cpus": cpus}) == [None]
     assert mapper.map(claimed, [0], backup=None, ray_options={"num_cpus": 1}) == [1]

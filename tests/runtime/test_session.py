@@ -20,8 +20,13 @@ DRIVER = """
 import ray, numpy as np, coded_exec as ce  # Ray first, so that it has read its settings already
 cluster = ce.Cluster(2, stragglers=ce.Stragglers.fixed({0: 999}), log="run.jsonl")
 A = cluster.encode(np.eye(2), 1)
-while True:
-    print(A.run(np.ones(2)).record.job, flush=True)
+pids = [worker.pid for worker in cluster.workers]
+try:
+    while True:
+        print(A.run(np.ones(2)).record.job, flush=True)
+except KeyboardInterrupt:  # as in a notebook, the signal goes to the whole process group
+    print("\\nstill usable:", A @ [3, 4], [worker.pid for worker in cluster.workers] == pids)
+    raise
 """
 
 
@@ -67,7 +72,7 @@ def test_a_private_ray_keeps_to_loopback_and_leaves_nothing_after_ctrl_c(driver,
     # This file is what keeps that process from asking the cloud metadata addresses.
     assert [os.listdir(home) for home in homes] == [["ray_bootstrap_config.yaml"]]
     os.killpg(driver.pid, signal.SIGINT)
-    driver.communicate(timeout=60)
+    assert "still usable: [3. 4.] True" in driver.communicate(timeout=60)[0]
     eventually(lambda: not any(running(process.pid) for process in driver.tree), 5)
     assert list((tmp_path / "home").iterdir()) == []
     assert not any(map(os.path.exists, homes))
