@@ -2,7 +2,7 @@
 
 from functools import partial
 
-import harness
+import common
 import inputs
 import numpy as np
 from sklearn.datasets import load_diabetes
@@ -23,24 +23,24 @@ def fit_batch(X, y, seed):
     return [np.linalg.lstsq(X[rows], y[rows])[0] for rows in resamples(seed, len(X))]
 
 
-@harness.plain_errors()
+@common.plain_errors()
 def main(argv=None):
-    parser = harness.options(__doc__, f"{inputs.TABLE} (default: diabetes)", unit=0.2, coded=False)
-    parser.add_argument("--batches", type=harness.count, default=48, help=f"of {BATCH} fits (default: 48)")
+    parser = common.options(__doc__, f"{inputs.TABLE} (default: diabetes)", unit=0.2, coded=False)
+    parser.add_argument("--batches", type=common.count, default=48, help=f"of {BATCH} fits (default: 48)")
     args = parser.parse_args(argv)
     X, y = inputs.samples(args.file, load_diabetes)
-    fit, seeds, injected = partial(fit_batch, X, y), range(args.batches), harness.stragglers(args)
+    fit, seeds, injected = partial(fit_batch, X, y), range(args.batches), common.stragglers(args)
     print(f"{BATCH * args.batches:,} resamples of {len(X):,} samples")
 
     answers, times = {}, {}
-    with harness.start(args) as cluster:
+    with common.start(args) as cluster:
         cluster.map(fit, range(args.workers))  # the first call pays for starting the processes
         cluster.stragglers = injected  # an item's luck depends on its place in the list, in both calls
         # Backups go last, so that only they pay for replacing the processes that they kill.
         for name, backup in {"without backups": None, "with backups": ce.Speculative()}.items():
-            with harness.timed(times, name):
+            with common.timed(times, name):
                 answers[name] = np.array(cluster.map(fit, seeds, backup=backup))
-    harness.compare(times["with backups"], times["without backups"])
+    common.compare(times["with backups"], times["without backups"])
 
     def error(weights):
         """Of the predictions, on the first resample of each batch."""
@@ -51,7 +51,7 @@ def main(argv=None):
             worst.append(abs(X[rows] @ weights[seed, 0] - expected).max())
         return np.max(worst) / (abs(y).max() or 1)
 
-    weights = harness.check(answers, error, 1e-6, "scikit-learn").reshape(-1, X.shape[1])
+    weights = common.check(answers, error, 1e-6, "scikit-learn").reshape(-1, X.shape[1])
     print("95% intervals for the weights of the standardised features, then the intercept:")
     print(np.percentile(weights, [2.5, 97.5], axis=0).T.round(3))
 

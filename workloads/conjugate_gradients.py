@@ -1,6 +1,6 @@
 """Solves Ax = b by preconditioned conjugate gradients, checked against SuperLU's direct solution."""
 
-import harness
+import common
 import inputs
 import numpy as np
 from scipy import sparse
@@ -16,10 +16,10 @@ def solve(A, b, diagonal):
     return x
 
 
-@harness.plain_errors()
+@common.plain_errors()
 def main(argv=None):
     file = "a symmetric positive definite matrix (default: Poisson's equation on a 100 x 100 grid)"
-    parser = harness.options(__doc__, file, unit=0.002)
+    parser = common.options(__doc__, file, unit=0.002)
     parser.add_argument("--rhs", help="a file with b as one row or column (default: all ones)")
     args = parser.parse_args(argv)
     if args.file is None:
@@ -35,13 +35,13 @@ def main(argv=None):
     b = b.ravel()
     print(f"{size:,} unknowns")
 
-    answers = harness.race(args, matrix, lambda A: solve(A, b, diagonal))
+    answers = common.race(args, matrix, lambda A: solve(A, b, diagonal))
 
     def energy(x):  # the norm in which cg minimises the error
         return abs(np.vdot(x, matrix @ x)) ** 0.5
 
     expected = spsolve(sparse.csc_array(matrix), b)
-    x = harness.check(answers, lambda x: energy(x - expected) / energy(expected), 1e-6, "SuperLU")
+    x = common.check(answers, lambda x: energy(x - expected) / energy(expected), 1e-6, "SuperLU")
     print(f"Relative residual: {np.linalg.norm(matrix @ x - b) / np.linalg.norm(b):.1e}")
 
 

@@ -1,6 +1,6 @@
 """The leading eigenvectors of a symmetric matrix by SciPy's eigsh, checked against LAPACK."""
 
-import harness
+import common
 import inputs
 import numpy as np
 from scipy import sparse
@@ -18,10 +18,10 @@ def leading(A, count):
     return values[order], vectors[:, order]
 
 
-@harness.plain_errors()
+@common.plain_errors()
 def main(argv=None):
-    parser = harness.options(__doc__, "a symmetric matrix (default: a kernel of digits)")
-    parser.add_argument("--count", type=harness.count, default=6, help="how many eigenvectors (default: 6)")
+    parser = common.options(__doc__, "a symmetric matrix (default: a kernel of digits)")
+    parser.add_argument("--count", type=common.count, default=6, help="how many eigenvectors (default: 6)")
     args = parser.parse_args(argv)
     matrix = rbf_kernel(load_digits().data, gamma=1e-3) if args.file is None else inputs.symmetric(args.file)
     size = matrix.shape[0]
@@ -31,7 +31,7 @@ def main(argv=None):
         raise ValueError(f"{args.file} holds only zeros, so no eigenvector leads")
     print(f"{args.count} eigenvectors of {size:,} entries")
 
-    answers = harness.race(args, matrix, lambda A: leading(A, args.count))
+    answers = common.race(args, matrix, lambda A: leading(A, args.count))
 
     if size <= MOST_DENSE:
         dense = matrix.toarray() if sparse.issparse(matrix) else matrix
@@ -44,7 +44,7 @@ def main(argv=None):
         residuals = np.linalg.norm(matrix @ vectors - vectors * expected, axis=0)
         return (abs(values - expected) + residuals).max() / max(abs(expected).max(), abs(matrix).max())
 
-    values, _ = harness.check(answers, error, 1e-8, oracle)
+    values, _ = common.check(answers, error, 1e-8, oracle)
     print("Eigenvalues:", *(f"{value:.7g}" for value in values[::-1]))
 
 

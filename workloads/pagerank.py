@@ -1,6 +1,6 @@
 """PageRank by power iteration, checked against NetworkX."""
 
-import harness
+import common
 import inputs
 import networkx as nx
 import numpy as np
@@ -19,19 +19,19 @@ def pagerank(links, dangling):
     return rank
 
 
-@harness.plain_errors()
+@common.plain_errors()
 def main(argv=None):
-    args = harness.options(__doc__, inputs.GRAPH).parse_args(argv)
+    args = common.options(__doc__, inputs.GRAPH).parse_args(argv)
     nodes, adjacency = inputs.graph(args.file)
     degrees = adjacency.sum(axis=1)
     links = sparse.csr_array(adjacency.T @ sparse.diags_array(1 / np.maximum(degrees, 1)))
     print(f"{len(nodes):,} nodes, {(degrees == 0).sum():,} of them dangling, and {adjacency.nnz:,} edges")
 
-    answers = harness.race(args, links, lambda A: pagerank(A, degrees == 0), code="sparse")
+    answers = common.race(args, links, lambda A: pagerank(A, degrees == 0), code="sparse")
 
     expected = nx.pagerank(nx.DiGraph(adjacency), DAMPING, tol=1e-11 / len(nodes), max_iter=1000)
     expected = [expected[node] for node in range(len(nodes))]
-    rank = harness.check(answers, lambda rank: abs(rank - expected).sum(), 1e-7, "NetworkX")
+    rank = common.check(answers, lambda rank: abs(rank - expected).sum(), 1e-7, "NetworkX")
     for place in np.argsort(-rank)[:5]:
         print(f"node {nodes[place]}: {rank[place]:.6f}")
 

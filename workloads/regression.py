@@ -1,6 +1,6 @@
 """Least squares or logistic regression by gradient descent, checked against scikit-learn."""
 
-import harness
+import common
 import inputs
 import numpy as np
 from scipy.sparse.linalg import svds
@@ -40,9 +40,9 @@ def logistic(X, y):
     return descend(lambda w: X.T @ (expit(X @ w) - y) + w, X.shape[1], squared_norm(X) / 4 + 1)
 
 
-@harness.plain_errors()
+@common.plain_errors()
 def main(argv=None):
-    parser = harness.options(
+    parser = common.options(
         __doc__, f"{inputs.TABLE} (default: diabetes, or breast cancer with --logistic)", unit=0.001
     )
     parser.add_argument("--logistic", action="store_true", help="classify a target that has two values")
@@ -58,12 +58,12 @@ def main(argv=None):
         fit, oracle = least_squares, linear_model.LinearRegression(fit_intercept=False)
     print(f"{len(X):,} samples of {X.shape[1] - 1:,} features")
 
-    answers = harness.race(args, X, lambda A: fit(A, y), transpose=True)
+    answers = common.race(args, X, lambda A: fit(A, y), transpose=True)
 
     # Predictions are compared, since dependent columns leave the weights open.
     expected = X @ oracle.fit(X, y).coef_.ravel()
     scale = max(np.linalg.norm(expected), np.linalg.norm(y)) or 1
-    weights = harness.check(answers, lambda w: np.linalg.norm(X @ w - expected) / scale, 1e-4, "scikit-learn")
+    weights = common.check(answers, lambda w: np.linalg.norm(X @ w - expected) / scale, 1e-4, "scikit-learn")
     print("Weights of the standardised features, then the intercept:", weights.round(3), sep="\n")
 
 

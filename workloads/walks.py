@@ -1,6 +1,6 @@
 """Exact counts of the walks that start at each node of a graph, over Reed-Solomon, checked with NetworkX."""
 
-import harness
+import common
 import inputs
 import networkx as nx
 import numpy as np
@@ -30,18 +30,18 @@ def count_in_python(graph, longest):
     return counts
 
 
-@harness.plain_errors()
+@common.plain_errors()
 def main(argv=None):
-    parser = harness.options(__doc__, inputs.GRAPH)
-    parser.add_argument("--length", type=harness.count, default=30, help="the longest walk (default: 30)")
+    parser = common.options(__doc__, inputs.GRAPH)
+    parser.add_argument("--length", type=common.count, default=30, help="the longest walk (default: 30)")
     args = parser.parse_args(argv)
     nodes, adjacency = inputs.graph(args.file)
     print(f"{len(nodes):,} nodes and {adjacency.nnz:,} edges")
 
-    answers = harness.race(args, adjacency, lambda A: count_walks(A, args.length), code="reed-solomon")
+    answers = common.race(args, adjacency, lambda A: count_walks(A, args.length), code="reed-solomon")
 
     expected = count_in_python(nx.DiGraph(adjacency), args.length)
-    counts = harness.check(answers, lambda found: int(found.tolist() != expected), 0, "Python's integers")
+    counts = common.check(answers, lambda found: int(found.tolist() != expected), 0, "Python's integers")
     length, last = len(counts) - 1, counts[-1]
     if length < args.length:
         print(f"Counts of walks longer than {length} steps do not fit int64.")

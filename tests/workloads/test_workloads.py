@@ -34,7 +34,7 @@ def run_alone(inputs, capsys):
 @pytest.fixture
 def run(run_alone, cluster, monkeypatch):
     """Lends the scripts the shared workers, since starting their own takes most of a run."""
-    monkeypatch.setattr("harness.start", lambda args: contextlib.nullcontext(cluster))
+    monkeypatch.setattr("common.start", lambda args: contextlib.nullcontext(cluster))
     return run_alone
 
 
