@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Protocol
 
 import numpy as np
 
 MILLISECOND = 2_000_000  # of work, counted in dense float64 entries times one column
+_SHORT = MILLISECOND // 2
 
 
 class Block(Protocol):
@@ -86,20 +88,28 @@ class Shard:
 
     chunks: Sequence[Sequence[Block]]
 
+    @cached_property
+    def plain(self) -> np.ndarray | None:
+        """The rows, if they are all one dense block."""
+        blocks = [block for chunk in self.chunks for block in chunk]
+        return blocks[0].rows if len(blocks) == 1 and isinstance(blocks[0], Dense) else None
+
+    def at_once(self, payload: np.ndarray) -> np.ndarray | None:
+        """The whole result, if it costs less than planning strips and asking whether to stop would."""
+        rows = self.plain
+        return rows.dot(payload) if rows is not None and rows.size * payload.shape[1] <= _SHORT else None
+
     def multiply(self, chunk: int, payload: np.ndarray, stopped: Callable[[], bool]) -> np.ndarray | None:
         """The piece, or None if `stopped`, which is asked after about each millisecond of work, says so."""
-        first, *others = self.chunks[chunk]
-        if not others and type(first) is Dense and first.rows.size * payload.shape[1] <= MILLISECOND // 2:
-            return first.rows.dot(
-                payload
-            )  # for a small job, planning strips would cost more than the product
+        if (whole := self.at_once(payload)) is not None:
+            return whole
         strips = []
         unchecked = 0
         for block in self.chunks[chunk]:
             rows, work = len(block), block.work(payload)
             step = rows if work <= MILLISECOND else max(block.step(payload), rows * MILLISECOND // work)
             for start in range(0, rows, step):
-                if unchecked > MILLISECOND // 2:
+                if unchecked > _SHORT:
                     if stopped():
                         return None
                     unchecked = 0

@@ -18,6 +18,7 @@ from ..codes.layout import Layout
 from ..errors import CodedExecError, time_limit
 from ..models.stragglers import Stragglers
 from ..records import Record
+from ..runtime.awaited import Awaited
 from ..runtime.master import Master, Request, queued_too_long
 from ..runtime.messages import LARGEST_ARRAY
 from ..scheduling.job import Job
@@ -74,24 +75,25 @@ class Products:
             raise CodedExecError(
                 "a future's callback cannot wait for a job, since it holds up the queue. Use submit."
             )
-        request = None
+        request, end = None, Awaited()
         try:
-            request = self._request(copy, x, timeout, conjugate)
-            if timeout is not None and timeout < threading.TIMEOUT_MAX:
-                try:
-                    request.future.exception(timeout + 0.05)
-                except TimeoutError:  # the master watches only the job that it is serving
-                    master.abandon(request, queued_too_long())
-            return request.future.result()
+            request = self._request(copy, x, timeout, conjugate, end)
+            if timeout is not None and timeout < threading.TIMEOUT_MAX - 1 and not end.wait(timeout + 0.05):
+                master.abandon(request, queued_too_long())  # it watches only the job that it is serving
+            return end.result()
         except BaseException:
-            if request and not request.future.done():
+            if request and not end.ended:
                 master.abandon(request, CodedExecError("the caller was interrupted"))
             raise
 
     def submit(self, copy: Copy, x: Any, timeout: float | None, conjugate: bool = False) -> Future[Result]:
-        return self._request(copy, x, timeout, conjugate).future
+        future: Future[Result] = Future()
+        self._request(copy, x, timeout, conjugate, future)
+        return future
 
-    def _request(self, copy: Copy, x: Any, timeout: float | None, conjugate: bool) -> Request:
+    def _request(
+        self, copy: Copy, x: Any, timeout: float | None, conjugate: bool, future: Future[Result] | Awaited
+    ) -> Request:
         context, layout = self.context, self.layout
         context.master.require_open()
         if not self.close.alive:
@@ -146,9 +148,9 @@ class Products:
             except Exception as failure:  # such as the log's warning, where warnings are errors
                 error = error or failure
             if error is None:
-                request.future.set_result(Result(value, record))
+                future.set_result(Result(value, record))
             else:
-                request.future.set_exception(error)
+                future.set_exception(error)
 
         with context.arrivals:
             if self._injection is not context.injection:
@@ -168,6 +170,7 @@ class Products:
                 timeout=context.timeout if timeout is None else math.inf,
                 deadline=queued + allowed,
                 finish=finish,
+                future=future,
             )
             context.master.submit(request)
         return request

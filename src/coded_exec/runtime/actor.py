@@ -5,14 +5,14 @@ import select
 import threading
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import ray
 
 from ..codes.shard import Shard, assemble
 from .handshake import Invitation, dial
-from .messages import PIECE, STOPPED, TASK, Reply, answer
+from .messages import LAST, PIECE, STOPPED, TASK, Reply, answer
 from .shared_vector import Place, SharedVector
 from .wire import Array, Frame, Link, pack
 
@@ -74,28 +74,34 @@ class Worker:
 def _serve(link: Link, shards: dict[int, Shard], shared: SharedVector | None) -> None:
     """Answers tasks from the direct channel until it closes."""
     inbox: deque[Frame] = deque()
-    sockets = [link.socket]
+    sockets, readable = [link.socket], select.poll()
+    readable.register(link.socket, select.POLLIN)
 
     def stopped(seconds: float) -> bool:
         # Whatever follows a task on the channel is its stop or a newer task.
         return bool(inbox or select.select(sockets, (), (), seconds)[0])
 
+    def reply(job: int, kind: int, chunk: int, value: Array | None) -> None:
+        sent = link.send(pack(kind, job, chunk, value))
+        while not sent:
+            select.select((), sockets, ())
+            sent = link.send()
+
     with contextlib.suppress(OSError), link.socket:
         while True:
             while not inbox:
-                select.select(sockets, (), ())
+                readable.poll()
                 arrived = time.monotonic()
-                inbox.extend(link.receive())
+                inbox += link.receive()
             kind, job, matrix, chunks, delays, x = inbox.popleft()
             if kind != TASK:
                 continue
             if isinstance(x, tuple):
                 x = shared.array(*x) if shared else None
-            replies: Iterable[Reply] = [(STOPPED, 0, None)]
-            if x is not None and not inbox:
-                replies = answer(shards, matrix, x, chunks, delays, arrived, stopped)
-            for kind, chunk, value in replies:
-                sent = link.send(pack(kind, job, chunk, value))
-                while not sent:
-                    select.select((), sockets, ())
-                    sent = link.send()
+            if x is None or inbox:
+                reply(job, STOPPED, 0, None)
+            elif not delays and (shard := shards.get(matrix)) and (value := shard.at_once(x)) is not None:
+                reply(job, LAST, 0, value)  # a worker wakes with cold caches, so every line here counts
+            else:
+                for answered in answer(shards, matrix, x, chunks, delays, arrived, stopped):
+                    reply(job, *answered)

@@ -17,6 +17,7 @@ from ..codes.layout import Layout
 from ..errors import CodedExecError, JobTimeout, NotEnoughWorkers
 from ..scheduling.job import NOTHING, Actions, Job, Outcome
 from ..scheduling.policies import Policy
+from .awaited import Awaited
 from .messages import FAILED, LAST, PIECE
 from .pool import Pool
 from .transport import Task
@@ -41,7 +42,7 @@ class Request:
     timeout: float
     deadline: float  # by perf_counter, so it counts the time in the queue too
     finish: Callable[["Request", Job], None]
-    future: Future[Any] = field(default_factory=Future)
+    future: Future[Any] | Awaited
     began: float = 0.0
     results: dict[int, Array] = field(default_factory=dict)
     error: BaseException | None = None
