@@ -13,6 +13,7 @@ from .distributions import Floats
 from .service import ServiceModel
 
 FOREVER = 1e9  # seconds. JSON has no infinity, so longer times are cut to this.
+_BATCH = 256  # tasks drawn together. Seeding a generator for each job would be a third of simulating it.
 
 Draw = Callable[[int, int, float, np.random.Generator], ArrayLike]
 
@@ -26,6 +27,7 @@ class Stragglers:
 
     model: ServiceModel | None
     _draw: Draw
+    _batch: tuple[tuple[float, ...], Floats] = (), np.empty(0)  # the latest, and what it was drawn for
 
     def __init__(self, model: ServiceModel, unit: float = 1.0, seed: int = 0) -> None:
         if not isinstance(model, ServiceModel):
@@ -87,9 +89,15 @@ class Stragglers:
 
     def times(self, job: int, n: int, size: float, chunks: int = 1) -> Floats:
         """Seconds from each task's arrival to the end of each of its chunks, as an (n, chunks) array."""
-        rng = np.random.default_rng((self.seed, job))
         if self.model is not None:
-            return np.minimum(self.unit * self.model.sample(rng, n, size, chunks), FOREVER)
+            jobs = max(1, _BATCH // n)
+            wanted, (held, batch) = (self.seed, job // jobs, n, size, chunks, self.unit), self._batch
+            if held != wanted:
+                units = self.model.sample(np.random.default_rng(wanted[:2]), jobs * n, size, chunks)
+                batch = np.minimum(self.unit * units, FOREVER).reshape(jobs, n, chunks)
+                self._batch = wanted, batch
+            return batch[job % jobs].copy()
+        rng = np.random.default_rng((self.seed, job))
         totals = np.asarray(self._draw(job, n, size, rng), dtype=float)
         if totals.shape != (n,) or not (totals >= 0).all():
             raise ValueError(

@@ -1,6 +1,6 @@
 """Drives the cluster's own state machine on a virtual clock."""
 
-from heapq import heappop, heappush
+from heapq import heapify, heappop
 from typing import Any
 
 import numpy as np
@@ -23,9 +23,11 @@ def play(plan: Layout, backup: Policy, times: list[list[float]]) -> tuple[Job, f
     events: list[tuple[float, int, int]] = []
     now, actions = 0.0, job.begin()
     while job.outcome is None:
-        for task in actions.start:
-            for chunk, time in enumerate(times[task]):
-                heappush(events, (now + time, task, chunk))
+        if actions.start:
+            events += [
+                (now + time, task, chunk) for task in actions.start for chunk, time in enumerate(times[task])
+            ]
+            heapify(events)
         if events[0][0] <= job.alarm:
             now, task, chunk = heappop(events)
             actions = job.result(task, chunk, now)
