@@ -7,7 +7,7 @@ demo: .venv/has-package
 	$(BIN)/coded-exec run
 
 test: .venv/has-test
-	$(BIN)/python -m pytest -q
+	$(BIN)/python -m pytest -q --numprocesses 2 --dist loadfile
 
 lint: .venv/has-lint
 	$(BIN)/ruff check .
