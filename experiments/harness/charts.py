@@ -75,6 +75,9 @@ def _draw(panel: Panel, axes: Axes, below: Axes | None, legend: bool) -> None:
     )
     for (series, source), rows in groups.items():
         _draw_series(axes, below, rows, STYLES[source] | {"color": colours[series]})
+    if not logy:
+        sound = [row for row in shown if row.source == "measured" and row.margin and row.interval_trusted]
+        axes.update_datalim([(row.x, row.y + row.margin) for row in sound])
     axes.margins(0.11 if any(row.setting for row in shown) else 0.05, 0.08)
     axes.set(xlim=axes.get_xlim(), ylim=axes.get_ylim())  # so that a wild interval does not set the scale
     if not logy and max(values) - min(values) < 0.05 * max(values):
