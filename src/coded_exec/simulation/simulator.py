@@ -1,6 +1,5 @@
 """Drives the cluster's own state machine on a virtual clock."""
 
-from heapq import heapify, heappop
 from typing import Any
 
 import numpy as np
@@ -17,20 +16,26 @@ from ..scheduling.policies import Immediately, Policy, policy
 MOST_TASKS = 50_000_000  # each keeps an attempt of about 130 bytes
 
 
-def play(plan: Layout, backup: Policy, times: list[list[float]]) -> tuple[Job, float]:
-    """The finished job and its time, if task i ends chunk j exactly `times[i][j]` after it starts."""
-    job = Job(plan, backup, ("",) * plan.n)
-    events: list[tuple[float, int, int]] = []
+def play(plan: Layout, backup: Policy, times: Floats) -> tuple[Job, float]:
+    """The finished job and its time, if task i ends chunk j exactly `times[i, j]` after it starts."""
+    job, chunks = Job(plan, backup, ("",) * plan.n), plan.chunks
     now, actions = 0.0, job.begin()
+    # Tasks start in one or two waves, and each costs one sort. A heap of tuples would outgrow the CPU's cache.
+    ends = times if len(actions.start) == plan.n else np.full(times.shape, np.inf)
+    pieces: list[int] = []
+    past = 0
     while job.outcome is None:
         if actions.start:
-            events += [
-                (now + time, task, chunk) for task in actions.start for chunk, time in enumerate(times[task])
-            ]
-            heapify(events)
-        if events[0][0] <= job.alarm:
-            now, task, chunk = heappop(events)
-            actions = job.result(task, chunk, now)
+            if ends is not times:
+                ends.put(pieces[:past], np.inf)
+                started = np.array(actions.start)
+                ends[started] = now + times[started]
+            order = ends.argsort(axis=None, kind="stable")
+            pieces, due, past = order.tolist(), ends.take(order).tolist(), 0
+        if due[past] <= job.alarm:
+            now, piece = due[past], pieces[past]
+            actions = job.result(piece // chunks, piece % chunks, now)
+            past += 1
         else:
             now = max(now, job.alarm)
             actions = job.tick(now)
@@ -41,7 +46,7 @@ def limit(plan: Layout, backup: Policy, times: Floats) -> float:
     """When a job would end on these draws with no overhead."""
     if plan.mds and isinstance(backup, Immediately):
         return sorted(times.ravel().tolist())[plan.k * plan.chunks - 1]
-    return play(plan, backup, times.tolist())[1]
+    return play(plan, backup, times)[1]
 
 
 def simulate(
@@ -94,7 +99,7 @@ def simulate(
     }
     records, free = [], 0.0
     for number in range(jobs):
-        times = stragglers.times(number, plan.n, plan.size, plan.chunks).tolist()
+        times = stragglers.times(number, plan.n, plan.size, plan.chunks)
         job, elapsed = play(plan, chosen, times)
         arrived = free if arrivals is None else arrivals[number]
         waited = max(free - arrived, 0.0)
@@ -106,7 +111,7 @@ def simulate(
                 waited=waited,
                 elapsed=elapsed,
                 used=job.used,
-                drawn=tuple([row[-1] for row in times]),
+                drawn=tuple(times[:, -1].tolist()),
                 limit=elapsed,
                 attempts=tuple(job.attempts),
                 **same,
