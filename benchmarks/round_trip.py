@@ -16,7 +16,7 @@ MODEL = ce.ServiceModel(ce.Exponential(1), "data", delta=1)
 def near_empty(field, rng):
     field.load(rng.standard_normal((12, 1000)))
     times = field.race(
-        rng.standard_normal(1000), lambda name: 30 if name in ("Ray", "Dask") else 300, rounds=9
+        rng.standard_normal(1000), lambda name: 30 if name in ("Ray", "Dask", "calls") else 300, rounds=9
     )
     times = {name: median(taken) for name, taken in times.items()}
     for ours in ("(12,12)", "(12,9)"):
@@ -27,6 +27,9 @@ def near_empty(field, rng):
         if "MPI" in times:
             yield at_most(case, times[ours], times["MPI"], "MPI", 2)
     yield at_most(case, times[ours], times["NumPy"], "NumPy in one process", None)
+    yield at_most(
+        'near-empty job, (12,12), `transport="ray"`', times["calls"], times["Ray"], "Ray actors", None
+    )
 
 
 def same_draws(field, cluster, rng, jobs=40):
@@ -58,9 +61,15 @@ def large_vector(field, rng):
 
 def measure():
     rng = np.random.default_rng(0)
-    with tempfile.NamedTemporaryFile() as log, ce.Cluster(12, log=log.name) as cluster, Field() as field:
+    with (
+        tempfile.NamedTemporaryFile() as log,
+        ce.Cluster(12, log=log.name) as cluster,
+        ce.Cluster(12, log=log.name, transport="ray") as over_calls,
+        Field() as field,
+    ):
         field.add("(12,12)", Coded, cluster, 12)
         field.add("(12,9)", Coded, cluster, 9)
+        field.add("calls", Coded, over_calls, 12)
         field.add("NumPy", NumPy)
         field.add("Ray", Ray, 12)
         field.add("Dask", Dask, 12, needs="distributed")
