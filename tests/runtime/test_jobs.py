@@ -48,6 +48,16 @@ def test_a_late_reply_is_never_used_for_a_later_job(small):
         np.testing.assert_allclose(A @ x, M @ x, atol=1e-10)
 
 
+def test_vectors_of_changing_size_and_type_never_mix_though_late_workers_still_read_them(small):
+    matrix = RNG.integers(-99, 99, (40, 200))
+    coded = [small.encode(matrix, 1), small.encode(matrix, 2, code="reed-solomon")]
+    coded.append(small.encode(matrix, 2, dtype=np.float32))
+    vectors = [RNG.integers(-9, 9, (200, columns)) for columns in RNG.choice([1, 2, 3, 50], 300)]
+    futures = [coded[which].submit(x) for which, x in zip(RNG.choice(3, 300), vectors, strict=True)]
+    for future, x in zip(futures, vectors, strict=True):
+        np.testing.assert_allclose(future.result().value, matrix @ x, atol=0.4)
+
+
 def test_a_loser_stops_in_the_middle_of_its_computation(small):
     A, x = small.encode(RNG.standard_normal((6000, 1500)), 1), RNG.standard_normal((1500, 1500))
     workers = [psutil.Process(worker.pid) for worker in small.workers]

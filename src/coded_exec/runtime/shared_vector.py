@@ -1,10 +1,11 @@
-"""A large x is written once to shared memory for the workers on the master's own host (Linux only).
+"""x is written once to shared memory for the workers on the master's own host (Linux only).
 
 One buffer is enough. Jobs run one at a time, so a worker that reads while it is being overwritten is
-working on a stale task, whose reply is never used.
+working on a stale task, whose reply is never used. So no kernel may use a value of x as an unchecked index.
 """
 
 import contextlib
+import math
 import mmap
 import os
 import secrets
@@ -13,7 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-WORTHWHILE = 1 << 17  # bytes
+WORTHWHILE = 2048  # bytes. Below this, a copy in each socket is as fast.
 
 Place = tuple[str, str]  # a path under /proc, and the random name that it must lead to
 
@@ -24,6 +25,7 @@ class SharedVector:
         self._file = os.fdopen(descriptor, "rb", buffering=0)
         self._access = access
         self._memory: mmap.mmap | None = None
+        self._view: NDArray[Any] = np.empty(0)  # a solver's x keeps its form, so the latest view is kept
 
     @classmethod
     def create(cls) -> "SharedVector | None":
@@ -43,13 +45,16 @@ class SharedVector:
         return None
 
     def array(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
-        size = int(np.prod(shape)) * dtype.itemsize
+        if self._view.shape == shape and self._view.dtype == dtype:
+            return self._view
+        size = math.prod(shape) * dtype.itemsize
         if self._memory is None or len(self._memory) < size:
             if self._access == mmap.ACCESS_WRITE:
                 os.ftruncate(self._file.fileno(), size)
             self._memory = mmap.mmap(self._file.fileno(), size, access=self._access)
-        return np.ndarray(shape, dtype, self._memory)
+        self._view = np.ndarray(shape, dtype, self._memory)
+        return self._view
 
     def close(self) -> None:
-        self._memory = None
+        self._memory, self._view = None, np.empty(0)
         self._file.close()
