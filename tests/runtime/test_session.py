@@ -78,6 +78,29 @@ def test_a_private_ray_keeps_to_loopback_and_leaves_nothing_after_ctrl_c(driver,
     assert not any(map(os.path.exists, homes))
 
 
+def test_after_ctrl_c_while_ray_starts_another_cluster_works_and_python_exits_cleanly():
+    script = """
+import signal, time, numpy as np, coded_exec as ce
+signal.signal(signal.SIGINT, signal.default_int_handler)
+try:
+    ce.Cluster(1)
+    time.sleep(60)
+except KeyboardInterrupt:
+    with ce.Cluster(1) as cluster:
+        print(cluster.encode(np.eye(2), 1) @ [3, 4])
+"""
+
+    def registering():  # ray.init then waits for Ray's first worker processes
+        with contextlib.suppress(psutil.Error):
+            names = [" ".join(child.cmdline()[:3]) for child in driver.children(recursive=True)]
+            return any("default_worker.py" in name or "ray::Worker" in name for name in names)
+
+    with psutil.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE, text=True) as driver:
+        eventually(registering)
+        driver.send_signal(signal.SIGINT)
+        assert (driver.communicate(timeout=100)[0], driver.returncode) == ("[3. 4.]\n", 0)
+
+
 @pytest.mark.filterwarnings("ignore:.*is torn")
 def test_a_killed_driver_loses_no_finished_job(driver, tmp_path):
     finished = max(int(driver.stdout.readline()) for _ in range(200))

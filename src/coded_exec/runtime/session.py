@@ -5,6 +5,7 @@ import logging
 import os
 import secrets
 import shutil
+import signal
 import site
 import socket
 import tempfile
@@ -93,7 +94,7 @@ def _start(undo: contextlib.ExitStack) -> None:
         "PYTHONUSERBASE": site.getuserbase(),
     }
     try:
-        with _environment(inherited):
+        with _environment(inherited), _interrupt_deferred():
             ray.init(
                 address="local",
                 include_dashboard=False,
@@ -153,7 +154,8 @@ def _join(undo: contextlib.ExitStack, address: str) -> None:
                 raise ValueError("it must be 'auto' or host:port")
             socket.create_connection((parts.hostname, parts.port), timeout=5).close()
         undo.callback(ray.shutdown)
-        ray.init(address=address, logging_level=logging.ERROR)
+        with _interrupt_deferred():
+            ray.init(address=address, logging_level=logging.ERROR)
     except Exception as error:
         raise CodedExecError(
             f"cannot join a Ray at {address!r}: {str(error).rstrip('.')}. {remedy}"
@@ -173,6 +175,28 @@ def _reread_environment() -> None:
     """Ray reads these settings when it is imported, which may have been long before."""
     AuthenticationTokenLoader.instance().reset_cache()
     Config.initialize("")
+
+
+@contextlib.contextmanager
+def _interrupt_deferred() -> Iterator[None]:
+    """A Ctrl-C waits for the end of the block, and a second one does not.
+
+    An interrupted `ray.init` leaves a core worker that `ray.shutdown` misses, and that crashes Python at exit.
+    """
+    usual = signal.getsignal(signal.SIGINT)
+    if not callable(usual) or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+
+    def hold(*_: object) -> None:
+        signal.signal(signal.SIGINT, usual)
+
+    signal.signal(signal.SIGINT, hold)
+    try:
+        yield
+    finally:
+        if signal.signal(signal.SIGINT, usual) is not hold:
+            signal.raise_signal(signal.SIGINT)
 
 
 @contextlib.contextmanager
