@@ -5,7 +5,6 @@ from .errors import CodedExecError as CodedExecError
 from .errors import JobTimeout as JobTimeout
 from .errors import NotEnoughWorkers as NotEnoughWorkers
 from .files.matrices import read_matrix as read_matrix
-from .matrix.operator import CodedMatrix as CodedMatrix
 from .models.distributions import BiModal as BiModal
 from .models.distributions import Empirical as Empirical
 from .models.distributions import Exponential as Exponential
@@ -13,6 +12,7 @@ from .models.distributions import Pareto as Pareto
 from .models.distributions import Weibull as Weibull
 from .models.service import ServiceModel as ServiceModel
 from .models.stragglers import Stragglers as Stragglers
+from .operations.operator import CodedMatrix as CodedMatrix
 from .planning.planner import Plan as Plan
 from .planning.planner import plan as plan
 from .records import Record as Record

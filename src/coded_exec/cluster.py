@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 
 from .codes.layout import LinearCode, layout
 from .errors import real, time_limit, whole
-from .mapping import Mapper
-from .matrix.products import Context
+from .functions.calls import Mapper
 from .models.stragglers import Stragglers
-from .records import Log
+from .operations.products import Context
+from .records import Journal
 from .runtime import nodes as ray_nodes
 from .runtime.calls import RayTransport
 from .runtime.direct import DirectTransport
@@ -22,7 +22,7 @@ from .runtime.session import connection
 from .scheduling.policies import Policy, Speculative, policy
 
 if TYPE_CHECKING:
-    from .matrix.operator import CodedMatrix
+    from .operations.operator import CodedMatrix
 
 MOST_WORKERS = 4096
 _SPECULATIVE = Speculative()
@@ -73,22 +73,20 @@ class Cluster:
         port, restarts = whole("port", port or 0, 0, 65535), whole("restarts", restarts, 0)
         options = ray_nodes.checked_options(ray_options)
         with contextlib.ExitStack() as undo:
-            writer = None if log is None else undo.enter_context(contextlib.closing(Log(log)))
+            journal = undo.enter_context(contextlib.closing(Journal(log)))
             if undo.enter_context(connection(address)):
                 if nodes > 1:
                     raise ValueError(f"nodes={nodes} needs the address= of a Ray cluster, such as 'auto'")
                 ray_nodes.check_processes_fit(n)
-            ray_nodes.wait_for_nodes(nodes, patience)
+            undo.enter_context(ray_nodes.enough_nodes(nodes, patience))
             if start_timeout is None:
                 ray_nodes.check_room(options, n)
             self._pool = Pool(
                 n, DirectTransport(n, port) if transport == "direct" else RayTransport(), options, restarts
             )
             master = Master(self._pool)
-            self._context = Context(
-                master, timeout, writer.append if writer else lambda record: None, injection
-            )
-            self._mapper = Mapper(self._context, n, patience, check_room=start_timeout is None)
+            self._context = Context(master, timeout, journal.write, injection, journal.run)
+            self._mapper = Mapper(n, journal, patience, check_room=start_timeout is None)
             undo.callback(self._pool.close)
             undo.callback(self._mapper.close)
             undo.callback(master.close)
@@ -147,9 +145,9 @@ class Cluster:
             progress: Whether to show progress over row parts. By default, in a terminal or notebook.
         """
         # SciPy is slow to import, and a program that only maps does not need it.
-        from .matrix.loading import Recipe, check_dense_fit, load, warn_if_crowded
-        from .matrix.operator import CodedMatrix
-        from .matrix.sources import source_of
+        from .operations.loading import Recipe, check_dense_fit, load, warn_if_crowded
+        from .operations.operator import CodedMatrix
+        from .operations.sources import source_of
 
         context, n, chosen = self._context, len(self._pool.workers), policy(backup)
         context.master.require_open()
@@ -161,7 +159,7 @@ class Cluster:
             raise ValueError("tolerate= and probe= go with k='auto'. A given k tolerates n−k lost workers.")
         shape = layout(code, n, n if auto else k, chunks)  # type: ignore[arg-type]
         if auto:
-            from .matrix import probing
+            from .operations import probing
 
             probing.check_plannable(shape, chosen)
         check_dense_fit(self._pool, matrix, shape)
@@ -191,6 +189,7 @@ class Cluster:
         retries: int = 3,
         progress: bool = False,
         ray_options: Mapping[str, Any] | None = None,
+        name: str | None = None,
     ) -> list[Any]:
         """`[function(item) for item in items]`, n at a time, with a backup copy for an item that runs late.
 
@@ -204,6 +203,7 @@ class Cluster:
             retries: How many times an item is tried again after its process dies.
             progress: Whether to show progress.
             ray_options: Ray's actor options for each process, such as {"num_gpus": 1}.
+            name: What the records call the function.
         """
         self._context.master.require_open()
         if not callable(function):
@@ -221,6 +221,8 @@ class Cluster:
             whole("retries", retries, 0),
             bool(progress),
             ray_nodes.checked_options(ray_options),
+            self.stragglers,
+            None if name is None else str(name),
         )
 
     def close(self) -> None:

@@ -2,9 +2,12 @@
 
 import contextlib
 import hashlib
+import logging
 import os
+import secrets
 import threading
 import warnings
+from collections import deque
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -14,9 +17,11 @@ from .errors import CodedExecError
 
 VERSION = 1
 LONGEST_LINE = 2**30
+MOST_KEPT = 10_000  # records that a journal holds in memory
 # A trace or a generator can be megabytes, so a writer spells out each such value once and then refers to it.
 _BULKY_FIELDS = ("stragglers", "generator")
 _BULKY_BYTES = 2000
+_ENCODER = msgspec.json.Encoder()
 
 
 class Attempt(msgspec.Struct, frozen=True, gc=False):
@@ -95,7 +100,6 @@ class Log:
                 f"cannot write the log {self._path}: {error.strerror}. Choose another path."
             ) from None
         self._lock = threading.Lock()
-        self._encode = msgspec.json.Encoder().encode
         self._spelled: set[str] = set()
         self._digests: dict[str, tuple[Any, str | None]] = {}
         self._failing = False
@@ -109,7 +113,7 @@ class Log:
         with self._lock:
             digests = {field: digest for field in _BULKY_FIELDS if (digest := self._digest(record, field))}
             known: dict[str, Any] = {f: {"same_as": d} for f, d in digests.items() if d in self._spelled}
-            line = b"\n" * self._torn + self._encode(replace(record, **known) if known else record) + b"\n"
+            line = b"\n" * self._torn + _encode(replace(record, **known) if known else record) + b"\n"
             written = 0
             try:
                 while written < len(line):
@@ -119,10 +123,9 @@ class Log:
                     self._torn = line[written - 1] != ord("\n")
                 if not self._failing:
                     self._failing = True
-                    warnings.warn(
+                    _warn(
                         f"cannot write to the log {self._path}: {error.strerror}. Jobs go on, but their records "
-                        "are not stored until there is room again.",
-                        stacklevel=2,
+                        "are not stored until there is room again."
                     )
             else:
                 self._torn = self._failing = False
@@ -131,12 +134,57 @@ class Log:
     def _digest(self, record: Record, field: str) -> str | None:
         value = getattr(record, field)
         if field not in self._digests or self._digests[field][0] is not value:
-            self._digests[field] = value, _digest_if_bulky(self._encode(value))
+            self._digests[field] = value, _digest_if_bulky(_encode(value))
         return self._digests[field][1]
 
     def close(self) -> None:
         with self._lock:
             self._file.close()
+
+
+class Journal:
+    """Where the records of one cluster or executor go: the latest stay in memory, and all go to its log."""
+
+    def __init__(self, path: str | os.PathLike[str] | None) -> None:
+        self.run = secrets.token_hex(4)
+        self.records: deque[Record] = deque(maxlen=MOST_KEPT)
+        self._log = None if path is None else Log(path)
+
+    def write(self, record: Record) -> None:
+        """For any thread. It never raises, since no fault in logging may cost a result."""
+        self.records.append(record)
+        if self._log:
+            try:
+                self._log.append(record)
+            except Exception as error:
+                _warn(f"a record could not be logged: {error!r}. The job itself is not affected.")
+
+    def close(self) -> None:
+        if self._log:
+            self._log.close()
+
+
+def _warn(message: str) -> None:
+    try:
+        warnings.warn(message, stacklevel=3)
+    except Warning:  # warnings have been made errors
+        logging.getLogger("coded_exec").warning(message)
+
+
+def _encode(value: Any) -> bytes:
+    try:
+        return _ENCODER.encode(value)
+    except UnicodeEncodeError:
+        return _ENCODER.encode(_escaped(msgspec.to_builtins(value)))
+
+
+def _escaped(value: Any) -> Any:
+    """JSON has no place for the lone surrogates in which Python keeps a file name's undecodable bytes."""
+    if isinstance(value, dict):
+        return {_escaped(key): _escaped(entry) for key, entry in value.items()}
+    if isinstance(value, list | tuple):
+        return [_escaped(entry) for entry in value]
+    return value.encode(errors="backslashreplace").decode() if isinstance(value, str) else value
 
 
 def _digest_if_bulky(text: bytes) -> str | None:

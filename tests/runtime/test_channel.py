@@ -14,9 +14,9 @@ from hypothesis import strategies as st
 from support import eventually
 
 import coded_exec as ce
-from coded_exec.runtime import wire
-from coded_exec.runtime.handshake import Door, dial
-from coded_exec.runtime.messages import LAST
+from coded_exec.channel import wire
+from coded_exec.channel.handshake import Door, dial
+from coded_exec.channel.messages import LAST
 
 M = np.arange(12.0).reshape(4, 3)
 

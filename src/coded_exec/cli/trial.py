@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from ..matrix.products import Result
+from ..operations.products import Result
 
 VECTORS = 3  # taken in turn, so that a reply to the job before would show as an error
 MOST_FIELD_ENTRIES = 10**9

@@ -10,11 +10,11 @@ from typing import Any
 
 import ray
 
+from ..channel.handshake import Invitation, dial
+from ..channel.messages import LAST, PIECE, STOPPED, TASK, Reply, answer
+from ..channel.shared_vector import Place, SharedVector
+from ..channel.wire import Array, Frame, Link, pack
 from ..codes.shard import Shard, assemble
-from .handshake import Invitation, dial
-from .messages import LAST, PIECE, STOPPED, TASK, Reply, answer
-from .shared_vector import Place, SharedVector
-from .wire import Array, Frame, Link, pack
 
 THREADS = 7  # watch, a load, and two tasks in flight with their stops
 

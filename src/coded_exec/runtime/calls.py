@@ -8,9 +8,9 @@ from typing import Any
 
 import ray
 
-from .messages import PIECE, Reply
+from ..channel.messages import PIECE, Reply
+from .objects import store
 from .session import require_ray
-from .tasks import store
 from .transport import Listener, Task
 
 _INLINE = 100_000  # bytes. Above this, Ray would put a copy of x in the object store for every call.

@@ -12,12 +12,12 @@ from typing import Any
 
 import ray
 
+from ..channel.handshake import PATIENCE, Door
+from ..channel.messages import STOP, TASK
+from ..channel.shared_vector import WORTHWHILE, SharedVector
+from ..channel.wire import Buffer, Link, pack
 from ..errors import CodedExecError
-from .handshake import PATIENCE, Door
-from .messages import STOP, TASK
-from .shared_vector import WORTHWHILE, SharedVector
 from .transport import Listener, Task
-from .wire import Buffer, Link, pack
 
 # Both have one interface, but for the unit of time. `selectors` would add a tenth to a small job.
 _Poller, _POLL_UNIT = (select.epoll, 1) if hasattr(select, "epoll") else (select.poll, 1000)

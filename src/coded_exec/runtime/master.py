@@ -13,15 +13,15 @@ from functools import partial
 from time import perf_counter
 from typing import Any
 
+from ..channel.messages import FAILED, LAST, PIECE
+from ..channel.wire import Array
 from ..codes.layout import Layout
 from ..errors import CodedExecError, JobTimeout, NotEnoughWorkers
 from ..scheduling.job import NOTHING, Actions, Job, Outcome
 from ..scheduling.policies import Policy
 from .awaited import Awaited
-from .messages import FAILED, LAST, PIECE
 from .pool import Pool
 from .transport import Task
-from .wire import Array
 
 WINDOW = 2  # unanswered tasks per worker. With a bound, a paused worker costs no memory and has no backlog.
 # A new task stops the one before. So stops wait this long, in case the next job makes them needless.

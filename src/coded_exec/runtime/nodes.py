@@ -1,9 +1,10 @@
 """Ray's nodes: which there are, what fits on them, and where the next actor goes."""
 
+import contextlib
 import os
 import time
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -56,7 +57,8 @@ def capacities() -> dict[str, dict[str, float]]:
     return {node: has for node, has in nodes.items() if has.get("CPU")} or nodes
 
 
-def wait_for_nodes(count: int, seconds: float) -> None:
+@contextlib.contextmanager
+def enough_nodes(count: int, seconds: float) -> Iterator[None]:
     deadline = time.monotonic() + seconds
     while (alive := sum(node["Alive"] for node in ray.nodes())) < count:
         if time.monotonic() > deadline:
@@ -65,6 +67,7 @@ def wait_for_nodes(count: int, seconds: float) -> None:
                 "See `ray status`, and lower nodes= or raise start_timeout=."
             )
         time.sleep(0.25)
+    yield
 
 
 def checked_options(options: Mapping[str, Any] | None) -> dict[str, Any]:

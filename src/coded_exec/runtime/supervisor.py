@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import ray
 
 from ..errors import CodedExecError
+from .failures import explain, root_cause
 from .nodes import Identity, identify, whereabouts
 from .session import require_ray
 
@@ -136,18 +137,3 @@ class Supervisor:
         if self.state == "up" and isinstance(error, ray.exceptions.RayActorError):
             return "its process or its node died"
         return explain(error)
-
-
-def root_cause(error: Any) -> Exception:
-    while isinstance(error, ray.exceptions.RayTaskError):
-        error = error.cause
-    return error
-
-
-def explain(error: Exception) -> str:
-    """The last line of one of Ray's long errors, which says what went wrong."""
-    if isinstance(error, CodedExecError):
-        return str(error)
-    last = (str(error).strip().splitlines() or [type(error).__name__])[-1]
-    missing = "No module named 'coded_exec'" in str(error)
-    return f"{last}. Install coded-exec on every node." if missing else last

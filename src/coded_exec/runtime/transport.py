@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from .wire import Array
+from ..channel.wire import Array
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from scipy import sparse
 from support import eventually, python
 
 import coded_exec as ce
-from coded_exec.matrix import sources
+from coded_exec.operations import sources
 
 
 def save(folder, *parts):

@@ -9,25 +9,25 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from typing import Any
 
-from .errors import CodedExecError, JobTimeout
-from .matrix.products import Context
-from .models.stragglers import Stragglers
-from .progress import progress
-from .records import Record
-from .runtime.mapping import MapCall
-from .runtime.nodes import check_room
-from .runtime.runners import Runners
-from .runtime.tasks import store
-from .scheduling.job import Outcome
-from .scheduling.mapping import MapJob, Try
-from .scheduling.policies import Policy
+from ..errors import CodedExecError, JobTimeout
+from ..models.stragglers import Stragglers
+from ..progress import progress
+from ..records import Journal, Record
+from ..runtime.map_loop import MapCall
+from ..runtime.nodes import check_room
+from ..runtime.objects import store
+from ..runtime.processes import Runners
+from ..scheduling.items import MapJob, Try
+from ..scheduling.job import Outcome
+from ..scheduling.policies import Policy
 
 MOST_ITEMS = 1_000_000
 
 
 class Mapper:
-    def __init__(self, context: Context, n: int, start_timeout: float, check_room: bool) -> None:
-        self._context, self._n, self._start_timeout, self._check_room = context, n, start_timeout, check_room
+    def __init__(self, n: int, journal: Journal, start_timeout: float, check_room: bool) -> None:
+        self._journal, self._n, self._start_timeout, self._check_room = journal, n, start_timeout, check_room
+        self._closed = False
         self._runners = Runners()
         self._line: deque[object] = deque()
         self._moved = threading.Condition()
@@ -43,8 +43,10 @@ class Mapper:
         retries: int,
         show: bool,
         options: dict[str, Any],
+        stragglers: Stragglers | None,
+        name: str | None,
     ) -> list[Any]:
-        context, n = self._context, self._n
+        n = self._n
         items = list(itertools.islice(given, MOST_ITEMS + 1))
         if len(items) > MOST_ITEMS:
             raise ValueError(
@@ -60,8 +62,8 @@ class Mapper:
             ) from None
         if self._check_room:
             check_room(options, 1)
-        name = str(getattr(function, "__name__", type(function).__name__))
-        (stragglers,), arrived, queued = context.injection, time.time(), time.perf_counter()
+        name = name or str(getattr(function, "__name__", type(function).__name__))
+        arrived, queued = time.time(), time.perf_counter()
         job, injected = MapJob(len(items), n, policy, timeout, retries), _injection(stragglers, n)
         errors: list[BaseException] = []
 
@@ -73,7 +75,8 @@ class Mapper:
                     raise error
 
         with self._turn(), progress(name, len(items), show) as advance:
-            context.master.require_open()
+            if self._closed:
+                raise CodedExecError("the cluster was closed during map")
             call = self._current = MapCall(self._runners, job, stored, items, options, injected, ended)
             try:
                 call.run(spares=1 if policy else 0, start_timeout=self._start_timeout)
@@ -84,7 +87,7 @@ class Mapper:
                 self._current = None
                 record = Record(
                     kind="map",
-                    run=context.run,
+                    run=self._journal.run,
                     name=name,
                     shape=(len(items),),
                     transport="ray",
@@ -106,10 +109,11 @@ class Mapper:
                     limit=None,
                     attempts=tuple(job.attempts),
                 )
-                context.write(record)
+                self._journal.write(record)
         return call.results
 
     def close(self) -> None:
+        self._closed = True
         if call := self._current:
             call.interrupted = CodedExecError("the cluster was closed during map")
         with self._moved:

@@ -11,7 +11,7 @@ from ..codes.shard import assemble
 from ..errors import CodedExecError
 from ..files.matrices import read_part
 from ..progress import progress
-from ..runtime.tasks import run_each, store
+from ..runtime.objects import run_each, store
 
 Encoding = tuple[list[Any], list[list[Any]]]  # each part's notes, and each worker's references
 

@@ -14,10 +14,10 @@ import ray
 from ray import cloudpickle
 
 from ..errors import CodedExecError, JobTimeout, NotEnoughWorkers
-from ..scheduling.mapping import MapJob, Try, Verdict, Want
+from ..scheduling.items import MapJob, Try, Verdict, Want
+from .failures import explain, root_cause
 from .nodes import capacities, checked_options, demands, identify
-from .runners import Process, Runners
-from .supervisor import explain, root_cause
+from .processes import Process, Runners
 
 GRACE = 0.03  # seconds that a loser gets to end by itself, since a new process costs ten times that
 ELSEWHERE = 5.0  # seconds that a copy waits for a process on another node, before it takes any

@@ -9,9 +9,9 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from ..errors import CodedExecError, JobTimeout
+from .failures import explain, root_cause
 from .nodes import capacities
 from .session import require_ray
-from .supervisor import explain, root_cause
 
 RERUNS = 20  # Ray also reruns a task to rebuild an output that was lost with its node
 

@@ -13,6 +13,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from ..channel.messages import LARGEST_ARRAY
 from ..codes.encoding import Codec
 from ..codes.layout import Layout
 from ..errors import CodedExecError, time_limit
@@ -20,7 +21,6 @@ from ..models.stragglers import Stragglers
 from ..records import Record
 from ..runtime.awaited import Awaited
 from ..runtime.master import Master, Request, queued_too_long
-from ..runtime.messages import LARGEST_ARRAY
 from ..scheduling.job import Job
 from ..scheduling.policies import Policy
 from ..simulation.simulator import limit

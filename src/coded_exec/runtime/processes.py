@@ -7,8 +7,8 @@ from typing import Any, Literal
 
 import ray
 
+from .function_actor import Runner
 from .nodes import Identity, placed
-from .runner import Runner
 from .session import require_ray
 
 

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import coded_exec as ce
-from coded_exec.scheduling.mapping import MapJob
+from coded_exec.scheduling.items import MapJob
 
 POLICIES = [None, ce.Immediately(), ce.After(1), ce.Speculative(minimum=0, fallback=2)]
 EVENTS = st.tuples(st.sampled_from(["done", "raise", "crash", "wait"]), st.integers(0, 99), st.floats(0, 2))

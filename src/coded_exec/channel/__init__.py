@@ -1,0 +1,1 @@
+"""How the master and its workers talk: frames, the handshake and the transports."""

@@ -1,1 +1,0 @@
-"""The coded matrix: encode, send, decode, record."""

@@ -1,0 +1,1 @@
+"""What runs on a worker. It is light to import."""
