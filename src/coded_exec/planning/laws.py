@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ..models.distributions import Distribution, Exponential, Floats
-from ..theory.sums import MOST_TERMS
-from ..theory.tasks import Steps, stretched, sum_law
+from ..theory.laws import Steps, stretched
+from ..theory.tasks import MOST_TERMS, sum_law
 
 # Survival at the end of each step: fine where k/n can fall, and geometric into both tails.
 _LEVELS = np.concatenate([

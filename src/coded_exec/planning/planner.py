@@ -36,6 +36,9 @@ class Plan:
     ) -> None:
         self._timings, self._comparisons, self._shown, self._seed = found, comparisons, shown, seed
         choice, estimate = comparisons[0].choice, comparisons[0].estimate
+        self.workers: int = choice.goal.workers
+        self.strategy: str = choice.family
+        self.tolerate: int | None = self.workers - choice.k if choice.family == "adaptive" else None
         self.k: int = choice.k
         self.code: str | None = "repetition" if choice.family == "backups" else None
         self.backup: Policy | None = choice.backup

@@ -5,19 +5,16 @@ Cutting X off at `top` leaves the sum's law below `top` unchanged.
 """
 
 from dataclasses import dataclass
-from functools import lru_cache
 
 import numpy as np
 from numpy.typing import ArrayLike
 from scipy import fft
 from scipy.interpolate import CubicSpline
 
-from ..errors import whole
 from ..models.distributions import Distribution, Floats
+from .laws import Steps
 from .quadrature import panel_areas
-from .tasks import Steps, least, stretched
 
-MOST_TERMS = 2000
 _RARE = 1e-8  # below this, the transform's rounding would show in a probability
 _MOST_CELLS = 400_000
 _MOST_STRETCHES = 60
@@ -51,14 +48,9 @@ class _Tabulated(Distribution):
         return self.index
 
 
-@lru_cache(maxsize=64)
 def summed(law: Distribution, count: int) -> Distribution:
-    """The sum of `count` independent draws."""
-    whole(f"the task size n/k of additive {type(law).__name__} times", count, 1, MOST_TERMS)
-    floor = least(law)
-    excess = stretched(law, -floor)
-    total = _smooth(excess, count) if excess.atoms is None else _discrete(excess, count)
-    return stretched(total, count * floor)
+    """The sum of `count` independent draws from a law that begins at 0."""
+    return _smooth(law, count) if law.atoms is None else _discrete(law, count)
 
 
 def _smooth(law: Distribution, count: int) -> Distribution:

@@ -1,78 +1,17 @@
 """The law of one task's time under a service model."""
 
 import math
-from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
-from numpy.typing import ArrayLike
 from scipy import special
 
-from ..models.distributions import BiModal, Distribution, Exponential, Floats
+from ..errors import whole
+from ..models.distributions import BiModal, Distribution, Exponential
 from ..models.service import ServiceModel
+from .laws import Gamma, Steps, stretched
 
-
-@dataclass(frozen=True, eq=False)
-class Steps(Distribution):
-    """A discrete law, with P(X > values[i]) = survival[i]. The last survival is 0.
-
-    Where it stands in for a law with a power tail, `index` keeps that law's infinite moments infinite.
-    """
-
-    values: Floats
-    survival: Floats
-    index: float = math.inf
-
-    def sf(self, x: ArrayLike) -> Floats:
-        return np.append(1.0, self.survival)[np.searchsorted(self.values, np.asarray(x), side="right")]
-
-    def isf(self, q: Floats) -> Floats:
-        return self.values[np.searchsorted(-self.survival, -q)]
-
-    @property
-    def atoms(self) -> Floats:
-        return self.values
-
-    @property
-    def tail_index(self) -> float:
-        return self.index
-
-
-@dataclass(frozen=True)
-class Gamma(Distribution):
-    shape: float
-    scale: float
-
-    def sf(self, x: ArrayLike) -> Floats:
-        return special.gammaincc(self.shape, np.maximum(x, 0) / self.scale)
-
-    def isf(self, q: Floats) -> Floats:
-        return self.scale * special.gammainccinv(self.shape, q)
-
-
-@dataclass(frozen=True)
-class Stretched(Distribution):
-    """shift + factor · X."""
-
-    law: Distribution
-    shift: float
-    factor: float = 1.0
-
-    def sf(self, x: ArrayLike) -> Floats:
-        return self.law.sf((np.asarray(x) - self.shift) / self.factor)
-
-    def isf(self, q: Floats) -> Floats:
-        return self.shift + self.factor * self.law.isf(q)
-
-    @property
-    def tail_index(self) -> float:
-        return self.law.tail_index
-
-
-def stretched(law: Distribution, shift: float, factor: float = 1.0) -> Distribution:
-    if (atoms := law.atoms) is None:
-        return Stretched(law, shift, factor)
-    # Moving the atoms, where Stretched moves the argument, keeps rounding from losing a step.
-    return Steps(shift + factor * atoms, law.sf(atoms), law.tail_index)
+MOST_TERMS = 2000
 
 
 def least(law: Distribution) -> float:
@@ -104,6 +43,13 @@ def sum_law(law: Distribution, size: float) -> Distribution:
             count * law.fast + slow * (law.slow - law.fast),
             np.append(special.betainc(slow[1:], count - slow[:-1], law.probability), 0.0),
         )
+    return _convolved(law, count)
+
+
+@lru_cache(maxsize=64)
+def _convolved(law: Distribution, count: int) -> Distribution:
     from .sums import summed  # needs scipy.interpolate, which is slow to import
 
-    return summed(law, count)
+    whole(f"the task size n/k of additive {type(law).__name__} times", count, 1, MOST_TERMS)
+    floor = least(law)
+    return stretched(summed(stretched(law, -floor), count), count * floor)
