@@ -21,6 +21,10 @@ class AccuracyError(CodedExecError):
     """The result could be wrong by more than the tolerance, so none is returned."""
 
 
+class NoTranspose(ValueError, NotImplementedError):
+    """A transpose that was not encoded. SciPy, and code written for it, expect the second base."""
+
+
 def whole(name: str, value: Any, least: int = 1, most: float = math.inf) -> int:
     """`value` as an int, if it is a whole number from `least` to `most`."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):

@@ -1,5 +1,7 @@
 """`CodedMatrix` as a drop-in for an array, against NumPy, galois and Python's integers."""
 
+import itertools
+
 import galois
 import numpy as np
 import pytest
@@ -74,8 +76,10 @@ def test_symmetric_and_hermitian_need_no_second_copy(cluster, kind, flip, form, 
 def test_without_the_second_copy_the_error_names_the_option(cluster, use):
     almost_symmetric = np.ones((200, 200))
     almost_symmetric[150, 3] += 1e-15
-    with cluster.encode(almost_symmetric, 9) as A, pytest.raises(ValueError, match="transpose=True"):
-        use(A, np.ones(200))
+    with cluster.encode(almost_symmetric, 9) as A:
+        for caught in (ValueError, NotImplementedError):
+            with pytest.raises(caught, match="transpose=True"):
+                use(A, np.ones(200))
 
 
 @pytest.mark.parametrize("shape", [(14, 5), (2, 3), (1, 4), (4, 1), (1, 1)])
@@ -95,6 +99,32 @@ def test_shapes_follow_numpy(cluster, shape):
                 A @ wrong
         with pytest.raises(ValueError, match=rf"\({rows},\) or \(c, {rows}\).*\(2, {rows + 1}\)"):
             np.ones((2, rows + 1)) @ A
+
+
+@pytest.mark.filterwarnings("ignore:Calling .*column vectors:FutureWarning")
+@pytest.mark.parametrize("shape", [(4, 3), (3, 3), (1, 3), (3, 1)])
+def test_every_entry_point_matches_this_scipy(cluster, shape):
+    matrix = normal(shape, complex)
+    shapes = [each for ndim in (1, 2, 3) for each in itertools.product((1, 3, 4), repeat=ndim)]
+    with cluster.encode(matrix, 9, transpose=True) as A:
+        for name, x in itertools.product(
+            ["matvec", "rmatvec", "matmat", "rmatmat", "dot", "__rmatmul__"], map(normal, shapes)
+        ):
+            plain = matrix.conj().T if name.startswith("rmat") else matrix
+            width = plain.shape[1]
+            try:
+                expected = getattr(aslinearoperator(matrix), name)(x)
+            except ValueError:
+                # Beyond SciPy, `matvec` takes columns unless they form a square, and `matmat` takes a vector.
+                if name.endswith(("matvec", "matmat")) and (
+                    x.ndim <= 2 and len(x) == width and x.shape != (width, width)
+                ):
+                    expected = plain @ x
+                else:
+                    with pytest.raises(ValueError, match="shape"):
+                        getattr(A, name)(x)
+                    continue
+            same(getattr(A, name)(x), expected)
 
 
 def test_many_columns_are_one_job(cluster):
@@ -149,8 +179,9 @@ def test_galois_results_stay_in_their_field(cluster, order):
         ]:
             assert type(found) is field
             assert_array_equal(found, expected, strict=False)
-        with pytest.raises(TypeError, match="another field"):
-            A @ galois.GF2.Ones(7)
+        for use in (A.dot, A.matvec, A.matmat, A.T.rmatvec, A.T.rmatmat, lambda x: x @ A.T):
+            with pytest.raises(TypeError, match="another field"):
+                use(galois.GF2.Ones(7))
 
 
 def row_error(found, matrix, x):

@@ -3,17 +3,15 @@
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, Self
 
-import numpy as np
-from scipy.sparse import issparse
-from scipy.sparse.linalg import LinearOperator
-
+from ..errors import NoTranspose
 from .products import Products, Result
+from .scipy_operator import JobOperator
 
 if TYPE_CHECKING:
     from ..planning.planner import Plan
 
 
-class CodedMatrix(LinearOperator):
+class CodedMatrix(JobOperator):
     """A matrix whose coded shards stay on a cluster's workers. `A @ x` is one job.
 
     It is a SciPy `LinearOperator`, so `cg`, `gmres`, `lsqr`, `eigsh` and `svds` take it as it is.
@@ -31,7 +29,7 @@ class CodedMatrix(LinearOperator):
         self._products, self._symmetry, self.plan = products, symmetry, plan
         self._transposed, self._conjugated = transposed, conjugated
         if transposed and symmetry is None and len(products.copies) == 1:
-            raise ValueError(
+            raise NoTranspose(
                 "A.T, A.H and x @ A need a second encoded copy of this matrix. Pass transpose=True to encode."
             )
         self._copy = products.copies[1 if transposed and symmetry is None else 0]
@@ -71,32 +69,6 @@ class CodedMatrix(LinearOperator):
     def __repr__(self) -> str:
         layout = self._products.layout
         return f"<{self.shape[0]}x{self.shape[1]} CodedMatrix, {layout.name} ({layout.n},{layout.k}), {self.dtype}>"
-
-    # SciPy's own entry points would strip a galois array of its field, so they are replaced too.
-    def dot(self, x: Any) -> Any:
-        if isinstance(x, LinearOperator) or np.isscalar(x):
-            return super().dot(x)
-        return self.run(x).value
-
-    def _matmat(self, x: Any) -> Any:
-        return self.run(x).value
-
-    def _rmatmat(self, x: Any) -> Any:
-        return self._adjoint().run(x).value
-
-    matvec = matmat = _matvec = _matmat
-    rmatvec = rmatmat = _rmatvec = _rmatmat
-
-    def _rdot(self, x: Any) -> Any:
-        if isinstance(x, LinearOperator) or np.isscalar(x):
-            return super()._rdot(x)
-        transpose, rows = self._transpose(), self.shape[0]
-        x = x if issparse(x) else np.asanyarray(x)
-        if x.ndim > 2 or x.shape[-1:] != (rows,):
-            raise ValueError(
-                f"in x @ A, x must have shape ({rows},) or (c, {rows}); this has shape {x.shape}"
-            )
-        return transpose.run(x.T).value.T
 
     def _transpose(self) -> "CodedMatrix":
         return CodedMatrix(self._products, self._symmetry, self.plan, not self._transposed, self._conjugated)
