@@ -24,6 +24,7 @@ bench: .venv/has-bench
 
 soak: .venv/has-package
 	$(BIN)/python benchmarks/soak.py
+	$(BIN)/python benchmarks/simulated_soak.py
 
 $(BIN)/python:
 	$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed: make PYTHON=...")'
