@@ -1,0 +1,111 @@
+"""A function on its way to a worker, and how that worker comes to stand where the driver stands."""
+
+import contextlib
+import importlib
+import os
+import re
+import sys
+import threading
+import time
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import ray
+
+from .modules import Module, importer, is_library
+from .pickling import Bundle, loads
+
+# Ray's settings, thread counts and devices are each process's own.
+OWN = re.compile(
+    r"_*RAY_.*|CODED_EXEC_.*|SPT_NOENV|.*_(NUM|MAX|MAXIMUM)_THREADS|OMP_THREAD_LIMIT|.*_VISIBLE_(DEVICES|CORES|"
+    r"CHIPS|MODULES)|CUDA_DEVICE_ORDER|GPU_DEVICE_ORDINAL|ONEAPI_DEVICE_SELECTOR|RBLN_DEVICES|TPU_.*_BOUNDS"
+)
+
+
+class Place(NamedTuple):
+    """What every node may know of the driver."""
+
+    node_id: str
+    prefix: str
+    working_dir: str | None  # of its Ray runtime environment
+    folder: tuple[str, int] | None  # with its inode, since a folder may be removed and made again
+    path: list[str]
+    modules: dict[str, Module]
+
+
+class Surroundings(NamedTuple):
+    """The driver's state. Both parts are references, and only the driver's own node fetches the environment."""
+
+    digest: bytes
+    code: bytes  # a digest of the modules alone
+    place: Any
+    environment: Any
+
+
+@dataclass(frozen=True, eq=False)
+class Parcel:
+    """`digest` changes when the function, what it captures or the driver's state does."""
+
+    digest: bytes
+    content: bytes | Bundle
+    surroundings: Surroundings
+    residents: tuple[bytes, ...] = ()  # the keys of the `per_process` objects in it
+    held: Any = field(default=None, repr=False)  # what must stay alive on the driver
+
+    def open(self) -> Any:
+        """Makes this process follow the driver, and returns a fresh copy of the function."""
+        follow(self.surroundings)
+        return loads(self.content, share=True)
+
+    def __reduce__(self) -> Any:
+        return Parcel, (self.digest, self.content, self.surroundings, self.residents)
+
+
+class _Follower:
+    """Applies only what the driver has changed, so that what an initializer has set stays."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self._digest = b""
+        self._place = Place("", "", None, None, [], {})
+        self._environment: dict[str, str] | None = None
+        self._added: set[str] = set()
+
+    def follow(self, surroundings: Surroundings) -> None:
+        if surroundings.digest != self._digest:
+            place, context = ray.get(surroundings.place), ray.get_runtime_context()
+            here, asked = place.node_id == context.get_node_id(), context.runtime_env
+            alike = here and place.prefix == sys.prefix
+            if here:
+                own = {*asked.get("env_vars", ()), *(() if alike else ("PATH", "VIRTUAL_ENV", "PYTHONPATH"))}
+                self._set_environment(ray.get(surroundings.environment), own)
+            if place.folder != self._place.folder and asked.get("working_dir") in (None, place.working_dir):
+                with contextlib.suppress(*(() if here else (OSError,))):  # another node may lack the folder
+                    os.chdir(place.folder[0] if place.folder else ".")
+            if place.path != self._place.path:
+                path = [entry for entry in place.path if alike or not is_library(entry)]
+                sys.path[:] = path + [e for e in sys.path if e not in self._added and e not in path]
+                self._added = {entry for entry in path if not is_library(entry)}
+            importlib.invalidate_caches()
+            self._digest, self._place = surroundings.digest, place
+        importer().follow(self._place.modules)
+
+    def _set_environment(self, wanted: dict[str, str], own: set[str]) -> None:
+        before = dict(os.environ) if self._environment is None else self._environment
+        for name in {*before, *wanted} - own:
+            if before.get(name) != wanted.get(name) and not OWN.fullmatch(name):
+                if name in wanted:
+                    os.environ[name] = wanted[name]
+                else:
+                    os.environ.pop(name, None)
+                if name == "TZ":
+                    time.tzset()
+        self._environment = wanted
+
+
+_follower = _Follower()
+
+
+def follow(surroundings: Surroundings) -> None:
+    with _follower.lock:
+        _follower.follow(surroundings)
