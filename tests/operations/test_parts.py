@@ -14,7 +14,7 @@ from scipy import sparse
 from support import eventually, python
 
 import coded_exec as ce
-from coded_exec.operations import sources
+from coded_exec.operations.row_parts import RowParts
 
 
 def save(folder, *parts):
@@ -110,7 +110,6 @@ def test_what_is_not_a_list_of_parts(cluster, tmp_path):
         (path, "read_matrix"),
         (tmp_path.glob("*.npy"), "sorted"),
         ({path}, "sorted"),
-        ([path, normal(10, 3)], "all be paths"),
         ([], "no file matched"),
     ]:
         with pytest.raises((TypeError, ValueError), match=remedy):
@@ -131,8 +130,8 @@ def rewrite(path):
 
 @pytest.mark.parametrize("change", [rewrite, Path.unlink])
 def test_a_part_that_changes_between_the_passes(cluster, tmp_path, monkeypatch, change):
-    paths, encode = save(tmp_path, *normal(2, 10, 3)), sources.Parts.encode
-    monkeypatch.setattr(sources.Parts, "encode", lambda *given: change(paths[1]) or encode(*given))
+    paths, encode = save(tmp_path, *normal(2, 10, 3)), RowParts.encode
+    monkeypatch.setattr(RowParts, "encode", lambda *given: change(paths[1]) or encode(*given))
     with pytest.raises(ce.CodedExecError, match=r"1\.npy has changed or gone"):
         cluster.encode(paths, 9)
 

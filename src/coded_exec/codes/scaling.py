@@ -10,6 +10,10 @@ from ..errors import AccuracyError
 STRIP = 1 << 17  # entries converted at a time, so that temporaries stay in cache
 FAINTEST_SINGLE = -132  # below 2 to this power, float32 has too few digits left
 ZERO_ROW = -30_000  # in place of an exponent: scaling back by it turns any noise into 0
+_BREAKDOWN = (
+    "If a solver sent this x, the solver has broken down. Check that its right-hand side is finite, that its "
+    "steps are not too long, and that the matrix suits it: cg needs a symmetric positive definite one."
+)
 
 
 def strips(array: np.ndarray) -> list[slice]:
@@ -57,9 +61,9 @@ def _sparse_log_norms(matrix: Any, name: str) -> np.ndarray:
 
 def _require_finite(values: np.ndarray, name: str) -> None:
     if not np.isfinite(values).all():
+        remedy = _BREAKDOWN if name == "x" else "Replace those entries, or drop their rows."
         raise ValueError(
-            f"{name} holds NaN or infinity, which a code would spread to other results. "
-            "Replace those entries, as with numpy.nan_to_num."
+            f"{name} holds NaN or infinity, which a code would spread to other results. {remedy}"
         )
 
 

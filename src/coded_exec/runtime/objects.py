@@ -1,5 +1,19 @@
-"""Ray's object store and plain tasks, for encoding."""
+"""Ray's object store and plain tasks, for putting data where the workers are.
 
+A value bound for a node is made there by a task, so that no other node's store has to keep it, and so that Ray can
+run the task again if the node is lost. The chain of tasks starts from a user's file or object or, for a value from
+the driver's memory, from a temporary file on the driver.
+"""
+
+import contextlib
+import functools
+import operator
+import os
+import pickle
+import sys
+import tempfile
+import threading
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
@@ -14,11 +28,82 @@ from .nodes import capacities
 from .session import require_ray
 
 RERUNS = 20  # Ray also reruns a task to rebuild an output that was lost with its node
+INLINE = 100_000  # bytes. Ray hands a smaller result back to the driver, wherever it was made.
+SLOWEST = 10e6  # bytes a second. A node that takes a value more slowly is not waited for.
+
+Nodes = Sequence[str | None]
 
 
-def store(value: Any) -> Any:
-    """Copies a value to the object store and returns its reference."""
+class _Backed(ray.ObjectRef):
+    """A reference that keeps alive what its value would be rebuilt from. Ray keeps only the chain of tasks."""
+
+    def __init__(self, plain: Any, needs: Sequence[Any]) -> None:
+        super().__init__(plain.binary(), plain.owner_address())
+        self.plain, self.needs = plain, needs
+
+    def __reduce__(self) -> Any:
+        return operator.getitem, ([self.plain], 0)  # other processes get the plain reference
+
+
+class _Spare:
+    """A value in a temporary file, for as long as this object lives."""
+
+    def __init__(self, value: Any) -> None:
+        descriptor, self.path = tempfile.mkstemp(prefix="coded-exec-", suffix=".shard")
+        weakref.finalize(self, _remove, self.path, os.getpid())
+        with open(descriptor, "wb") as file:
+            ray.cloudpickle.dump(value, file, protocol=5)
+            self.size = file.tell()
+
+
+def _remove(path: str, owner: int) -> None:
+    if os.getpid() == owner:  # not in a forked child
+        with contextlib.suppress(OSError):
+            os.unlink(path)
+
+
+def _read_spare(path: str) -> tuple[None, Any]:
+    with open(path, "rb") as file:
+        return None, pickle.load(file)
+
+
+def _same(value: Any) -> Any:
+    return value
+
+
+def is_reference(value: Any) -> bool:
+    return isinstance(value, ray.ObjectRef)
+
+
+def _here() -> str:
     require_ray()
+    return ray.get_runtime_context().get_node_id()
+
+
+def _start(function: Callable[..., Any], given: Sequence[Any], node: str, returns: int = 1) -> list[Any]:
+    """The task claims no CPU, since the workers may hold them all. If the node is gone, it runs on another."""
+    require_ray()
+    task = _remote(function).options(
+        num_returns=returns, scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=True)
+    )
+    outputs: Any = task.remote(*(value.plain if isinstance(value, _Backed) else value for value in given))
+    return outputs if returns > 1 else [outputs]
+
+
+_remote = functools.cache(lambda function: ray.remote(num_cpus=0, max_retries=RERUNS)(function))
+
+
+def store(value: Any, node: str | None = None) -> Any:
+    """Copies a value to the object store of that node, by default the driver's, and returns its reference.
+
+    The value survives the loss of the node for as long as the returned object itself is kept.
+    """
+    here = _here()
+    if node and node != here:
+        # Where the disk is full, or Ray's processes cannot read it, the driver's own store has to do.
+        with contextlib.suppress(OSError):
+            if (spare := _Spare(value)).size >= INLINE:
+                return _send(spare, here, node)
     try:
         return ray.put(value)
     except (ray.exceptions.ObjectStoreFullError, ray.exceptions.OutOfDiskError) as error:
@@ -27,36 +112,72 @@ def store(value: Any) -> Any:
         ) from error
 
 
+def _send(spare: _Spare, here: str, node: str) -> _Backed:
+    """One value at a time passes through the driver's store."""
+    patience = 10 + spare.size / SLOWEST
+    read, passing = _start(_read_spare, [spare.path], here, 2)
+    if wait([done := read.future()], patience).done:
+        _value(done)
+    (placed,) = _start(_same, [passing], node)
+    ray.wait([placed], timeout=patience, fetch_local=False)
+    return _Backed(placed, [spare])
+
+
+def _needs(given: Sequence[Any], pinned: str | None) -> list[Any]:
+    """What a task's outputs must keep alive. Nothing, if they could be lost only along with the driver."""
+    if pinned == _here() or sum(node["Alive"] for node in ray.nodes()) == 1:
+        return []
+    references = filter(is_reference, given)
+    return [need for each in references for need in (each.needs if isinstance(each, _Backed) else [each])]
+
+
 def run_each(
-    function: Callable[..., Any], arguments: Sequence[tuple[Any, ...]], timeout: float, kept: int = 0
+    function: Callable[..., Any],
+    arguments: Sequence[tuple[Any, ...]],
+    timeout: float,
+    kept: int | Sequence[int] = 0,
+    *,
+    on: Nodes | None = None,
+    to: Nodes | None = None,
 ) -> Iterator[tuple[int, Any, list[Any]]]:
     """Runs a task for each tuple, one for each CPU at a time, and yields (position, value, references).
 
     With `kept`, the function yields its value and then that many more, which stay in the object store.
+    `on` gives the node for each task, and `to` the node for each of a task's kept values.
     """
     cpus = {node: max(1, int(has.get("CPU", 0))) for node, has in capacities().items()}
     # One entry for each CPU, the nodes taking turns. Left to Ray, tasks would also go to a head with no CPUs.
     free = deque(node for turn in range(max(cpus.values())) for node in cpus if turn < cpus[node])
-    # The tasks claim no CPU, since the workers may hold them all.
-    remote = ray.remote(num_cpus=0, num_returns=1 + kept, max_retries=RERUNS)(function)
-    waiting = deque(enumerate(arguments))
+    waiting = deque(range(len(arguments)))
     running: dict[Future[Any], tuple[int, str, list[Any]]] = {}
     try:
         while waiting or running:
-            while waiting and free:
-                (position, given), node = waiting.popleft(), free.popleft()
-                task = remote.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=True))
-                outputs = task.remote(*given) if kept else [task.remote(*given)]
-                running[outputs[0].future()] = position, node, outputs
+            for _ in range(len(waiting)):
+                if not free:
+                    break
+                position = waiting.popleft()
+                wanted = on[position] if on else None
+                if (slot := wanted if wanted and wanted in cpus else free[0]) not in free:
+                    waiting.append(position)
+                    continue
+                free.remove(slot)
+                returns = 1 + (kept if isinstance(kept, int) else kept[position])
+                outputs = _start(function, arguments[position], wanted or slot, returns)
+                running[outputs[0].future()] = position, slot, outputs
             done, _ = wait(running, min(timeout, 1e6), FIRST_COMPLETED)
             if not done:
                 raise JobTimeout(
                     f"no part was finished in {timeout:g} s. Use smaller parts, or raise timeout=."
                 )
             for future in done:
-                position, node, outputs = running.pop(future)
-                free.append(node)
-                yield position, _value(future), outputs[1:]
+                position, slot, (_, *outputs) = running.pop(future)
+                free.append(slot)
+                value = _value(future)
+                for index, node in enumerate(to or ()):
+                    if node and node != slot:
+                        (outputs[index],) = _start(_same, [outputs[index]], node)
+                needs = _needs(arguments[position], on[position] if on else None) if outputs else []
+                yield position, value, [_Backed(output, needs) for output in outputs]
     finally:
         for _, _, outputs in running.values():
             if ray.is_initialized():
@@ -69,4 +190,39 @@ def _value(future: Future[Any]) -> Any:
     except ray.exceptions.RayTaskError as error:
         raise root_cause(error) from None
     except ray.exceptions.RayError as error:
-        raise CodedExecError(f"a part could not be encoded: {explain(error)}") from error
+        raise CodedExecError(f"a part could not be read or encoded: {explain(error)}") from error
+
+
+def is_dataset(value: Any) -> bool:
+    return isinstance(value, getattr(sys.modules.get("ray.data"), "Dataset", ()))
+
+
+def dataset_blocks(data: Any, timeout: float) -> list[Any]:
+    """References to a Ray Dataset's rows, as Arrow tables in order."""
+    require_ray()
+    options, blocks = data.context.execution_options, Future[list[Any]]()
+
+    def execute() -> None:
+        before, options.preserve_order = options.preserve_order, True  # or blocks come as they finish
+        try:
+            blocks.set_result(data.to_arrow_refs())
+        except BaseException as error:
+            blocks.set_exception(error)
+        finally:
+            options.preserve_order = before
+
+    (thread := threading.Thread(target=execute, name="coded-exec dataset", daemon=True)).start()
+    thread.join(min(timeout, threading.TIMEOUT_MAX))
+    if not blocks.done():
+        raise JobTimeout(
+            f"the Dataset was not computed in {timeout:g} s. Raise timeout=. If the workers hold all of Ray's "
+            "CPUs, call its materialize() before making the Cluster."
+        )
+    return blocks.result()
+
+
+def pickled_size(value: Any) -> int:
+    """The bytes that a value would take in the object store. Its arrays are not copied to find out."""
+    buffers: list[pickle.PickleBuffer] = []
+    frame = ray.cloudpickle.dumps(value, protocol=5, buffer_callback=buffers.append)
+    return len(frame) + sum(memoryview(buffer).nbytes for buffer in buffers)

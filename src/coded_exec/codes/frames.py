@@ -1,0 +1,207 @@
+"""Data frames as numbers, and their labels. Whoever has a frame has imported pandas or PyArrow already."""
+
+import math
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+Labels = Any  # a pandas Index or a list, or None where there are none
+
+
+def _is(value: Any, module: str, *classes: str) -> bool:
+    loaded = sys.modules.get(module)
+    return loaded is not None and isinstance(value, tuple(getattr(loaded, name, ()) for name in classes))
+
+
+def is_pandas(value: Any) -> bool:
+    return _is(value, "pandas", "DataFrame", "Series")
+
+
+def is_arrow(value: Any) -> bool:
+    return _is(value, "pyarrow", "Table", "RecordBatch")
+
+
+def is_frame(value: Any) -> bool:
+    return _is(value, "pandas", "DataFrame") or is_arrow(value)
+
+
+def listed(labels: Iterable[Any]) -> str:
+    names = list(labels)
+    return ", ".join(map(repr, names[:6])) + (f" and {len(names) - 6:,} more" if len(names) > 6 else "")
+
+
+def index_columns(schema: Any) -> list[str]:
+    """The columns in which pandas keeps a frame's index when it writes Arrow or Parquet."""
+    return [name for name in (schema.pandas_metadata or {}).get("index_columns", ()) if isinstance(name, str)]
+
+
+def column_labels(value: Any) -> Labels:
+    if is_arrow(value):
+        index = index_columns(value.schema)
+        return [name for name in value.schema.names if name not in index]
+    return value.columns if is_frame(value) else None
+
+
+def row_labels(value: Any) -> Labels:
+    return value.index if is_pandas(value) else None
+
+
+def check_columns(columns: Any) -> list[Any] | None:
+    if columns is None:
+        return None
+    if isinstance(columns, str | bytes | set | frozenset) or not isinstance(columns, Iterable):
+        raise TypeError(f"columns must be a list, such as ['a', 'b'], not {columns!r}")
+    chosen = list(columns)
+    if not chosen or any(isinstance(name, bool | np.bool_) for name in chosen):
+        raise ValueError("columns must list one or more names or, for an array, positions")
+    return chosen
+
+
+def require_columns(columns: Sequence[Any], present: Any) -> None:
+    if absent := [name for name in columns if name not in present]:
+        raise ValueError(f"there is no column {listed(absent)}. The columns are {listed(present)}.")
+
+
+def pick(value: Any, columns: list[Any] | None) -> Any:
+    """Those columns, in that order: by label from a frame, and by position from a matrix."""
+    if columns is None:
+        return value
+    if is_arrow(value):
+        require_columns(columns, dict.fromkeys(value.schema.names))
+        return value.select(columns).replace_schema_metadata(None)  # an index that is asked for is data
+    if is_frame(value):
+        require_columns(columns, value.columns)
+        return value[columns]
+    if len(getattr(value, "shape", ())) != 2:
+        raise TypeError(f"columns= needs a frame or a matrix, not this {type(value).__name__}")
+    width = value.shape[1]
+    if not all(isinstance(column, int | np.integer) and -width <= column < width for column in columns):
+        raise ValueError(
+            f"an array's columns have no names, so columns= takes positions from 0 to {width - 1}, "
+            f"not {listed(columns)}"
+        )
+    return value[:, columns]
+
+
+def check_labels(labels: Labels, x: Any, name: str = "x", owner: str = "the matrix") -> None:
+    """Refuses a Series or frame whose index says that its entries belong in other places."""
+    if labels is None or not is_pandas(x) or len(x) != len(labels):
+        return
+    pandas = sys.modules["pandas"]
+    ours, theirs = labels if isinstance(labels, pandas.Index) else pandas.Index(labels), x.index
+    if ours.equals(theirs):
+        return
+    shuffled = ours.isin(theirs).all() and theirs.isin(ours).all()
+    plain = pandas.RangeIndex(len(ours))
+    if not shuffled and (ours.equals(plain) or theirs.equals(plain)):
+        return  # 0, 1, 2, … is what pandas writes when there are no labels
+    first = next((i for i, pair in enumerate(zip(ours, theirs, strict=True)) if len(set(pair)) > 1), 0)
+    raise ValueError(
+        f"{name} has the labels {listed(theirs[first:])} where {owner} has {listed(ours[first:])}. "
+        "Put them in the same order with .reindex, or use .to_numpy() to go by position."
+    )
+
+
+def whole_type(low: int, high: int, name: str) -> type[np.integer]:
+    """The type for a mix of signed and unsigned 64-bit integers, which NumPy would round to floats."""
+    if low < 0 and high >= 2**63:
+        raise ValueError(
+            f"{name} holds both {low:,} and {high:,}, and no 64-bit integer type has room for both. "
+            "Convert it to floats to have them rounded."
+        )
+    return np.int64 if high < 2**63 else np.uint64
+
+
+def frame_numbers(frame: Any, name: str) -> Any:
+    """A frame or a Series as an array, which is sparse if all the columns are."""
+    if is_arrow(frame):
+        index = index_columns(frame.schema)
+        pairs = zip(frame.schema.names, frame.columns, strict=True)
+        columns = [_from_arrow(f"column {key!r} of {name}", data) for key, data in pairs if key not in index]
+    elif frame.ndim == 1:
+        return _from_pandas(name, frame).reshape(-1)
+    elif (whole := _at_once(frame)) is not None:
+        return whole
+    else:
+        columns = [_from_pandas(f"column {key!r} of {name}", data) for key, data in frame.items()]
+    if not columns:
+        return np.empty((len(frame), 0))
+    types = {column.dtype for column in columns}
+    dtype: Any = np.result_type(*types)
+    if dtype.kind == "f" and all(each.kind in "biu" for each in types):
+        ends = [int(end) for column in columns for end in (column.min(initial=0), column.max(initial=0))]
+        dtype = whole_type(min(ends), max(ends), name)
+    return np.concatenate([column.T for column in columns], dtype=dtype, casting="unsafe").T
+
+
+def _at_once(frame: Any) -> Any:
+    """The numbers of a frame that needs no look at each column, and otherwise None."""
+    types = set(frame.dtypes)
+    if len(types) != 1:
+        return None
+    if isinstance(dtype := types.pop(), np.dtype) and dtype.kind in "biufc":
+        whole = values = frame.to_numpy()
+    elif _is(dtype, "pandas", "SparseDtype") and dtype.fill_value == 0 and dtype.subtype.kind in "biufc":
+        values = (whole := sparse.csr_array(frame.sparse.to_coo())).data
+    else:
+        return None
+    return None if values.dtype.kind in "fc" and np.isnan(values.max(initial=0)) else whole
+
+
+def _from_pandas(what: str, column: Any) -> np.ndarray:
+    if _is(column.dtype, "pandas", "ArrowDtype"):
+        return _from_arrow(what, sys.modules["pyarrow"].array(column))
+    if column.dtype == object:
+        column = column.infer_objects()
+    _require_present(what, column.isna().to_numpy(), column.index)
+    values = np.asarray(column, getattr(column.dtype, "numpy_dtype", None))
+    if values.dtype.kind not in "biufc":
+        raise _not_numbers(what, f"{column.iloc[0]!r:.40}" if len(column) else column.dtype)
+    return values[:, None]
+
+
+def _from_arrow(what: str, column: Any) -> np.ndarray:
+    """A column of lists or tensors, such as embeddings, is as many columns as each has entries."""
+    arrow, rows = sys.modules["pyarrow"], len(column)
+    if isinstance(column, arrow.ChunkedArray):
+        column = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+    if isinstance(column, arrow.ExtensionArray):
+        column = column.storage
+    if isinstance(column, arrow.DictionaryArray):
+        column = column.dictionary_decode()
+    kind = column.type
+    if column.null_count:
+        _require_present(what, column.is_null().to_numpy(zero_copy_only=False), range(rows))
+    if isinstance(column, arrow.ListArray | arrow.LargeListArray | arrow.FixedSizeListArray):
+        if len(column.value_lengths().unique()) > 1:
+            raise ValueError(
+                f"{what} holds lists of unequal lengths. Pad them, or leave it out with columns=."
+            )
+        entries = _from_arrow(f"a list in {what}", column.flatten())
+        return entries.reshape(rows, entries.size // max(rows, 1))
+    if arrow.types.is_decimal(kind):
+        column = column.cast(arrow.string()).cast(arrow.float64())  # a direct cast rounds twice
+    elif not (arrow.types.is_floating(kind) or arrow.types.is_integer(kind) or arrow.types.is_boolean(kind)):
+        raise _not_numbers(what, kind)
+    values = column.to_numpy(zero_copy_only=False)
+    if values.dtype.kind == "f" and math.isnan(values.max(initial=0)):
+        _require_present(what, np.isnan(values), range(rows))
+    return values[:, None]
+
+
+def _require_present(what: str, missing: np.ndarray, rows: Any) -> None:
+    if missing.any():
+        raise ValueError(
+            f"{what} has a missing value (NaN or null) at index {rows[missing.argmax()]}. "
+            "Fill such values in or drop their rows, as with fillna or dropna."
+        )
+
+
+def _not_numbers(what: str, found: object) -> TypeError:
+    return TypeError(
+        f"{what} holds {found}, not numbers. Convert it, as with get_dummies or astype(float), "
+        "or leave it out with columns=."
+    )
