@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from coded_exec.codes.encoding import check_matrix, scheme, survey
-from coded_exec.codes.layout import layout
+from coded_exec.codes.layout import layout, tolerant
 from coded_exec.codes.shard import assemble
 
 
@@ -24,11 +24,12 @@ def sent(array):
 class Coded:
     """A matrix taken through the calls that the driver and the workers make. A tuple is row parts."""
 
-    def __init__(self, matrix, n, k, code=None, chunks=1, **options):
+    def __init__(self, matrix, n, k, code=None, chunks=1, tolerate=None, **options):
         parts = [check_matrix(part) for part in (matrix if isinstance(matrix, tuple) else [matrix])]
-        self.layout = layout(code, n, k, chunks)
+        asked = layout(code, n, k, chunks) if k else tolerant(code, n, tolerate)
         surveys = [shipped(survey(part)) for part in parts]
-        self.scheme = scheme(self.layout, surveys, default_code=code is None, **options)
+        self.scheme = scheme(asked, surveys, default_code=code is None, **options)
+        self.layout = self.scheme.code
         notes, shards = zip(*(shipped(self.scheme).encode(part) for part in parts), strict=True)
         self.shards = [assemble(shipped(worker)) for worker in zip(*shards, strict=True)]
         self.codec = self.scheme.codec(shipped(notes))
@@ -36,19 +37,18 @@ class Coded:
 
     def run(self, x):
         """A function that decodes this job from any of its pieces, and gives (value, bound)."""
-        query, chunks = self.codec.prepare(x), self.layout.chunks
+        query = self.codec.prepare(x)
         payload = sent(query.payload)
-        results = [
-            sent(shard.multiply(chunk, payload, lambda: False))
-            for shard in self.shards
-            for chunk in range(chunks)
-        ]
+        results = {
+            piece: sent(shard.multiply(place, payload, lambda: False))
+            for shard, held in zip(self.shards, self.layout.held, strict=True)
+            for place, piece in enumerate(held)
+        }
         return lambda pieces: self.codec.decode(query, {piece: results[piece] for piece in pieces})
 
     def __matmul__(self, x):
         """The product from the last k workers, which have the most to decode."""
-        n, k, chunks = self.layout.n, self.layout.k, self.layout.chunks
-        return self.run(x)(range((n - k) * chunks, n * chunks))[0]
+        return self.run(x)([piece for held in self.layout.held[-self.layout.k :] for piece in held])[0]
 
 
 @pytest.fixture(scope="session")

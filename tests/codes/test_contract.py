@@ -9,7 +9,7 @@ import pytest
 from scipy import sparse
 from support import python
 
-from coded_exec.codes.layout import LinearCode
+from coded_exec.codes.layout import NAMES, LinearCode
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
@@ -92,6 +92,56 @@ def test_any_chunks_stand_in_for_any_others(coded, rng, code, kind):
     decode, check = coded((matrix[:25], matrix[25:]), 4, 3, code, chunks=3).run(x), checker(matrix, x, code)
     for pieces in combinations(range(12), 9):
         check(*decode(pieces))
+
+
+def test_every_code_has_a_row_here():
+    assert {code for code, _ in CASES} == {*NAMES, "linear"}
+
+
+@pytest.mark.parametrize(("code", "kind"), [*(c for c in CASES if c[0] != "linear"), (None, 2), (None, 5)])
+@pytest.mark.parametrize(("n", "tolerate"), [(1, 0), (2, 1), (4, 1), (7, 2)])
+def test_with_no_k_any_workers_may_be_lost_and_plain_pieces_suffice(coded, rng, code, kind, n, tolerate):
+    matrix, x = matrix_of(kind, (61, 5), rng), draw(kind, (5, 2), rng)
+    encoded = coded((matrix[:3], matrix[3:]), n, None, code, tolerate=tolerate)
+    decode, check, dealt = encoded.run(x), checker(matrix, x, code), encoded.layout
+    assert dealt.k == n - tolerate and max(dealt.own) - min(dealt.own) <= 1
+    plain = [piece for held, own in zip(dealt.held, dealt.own, strict=True) for piece in held[:own]]
+    assert dealt.decodable(plain) and not dealt.decodable(plain[1:])
+    check(*decode(plain))
+    for left in combinations(dealt.held, n - tolerate):
+        pieces = [piece for held in left for piece in held]
+        assert dealt.decodable(pieces)
+        check(*decode(pieces))
+
+
+@pytest.mark.parametrize(("dtype", "n", "tolerate"), [(float, 12, 3), (float, 12, 6), (np.float32, 12, 3)])
+def test_with_no_k_every_loss_keeps_the_tolerance(coded, rng, dtype, n, tolerate):
+    matrix, x = rng.standard_normal((144, 2000)), rng.standard_normal(2000)
+    encoded = coded(matrix, n, None, tolerate=tolerate, dtype=dtype)
+    decode, scale = encoded.run(x), np.linalg.norm(matrix, axis=1) * np.linalg.norm(x)
+    assert (encoded.layout.stripes == 1) == (dtype is float)
+    for left in combinations(encoded.layout.held, n - tolerate):
+        value, bound = decode([piece for held in left for piece in held])
+        assert (abs(value - matrix @ x) <= bound * scale).all() and bound <= (
+            1e-8 if dtype is float else 1e-4
+        )
+
+
+@pytest.mark.parametrize(("shape", "n"), [((12, 50_000), 12), ((5000, 40), 13), ((9000, 20), 101)])
+def test_with_no_k_the_storage_is_that_of_the_same_k(coded, rng, shape, n):
+    matrix, x, tolerate = rng.standard_normal(shape), rng.standard_normal(shape[1]), -(-n // 4)
+    encoded = coded(matrix, n, None, tolerate=tolerate)
+    assert encoded.scheme.shard_bytes <= 1.05 * coded(matrix, n, n - tolerate).scheme.shard_bytes
+    np.testing.assert_allclose(encoded @ x, matrix @ x, atol=1e-7)
+
+
+def test_with_no_k_a_sparse_matrix_fills_in_no_more_than_under_the_sparse_code(coded):
+    matrix = sparse.random_array((7200, 7200), density=0.001, rng=0)
+    ours, theirs = (
+        [sum(block.rows.nnz for piece in shard.chunks for block in piece) for shard in encoded.shards]
+        for encoded in (coded(matrix, 12, None, tolerate=3), coded(matrix, 12, 9, "sparse"))
+    )
+    assert sum(ours) <= sum(theirs) and max(ours) <= 1.03 * max(theirs)
 
 
 @every_case

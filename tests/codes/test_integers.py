@@ -79,7 +79,7 @@ def test_whole_floats_give_whole_results(coded, rng):
 def test_a_tolerance_chooses_the_precision_or_refuses_it(coded):
     for tolerance, primes in (1e-6, 2), (1e-10, 3), (1e-14, 4):
         chosen = coded(np.eye(4), 3, 2, "reed-solomon", tolerance=tolerance).scheme
-        assert chosen.bound <= tolerance and len(chosen.codes) == primes
+        assert chosen.bound <= tolerance and len(chosen.encoders) == primes
     with pytest.raises(AccuracyError, match="precision="):
         coded(np.eye(4), 3, 2, "reed-solomon", tolerance=1e-10, precision=20)
     exact = coded(np.eye(2, dtype=int), 3, 2, "reed-solomon", tolerance=1e-30)

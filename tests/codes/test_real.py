@@ -7,7 +7,8 @@ import scipy.io
 from scipy import sparse
 from support import shared
 
-from coded_exec.codes import generators
+from coded_exec.codes.kinds.gaussian import gaussian
+from coded_exec.codes.kinds.sparse import cyclic
 from coded_exec.codes.layout import LinearCode
 from coded_exec.errors import AccuracyError
 
@@ -55,7 +56,7 @@ def test_the_sparse_code_keeps_shards_sparse(coded, name):
 @pytest.mark.parametrize("n", range(1, 13))
 def test_the_sparse_code_survives_any_stragglers_at_the_least_weight(n):
     for k in range(1, n + 1):
-        rows = generators.cyclic(n, k)
+        rows = cyclic(n, k)
         assert np.count_nonzero(rows, axis=1).max() == math.ceil(k * (n - k + 1) / n)
         assert np.linalg.cond(rows[list(combinations(range(n), k)), :]).max() < 1e4
 
@@ -182,5 +183,5 @@ def test_small_gaussian_codes_never_wait(coded, k):
 
 
 def test_generators_do_not_change_from_call_to_call():
-    for code in generators.gaussian, generators.cyclic:
+    for code in gaussian, cyclic:
         assert np.array_equal(code.__wrapped__(12, 9), code(12, 9))

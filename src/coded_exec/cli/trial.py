@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
+from ..codes.layout import kind_of
 from ..operations.products import Result
 
 VECTORS = 3  # taken in turn, so that a reply to the job before would show as an error
@@ -26,7 +27,7 @@ class Trial:
         self._scale: np.ndarray | None = None
         if hasattr(type(matrix), "characteristic"):
             self._vectors = type(matrix).Random(shape, seed=rng)
-        elif code == "reed-solomon" and matrix.dtype.kind in "biu":
+        elif kind_of(code).exact and matrix.dtype.kind in "biu":
             self._vectors = rng.integers(-100, 101, shape)
             matrix = matrix.astype(np.int64)
         else:

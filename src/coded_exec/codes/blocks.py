@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice, pairwise
+from itertools import pairwise
 
 import numpy as np
 
+from .code import Code
 from .inputs import Survey
 from .scaling import STRIP
 from .shard import Block, Shard
@@ -31,18 +32,27 @@ class Cut:
         return -(-rows // self.blocks)
 
     def dense_pieces(
-        self, part: np.ndarray, copies: list[int], mix: Callable[[list[int]], np.ndarray]
+        self,
+        part: np.ndarray,
+        copies: list[int],
+        k: int,
+        mix: Callable[[np.ndarray, int, list[int]], np.ndarray],
     ) -> Iterator[np.ndarray]:
-        """Each piece in turn: a view of block `copies[piece]` or, where that is −1, what `mix` makes."""
+        """Each piece of each stripe of k blocks: a view of block `copies[piece]` or, where that is −1, a mixture.
+
+        `mix(rows, height, pieces)` makes those from a stripe's rows, of which the last stripes may have few or none.
+        """
         height = self.height(len(part))
-        # Mixing k pieces at once takes one pass over the part, and no more memory than the part.
-        for first in range(0, len(copies), self.blocks):
-            batch = copies[first : first + self.blocks]
-            wanted = [piece for piece, copy in enumerate(batch, first) if copy < 0]
-            mixtures = iter(mix(wanted) if wanted else ())
-            for copy in batch:
-                rows = next(mixtures) if copy < 0 else part[copy * height : (copy + 1) * height]
-                yield rows if len(rows) == height else np.pad(rows, [(0, height - len(rows)), (0, 0)])
+        for start in range(0, self.blocks * height, k * height):
+            stripe = part[start : start + k * height]
+            # Mixing k pieces at once takes one pass over the rows, and no more memory than they do.
+            for first in range(0, len(copies), k):
+                batch = copies[first : first + k]
+                wanted = [piece for piece, copy in enumerate(batch, first) if copy < 0]
+                mixtures = iter(mix(stripe, height, wanted) if wanted else ())
+                for copy in batch:
+                    rows = next(mixtures) if copy < 0 else stripe[copy * height : (copy + 1) * height]
+                    yield rows if len(rows) == height else np.pad(rows, [(0, height - len(rows)), (0, 0)])
 
     def join(self, results: np.ndarray) -> np.ndarray:
         """From shape (blocks, stacked heights, c) to the matrix's (rows, c); a view where it can be."""
@@ -54,8 +64,12 @@ class Cut:
             )
         return np.ascontiguousarray(parts[0]) if len(parts) == 1 else np.concatenate(parts)
 
-    def piece_bytes(self, surveys: Sequence[Survey], entry_bytes: int, weight: int) -> int:
-        """About the size of a piece that mixes `weight` blocks."""
+    def shard_bytes(self, code: Code, surveys: Sequence[Survey], entry_bytes: int, weight: int) -> int:
+        """About the size of the largest shard, where a mixture is of `weight` blocks."""
+        plain, mixed = (self._piece_bytes(surveys, entry_bytes, blocks) for blocks in (1, weight))
+        return (code.chunks - code.most_mixed) * plain + code.most_mixed * mixed
+
+    def _piece_bytes(self, surveys: Sequence[Survey], entry_bytes: int, weight: int) -> int:
         total = 0
         for part in surveys:
             height = self.height(part.shape[0])
@@ -73,7 +87,12 @@ def strip_bounds(indptr: np.ndarray) -> Iterable[tuple[int, int]]:
     return pairwise(np.unique([0, *inner, len(indptr) - 1]).tolist())
 
 
-def shards(pieces: Iterator[Sequence[Block]], chunks: int) -> Iterator[Shard]:
-    """Deals the pieces, in order, to the workers."""
-    while dealt := list(islice(pieces, chunks)):
-        yield Shard(dealt)
+def shards(pieces: Iterator[Sequence[Block]], code: Code) -> Iterator[Shard]:
+    """Deals the pieces to their workers. Each shard is made as soon as its last piece is."""
+    made: dict[int, Sequence[Block]] = {}
+    numbered = enumerate(pieces)
+    for held in code.held:
+        for piece in held:
+            while piece not in made:
+                made.update([next(numbered)])
+        yield Shard([made.pop(piece) for piece in held])

@@ -1,14 +1,18 @@
 """The way into the algebra: survey the row parts, choose a scheme, encode each part, then make the codec."""
 
+import contextlib
+import math
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any, Protocol
 
 import numpy as np
 
-from ..errors import real
+from ..errors import AccuracyError, real
 from .blocks import Cut
+from .code import Code
+from .dealt import MANY_ROWS, Dealt, dealings
 from .inputs import Matrix, Survey, check_matrix, survey, symmetry
-from .layout import Layout
+from .kinds.reed_solomon import ReedSolomon
 from .real import real_scheme
 from .reed_solomon import field_scheme
 from .shard import Shard
@@ -16,6 +20,7 @@ from .shard import Shard
 __all__ = ["Codec", "Matrix", "Query", "Scheme", "Survey", "check_matrix", "scheme", "survey", "symmetry"]
 
 MOST_PIECES = 4096
+TINY = 100_000  # entries, below which padding costs nothing worth avoiding
 
 
 class Query(Protocol):
@@ -45,7 +50,8 @@ class Scheme(Protocol):
     """Every choice about one matrix, so that its parts can be encoded anywhere, and again, alike."""
 
     @property
-    def name(self) -> str: ...
+    def code(self) -> Code:
+        """The code that was asked for, as it was fitted to the matrix."""
 
     @property
     def shard_bytes(self) -> int:
@@ -74,7 +80,7 @@ def _refuse(what: str, **options: Any) -> None:
 
 
 def scheme(
-    layout: Layout,
+    code: Code,
     surveys: Sequence[Survey],
     *,
     default_code: bool,
@@ -92,30 +98,48 @@ def scheme(
                 f"row parts must have the same number of columns, but part 1 has {columns} "
                 f"and part {index + 1} has {part.shape[1]}"
             )
-    if layout.n * layout.chunks > MOST_PIECES:
-        raise ValueError(
-            f"workers × chunks must be at most {MOST_PIECES:,}, not {layout.n} × {layout.chunks}. Use fewer."
-        )
     if tolerance is not None:
         tolerance = real("tolerance", tolerance, positive=True)
-    interleaved = layout.name == "sparse" and all(part.stored is not None for part in surveys)
-    cut = Cut(tuple(part.shape[0] for part in surveys), columns, layout.k * layout.chunks, interleaved)
-    if any(part.field is not None for part in surveys):
-        name = "reed-solomon" if default_code else layout.name
-        if any(part.field is not surveys[0].field for part in surveys):
+    field = next((part.field for part in surveys if part.field is not None), None)
+    kind = type(code.inner if isinstance(code, Dealt) else code)
+    if field is not None:
+        kind = ReedSolomon if default_code else kind
+        if any(part.field is not field for part in surveys):
             raise TypeError("all row parts must be over the same field")
-        if name not in ("reed-solomon", "repetition"):
+        if not kind.in_fields:
             raise TypeError(
-                f"the {name} code is for real numbers. For a galois array, use reed-solomon or repetition."
+                f"the {kind.name} code is for real numbers. For a galois array, use reed-solomon or repetition."
             )
         _refuse(
             "a galois array, whose results are exact", dtype=dtype, tolerance=tolerance, precision=precision
         )
-        return field_scheme(name, layout, surveys, cut)
-    if layout.name == "reed-solomon":
-        _refuse("code='reed-solomon', whose accuracy is set by precision=", dtype=dtype)
-        from .integers import integer_scheme  # imports Numba
+    elif kind.exact:
+        _refuse(f"code={kind.name!r}, whose accuracy is set by precision=", dtype=dtype)
+    else:
+        _refuse(f"the {kind.name} code. For fixed point, use code='reed-solomon'", precision=precision)
+    heights, sparse = tuple(part.shape[0] for part in surveys), [part.stored is not None for part in surveys]
 
-        return integer_scheme(layout, surveys, cut, tolerance, precision)
-    _refuse(f"the {layout.name} code. For fixed point, use code='reed-solomon'", precision=precision)
-    return real_scheme(layout, surveys, cut, _working_dtype(surveys, dtype), tolerance)
+    def fitted(code: Code) -> Scheme:
+        if code.stripe[0] > MOST_PIECES:
+            raise ValueError(
+                f"workers × chunks must be at most {MOST_PIECES:,}, not {code.n} × {code.chunks}. Use fewer."
+            )
+        cut = Cut(heights, columns, code.blocks, code.interleaved and all(sparse) and not code.exact)
+        if field is not None:
+            return field_scheme(code, surveys, cut)
+        if code.exact:
+            from .integers import integer_scheme  # imports Numba
+
+            return integer_scheme(code, surveys, cut, tolerance, precision)
+        return real_scheme(code, surveys, cut, _working_dtype(surveys, dtype), tolerance)
+
+    if not isinstance(code, Dealt):
+        return fitted(code if type(code) is kind else kind(code.n, code.k, code.chunks))
+    rows = heights if sum(heights) * columns > TINY else [MANY_ROWS]
+    *better, last = dealings(
+        kind, code.n, code.n - code.k, rows, field.order if field else math.inf, any(sparse)
+    )
+    for choice in better:
+        with contextlib.suppress(AccuracyError):
+            return fitted(choice)
+    return fitted(last)

@@ -15,10 +15,10 @@ from scipy import sparse
 
 from ..errors import AccuracyError, whole
 from .blocks import Cut, shards
+from .code import Code
 from .fields.prime import PrimeField
 from .inputs import Matrix, Survey, check_vector
-from .layout import Layout
-from .reed_solomon import Decoder, ReedSolomon
+from .reed_solomon import Decoder, Encoder
 from .scaling import exponents_of, scale_back, scaled, strips
 from .shard import Shard, Stacked
 
@@ -75,8 +75,8 @@ def _exact_sum(terms: list[tuple[np.ndarray, int]], largest: float) -> np.ndarra
 
 @dataclass(frozen=True)
 class IntegerScheme:
-    chunks: int
-    codes: tuple[ReedSolomon, ...]  # one for each prime
+    code: Code
+    encoders: tuple[Encoder, ...]  # one for each prime
     dtype: np.dtype  # int64 for a matrix that is held exactly; else the matrix is in fixed point
     precision: int
     gain: float  # log₂ of the largest ‖row‖₁, or more
@@ -84,13 +84,12 @@ class IntegerScheme:
     bound: float  # on the error, wherever something is rounded
     tolerance: float
     shard_bytes: int
-    name = "reed-solomon"
 
     def encode(self, part: Matrix) -> tuple[np.ndarray | None, Iterator[Shard]]:
         """The notes are the rows' exponents, if they are in fixed point."""
         exponents = None if self.dtype.kind == "i" else exponents_of(part)
-        by_prime = [code.encode(self._residues(part, exponents, code.field.order)) for code in self.codes]
-        return exponents, shards(([Stacked(blocks)] for blocks in zip(*by_prime, strict=True)), self.chunks)
+        by_prime = [each.encode(self._residues(part, exponents, each.field.order)) for each in self.encoders]
+        return exponents, shards(([Stacked(blocks)] for blocks in zip(*by_prime, strict=True)), self.code)
 
     def codec(self, notes: Sequence[np.ndarray | None]) -> "IntegerCodec":
         exponents = [part for part in notes if part is not None]
@@ -127,9 +126,9 @@ class IntegerCodec:
     field = None
 
     def __init__(self, scheme: IntegerScheme, exponents: np.ndarray | None) -> None:
-        self.shape, self.dtype = scheme.codes[0].cut.shape, scheme.dtype
+        self.shape, self.dtype = scheme.encoders[0].cut.shape, scheme.dtype
         self._scheme, self._exponents = scheme, exponents
-        self._decoders = [Decoder(code) for code in scheme.codes]
+        self._decoders = [Decoder(encoder) for encoder in scheme.encoders]
 
     def prepare(self, x: object) -> IntegerQuery:
         scheme, array = self._scheme, check_vector(x, self.shape[1])
@@ -149,7 +148,7 @@ class IntegerCodec:
         if len(shifts) > 1:
             limbs = [(sizes >> shift) & (2**scheme.limb - 1) for shift in shifts]
             rows = np.concatenate([limb.view(np.int64) * np.where(rows < 0, -1, 1) for limb in limbs])
-        payload = np.array([_modulo(rows, p) for p in PRIMES[: len(scheme.codes)]], np.uint32, order="C")
+        payload = np.array([_modulo(rows, p) for p in PRIMES[: len(scheme.encoders)]], np.uint32, order="C")
         return IntegerQuery(payload, array.ndim == 1, paired, exponents, bits, len(shifts))
 
     def _unpaired(self, rows: np.ndarray) -> np.ndarray:
@@ -196,7 +195,7 @@ def _require_tolerance(scheme: IntegerScheme) -> None:
 
 
 def integer_scheme(
-    layout: Layout, surveys: Sequence[Survey], cut: Cut, tolerance: float | None, precision: int | None
+    code: Code, surveys: Sequence[Survey], cut: Cut, tolerance: float | None, precision: int | None
 ) -> IntegerScheme:
     kinds = {part.dtype.kind for part in surveys}
     dtype = np.dtype(complex if "c" in kinds else float if "f" in kinds else np.int64)
@@ -221,17 +220,17 @@ def integer_scheme(
     needed = gain + LEAST_LIMB if dtype.kind == "i" else 2 * math.log2(2.0**precision + spread / 2)
     primes = next(count for count, capacity in enumerate(capacities, 1) if capacity > needed)
     layers = primes * (2 if dtype.kind == "c" else 1)
-    weight = cut.blocks if layout.n > layout.k else 1
+    weight = code.stripe[1] if code.n > code.k else 1
     chosen = IntegerScheme(
-        layout.chunks,
-        tuple(ReedSolomon(PrimeField(p), cut, layout.n * layout.chunks) for p in PRIMES[:primes]),
+        code,
+        tuple(Encoder(PrimeField(p), cut, code) for p in PRIMES[:primes]),
         dtype,
         precision,
         gain,
         limb=min(62, int(capacities[primes - 1] - gain)) if dtype.kind == "i" else 62,
         bound=bound(precision),
         tolerance=math.inf if tolerance is None else tolerance,
-        shard_bytes=layout.chunks * layers * cut.piece_bytes(surveys, 4, weight),
+        shard_bytes=layers * cut.shard_bytes(code, surveys, 4, weight),
     )
     if dtype.kind != "i":
         _require_tolerance(chosen)

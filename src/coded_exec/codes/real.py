@@ -7,7 +7,8 @@ rounding errors, so rows of unlike size are first scaled by powers of two, which
 import math
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -15,10 +16,10 @@ from scipy import sparse
 
 from ..errors import AccuracyError
 from .blocks import Cut, shards, strip_bounds
-from .generators import generator
+from .code import Code
 from .inputs import Matrix, Survey, check_vector
-from .layout import Layout
-from .recovery import Recovery, arrange, cached
+from .kinds.gaussian import Gaussian
+from .recovery import Recovery, arrange, by_stripe, cached
 from .scaling import STRIP, ZERO_ROW, as_real, exponents_of, scale_back, scaled, strips
 from .shard import Block, Dense, Shard, Sparse
 
@@ -71,8 +72,7 @@ def _recover(rows: np.ndarray, copies: list[int], dtype: np.dtype, pieces: froze
 
 @dataclass(frozen=True)
 class RealScheme:
-    name: str
-    chunks: int
+    code: Code
     cut: Cut
     generator: np.ndarray  # carried, not redrawn, so that nodes with another NumPy encode alike
     dtype: np.dtype
@@ -91,7 +91,7 @@ class RealScheme:
     def encode(self, part: Matrix) -> tuple[np.ndarray | None, Iterator[Shard]]:
         """The notes are the rows' exponents, if they are scaled."""
         exponents = exponents_of(part) if self.scaled else None
-        return exponents, shards(self._pieces(part, exponents), self.chunks)
+        return exponents, shards(self._pieces(part, exponents), self.code)
 
     def codec(self, notes: Sequence[np.ndarray | None]) -> "RealCodec":
         exponents = [part for part in notes if part is not None]
@@ -114,15 +114,14 @@ class RealScheme:
             yield from self._sparse_pieces(sparse.csr_array((values, part.indices, part.indptr), part.shape))
         else:
             rows = self._converted(part, exponents)
-            for piece in self.cut.dense_pieces(rows, _copies(self.generator), partial(self._mix, rows)):
+            for piece in self.cut.dense_pieces(rows, _copies(self.generator), self.code.stripe[1], self._mix):
                 yield [Dense(piece)]
 
-    def _mix(self, part: np.ndarray, pieces: list[int]) -> np.ndarray:
+    def _mix(self, part: np.ndarray, height: int, pieces: list[int]) -> np.ndarray:
         """Mixes the blocks where they lie. A short block is added on its own, to save padding the part."""
         weights = self.generator[pieces].astype(self.real)
-        values, height = as_real(part), self.cut.height(len(part))
-        whole = len(part) // height
-        mixed = weights[:, :whole] @ values[: whole * height].reshape(whole, -1)
+        values, whole = as_real(part), len(part) // height
+        mixed = weights[:, :whole] @ values[: whole * height].reshape(whole, height * values.shape[1])
         if (rest := values[whole * height :].ravel()).size:
             for mixture, weight in zip(mixed, weights[:, whole], strict=True):
                 mixture[: rest.size] += weight * rest
@@ -132,7 +131,9 @@ class RealScheme:
         k, height = self.cut.blocks, self.cut.height(part.shape[0])
         place = np.arange(part.shape[0], dtype=part.indices.dtype)
         row, block = np.divmod(place, k) if self.cut.interleaved else np.divmod(place, height)[::-1]
-        for weights in self.generator.astype(self.real):
+        need = self.code.stripe[1]
+        for start, own in product(range(0, k, need), self.generator.astype(self.real)):
+            weights = np.pad(own, (start, k - need - start))
             used = (weights != 0)[block]
             mixer = sparse.csr_array((weights[block[used]], (row[used], place[used])), (height, len(place)))
             piece = mixer @ part
@@ -187,24 +188,29 @@ class RealCodec:
         return low < squares.min() and squares.max() < high
 
     def accurate(self, pieces: Collection[int]) -> bool:
-        scheme, recovery = self._scheme, self._recovery(frozenset(pieces))
-        return (
-            recovery.amplification <= self._precision.patience and scheme.bound(recovery) <= scheme.tolerance
-        )
+        scheme = self._scheme
+        for stripe in by_stripe(dict.fromkeys(pieces), scheme.code):
+            recovery = self._recovery(frozenset(stripe))
+            if recovery.amplification > self._precision.patience or scheme.bound(recovery) > scheme.tolerance:
+                return False
+        return True
 
     def decode(self, query: RealQuery, results: dict[int, np.ndarray]) -> tuple[np.ndarray, float]:
-        scheme, recovery = self._scheme, self._recovery(frozenset(results))
-        bound = scheme.bound(recovery)
-        if bound > scheme.tolerance:
-            raise AccuracyError(f"from the {len(results)} results that came, {_shortfall(scheme, bound)}")
-        blocks = as_real(recovery.gather(results))
-        if recovery.missing:
-            flat = blocks.reshape(len(blocks), -1)
-            step = max(256, STRIP // 2 // len(flat))
-            for start in range(0, flat.shape[1], step):
-                strip = flat[:, start : start + step]
-                strip[recovery.missing] = recovery.weights @ strip
-        value = scheme.cut.join(blocks[: scheme.cut.blocks])
+        scheme, stripes, bound = self._scheme, [], 0.0
+        for stripe in by_stripe(results, scheme.code):
+            recovery = self._recovery(frozenset(stripe))
+            bound = max(bound, scheme.bound(recovery))
+            if bound > scheme.tolerance:
+                raise AccuracyError(f"from the {len(results)} results that came, {_shortfall(scheme, bound)}")
+            blocks = as_real(recovery.gather(stripe))
+            if recovery.missing:
+                flat = blocks.reshape(len(blocks), -1)
+                step = max(256, STRIP // 2 // len(flat))
+                for start in range(0, flat.shape[1], step):
+                    strip = flat[:, start : start + step]
+                    strip[recovery.missing] = recovery.weights @ strip
+            stripes.append(blocks[: len(recovery.sources)])
+        value = scheme.cut.join(stripes[0] if len(stripes) == 1 else np.concatenate(stripes))
         if query.exponents is None and self._factors is not None:
             value *= self._factors
         elif query.exponents is not None or self._exponents is not None:
@@ -216,20 +222,20 @@ class RealCodec:
 
 def _shortfall(scheme: RealScheme, bound: float) -> str:
     remedies = ["raise tolerance=", "use code='reed-solomon', which loses nothing in decoding"]
-    if scheme.name not in ("gaussian", "repetition"):
+    if scheme.code.name != Gaussian.name and not scheme.code.repeats:
         remedies.insert(0, "use code='gaussian'")
     if scheme.real.itemsize == 4:
         remedies.insert(0, "leave dtype= out for double precision")
     return (
-        f"the {scheme.name} code's error could be {bound:.1e} of ‖row‖·‖x‖, above the tolerance of "
+        f"the {scheme.code.name} code's error could be {bound:.1e} of ‖row‖·‖x‖, above the tolerance of "
         f"{scheme.tolerance:.1e}. You can {', or '.join(remedies)}."
     )
 
 
 def real_scheme(
-    layout: Layout, surveys: Sequence[Survey], cut: Cut, dtype: np.dtype, tolerance: float | None
+    code: Code, surveys: Sequence[Survey], cut: Cut, dtype: np.dtype, tolerance: float | None
 ) -> RealScheme:
-    rows = generator(layout)
+    rows = code.rows()
     limits = np.finfo(dtype)
     precision = PRECISIONS[limits.dtype.itemsize]
     smallest, largest = min(part.smallest for part in surveys), max(part.largest for part in surveys)
@@ -243,19 +249,16 @@ def real_scheme(
     )
     weight = int(np.count_nonzero(rows, axis=1).max())
     chosen = RealScheme(
-        layout.name,
-        layout.chunks,
+        code,
         cut,
         rows,
         dtype,
         precision.tolerance if tolerance is None else tolerance,
         scale,
         rounding=float(limits.eps) * spread * math.sqrt(max(1, terms)),
-        shard_bytes=layout.chunks * cut.piece_bytes(surveys, dtype.itemsize, weight),
+        shard_bytes=cut.shard_bytes(code, surveys, dtype.itemsize, weight),
     )
-    everything = _recover(rows, _copies(rows), limits.dtype, frozenset(range(len(rows))))
-    if (best := chosen.bound(everything)) > chosen.tolerance:
-        raise AccuracyError(
-            f"at ({layout.n}, {layout.k}), even with every result, {_shortfall(chosen, best)}"
-        )
+    hardest = _recover(rows, _copies(rows), limits.dtype, code.hardest or frozenset(range(len(rows))))
+    if (bound := chosen.bound(hardest)) > chosen.tolerance:
+        raise AccuracyError(f"at ({code.n}, {code.k}), even with every result, {_shortfall(chosen, bound)}")
     return chosen

@@ -3,8 +3,11 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache, partial
+from typing import Any
 
 import numpy as np
+
+from .code import Code
 
 CACHE_BYTES = 32 << 20
 
@@ -37,3 +40,14 @@ def arrange(copies: list[int], k: int, pieces: frozenset[int]) -> tuple[list[int
 def cached(solve: Callable[..., Recovery], k: int, *known: object) -> Callable[[frozenset[int]], Recovery]:
     """`solve(*known, pieces)`, remembered for as many sets as fit in CACHE_BYTES."""
     return lru_cache(maxsize=max(2, CACHE_BYTES // (8 * k * k + 200 * k + 1000)))(partial(solve, *known))
+
+
+def by_stripe(results: Mapping[int, Any], code: Code) -> list[Mapping[int, Any]]:
+    """Each stripe's results, by their number within it."""
+    if code.stripes == 1:
+        return [results]
+    stripes: list[dict[int, Any]] = [{} for _ in range(code.stripes)]
+    for piece, result in results.items():
+        stripe, place = divmod(piece, code.stripe[0])
+        stripes[stripe][place] = result
+    return list(stripes)

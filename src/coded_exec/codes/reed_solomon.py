@@ -12,10 +12,10 @@ import numpy as np
 from scipy import sparse
 
 from .blocks import Cut, shards
+from .code import Code
 from .fields.general import GeneralField
 from .inputs import Matrix, Survey, check_vector
-from .layout import Layout
-from .recovery import Recovery, arrange, cached
+from .recovery import Recovery, arrange, by_stripe, cached
 from .shard import Block, Shard
 
 
@@ -44,59 +44,61 @@ class Field(Protocol):
 
 
 @dataclass(frozen=True)
-class ReedSolomon:
-    """`pieces` pieces of the blocks of `cut`. With `repeated`, piece i only copies block i mod k."""
+class Encoder:
+    """The pieces of a code over a field, for the blocks of `cut`."""
 
     field: Field
     cut: Cut
-    pieces: int
-    repeated: bool = False
+    code: Code
 
     @property
     def copies(self) -> list[int]:
-        k = self.cut.blocks
-        return [piece % k if piece < k or k == 1 or self.repeated else -1 for piece in range(self.pieces)]
+        width, k = self.code.stripe
+        return [piece % k if piece < k or k == 1 or self.code.repeats else -1 for piece in range(width)]
 
     def encode(self, part: Matrix) -> Iterator[Block]:
         """Each piece of a part whose entries are elements of the field."""
+        k, height = self.code.stripe[1], self.cut.height(part.shape[0])
         if sparse.issparse(part):
-            return self._encode_sparse(part)
-        k, height = self.cut.blocks, self.cut.height(len(part))
-        if len(part) < k * height:
-            rows = np.zeros((k * height, part.shape[1]), self.field.dtype)
+            return self._encode_sparse(part, k, height)
+        if len(part) < self.cut.blocks * height:
+            rows = np.zeros((self.cut.blocks * height, part.shape[1]), self.field.dtype)
             rows[: len(part)] = part
         else:
             rows = np.ascontiguousarray(part, self.field.dtype)
 
-        def mix(pieces: list[int]) -> np.ndarray:
+        def mix(stripe: np.ndarray, height: int, pieces: list[int]) -> np.ndarray:
             weights = self.field.interpolation(list(range(k)), pieces)
-            return self.field.mix(weights, rows.reshape(k, -1)).reshape(len(pieces), height, -1)
+            return self.field.mix(weights, stripe.reshape(k, -1)).reshape(len(pieces), height, -1)
 
-        return map(self.field.block, self.cut.dense_pieces(rows, self.copies, mix))
+        return map(self.field.block, self.cut.dense_pieces(rows, self.copies, k, mix))
 
-    def _encode_sparse(self, part: Matrix) -> Iterator[Block]:
-        """Only prime fields come here, by way of the integers. All mixtures share one pattern of entries."""
+    def _encode_sparse(self, part: Matrix, k: int, height: int) -> Iterator[Block]:
+        """Only prime fields come here, by way of the integers. A stripe's mixtures share one pattern of entries."""
         from .fields.prime import SparseResidues
 
-        p, k, height = self.field.order, self.cut.blocks, self.cut.height(part.shape[0])
-        indices = part.indices.astype(np.uint32)
-        bounds = np.pad(part.indptr.astype(np.int64), (0, k * height - part.shape[0]), "edge")
-        if -1 in (copies := self.copies):
-            block, row = np.divmod(np.repeat(np.arange(k * height), np.diff(bounds)), height)
-            pattern, place = np.unique(row * part.shape[1] + indices, return_inverse=True)
-            shared = (
-                np.searchsorted(pattern, np.arange(height + 1) * part.shape[1]),
-                (pattern % part.shape[1]).astype(np.uint32),
-            )
-        for piece, copy in enumerate(copies):
-            if copy >= 0:
-                own = bounds[copy * height : (copy + 1) * height + 1]
-                entries = slice(own[0], own[-1])
-                yield SparseResidues(own - own[0], indices[entries], part.data[entries], p)
-            else:
-                weights = self.field.interpolation(list(range(k)), [piece])[0].astype(np.int64)
-                sums = np.bincount(place, weights[block] * part.data % p)  # exact: far below 2⁵³
-                yield SparseResidues(*shared, (sums.astype(np.int64) % p).astype(np.uint32), p)
+        p, copies, columns = self.field.order, self.copies, part.indices.astype(np.uint32)
+        starts = np.pad(part.indptr.astype(np.int64), (0, self.cut.blocks * height - part.shape[0]), "edge")
+        for first in range(0, self.cut.blocks * height, k * height):
+            bounds = starts[first : first + k * height + 1]
+            indices, data = columns[bounds[0] : bounds[-1]], part.data[bounds[0] : bounds[-1]]
+            bounds = bounds - bounds[0]
+            if -1 in copies:
+                block, row = np.divmod(np.repeat(np.arange(k * height), np.diff(bounds)), height)
+                pattern, place = np.unique(row * part.shape[1] + indices, return_inverse=True)
+                shared = (
+                    np.searchsorted(pattern, np.arange(height + 1) * part.shape[1]),
+                    (pattern % part.shape[1]).astype(np.uint32),
+                )
+            for piece, copy in enumerate(copies):
+                if copy >= 0:
+                    own = bounds[copy * height : (copy + 1) * height + 1]
+                    entries = slice(own[0], own[-1])
+                    yield SparseResidues(own - own[0], indices[entries], data[entries], p)
+                else:
+                    weights = self.field.interpolation(list(range(k)), [piece])[0].astype(np.int64)
+                    sums = np.bincount(place, weights[block] * data % p)  # exact: far below 2⁵³
+                    yield SparseResidues(*shared, (sums.astype(np.int64) % p).astype(np.uint32), p)
 
 
 def _recover(field: Field, copies: list[int], k: int, pieces: frozenset[int]) -> Recovery:
@@ -105,35 +107,37 @@ def _recover(field: Field, copies: list[int], k: int, pieces: frozenset[int]) ->
 
 
 class Decoder:
-    def __init__(self, code: ReedSolomon) -> None:
-        self._field, self._cut = code.field, code.cut
-        self._recovery = cached(_recover, code.cut.blocks, code.field, code.copies, code.cut.blocks)
+    def __init__(self, encoder: Encoder) -> None:
+        self._field, self._cut, self._code = encoder.field, encoder.cut, encoder.code
+        k = encoder.code.stripe[1]
+        self._recovery = cached(_recover, k, encoder.field, encoder.copies, k)
 
     def __call__(self, results: Mapping[int, np.ndarray]) -> np.ndarray:
         """The (rows, c) product, as plain elements."""
-        recovery = self._recovery(frozenset(results))
-        blocks = self._field.elements(recovery.gather(results))
-        if recovery.missing:
-            flat = blocks.reshape(len(blocks), -1)
-            flat[recovery.missing] = self._field.mix(recovery.weights, flat)
-        return self._cut.join(blocks)
+        stripes = []
+        for stripe in by_stripe(results, self._code):
+            recovery = self._recovery(frozenset(stripe))
+            stripes.append(self._field.elements(recovery.gather(stripe)))
+            if recovery.missing:
+                flat = stripes[-1].reshape(len(stripes[-1]), -1)
+                flat[recovery.missing] = self._field.mix(recovery.weights, flat)
+        return self._cut.join(stripes[0] if len(stripes) == 1 else np.concatenate(stripes))
 
 
 @dataclass(frozen=True)
 class FieldScheme:
     """A galois array, coded over its own field."""
 
-    name: str
-    chunks: int
-    code: ReedSolomon
+    code: Code
+    encoder: Encoder
     home: Any  # the user's galois class
     shard_bytes: int
 
     def encode(self, part: Matrix) -> tuple[None, Iterator[Shard]]:
-        return None, shards(([block] for block in self.code.encode(part.view(np.ndarray))), self.chunks)
+        return None, shards(([block] for block in self.encoder.encode(part.view(np.ndarray))), self.code)
 
     def codec(self, notes: Sequence[None]) -> "FieldCodec":
-        return FieldCodec(self.code, self.home)
+        return FieldCodec(self.encoder, self.home)
 
 
 class FieldQuery(NamedTuple):
@@ -142,10 +146,10 @@ class FieldQuery(NamedTuple):
 
 
 class FieldCodec:
-    def __init__(self, code: ReedSolomon, field: Any) -> None:
-        self.shape, self.field = code.cut.shape, field
+    def __init__(self, encoder: Encoder, field: Any) -> None:
+        self.shape, self.field = encoder.cut.shape, field
         self.dtype = np.dtype(field.dtypes[0])
-        self._arithmetic, self._decoder = code.field, Decoder(code)
+        self._arithmetic, self._decoder = encoder.field, Decoder(encoder)
 
     def prepare(self, x: object) -> FieldQuery:
         array = check_vector(x, self.shape[1], self.field)
@@ -172,15 +176,13 @@ def _arithmetic(field: Any) -> Field:
     return GeneralField(field)
 
 
-def field_scheme(name: str, layout: Layout, surveys: Sequence[Survey], cut: Cut) -> FieldScheme:
+def field_scheme(code: Code, surveys: Sequence[Survey], cut: Cut) -> FieldScheme:
     home = surveys[0].field
-    code = ReedSolomon(_arithmetic(home), cut, layout.n * layout.chunks, repeated=name == "repetition")
-    if code.pieces > home.order and -1 in code.copies:
+    encoder = Encoder(_arithmetic(home), cut, code)
+    if code.stripe[0] > home.order and -1 in encoder.copies:
         raise ValueError(
             f"a Reed–Solomon code over {home.name} has at most {home.order} pieces, and workers × chunks is "
-            f"{code.pieces}. Use fewer, a larger field, or code='repetition'."
+            f"{code.stripe[0]}. Use fewer, a larger field, code='repetition', or no k."
         )
-    entry_bytes = 48 if code.field.dtype.kind == "O" else code.field.dtype.itemsize
-    return FieldScheme(
-        name, layout.chunks, code, home, layout.chunks * cut.piece_bytes(surveys, entry_bytes, 1)
-    )
+    entry_bytes = 48 if encoder.field.dtype.kind == "O" else encoder.field.dtype.itemsize
+    return FieldScheme(code, encoder, home, cut.shard_bytes(code, surveys, entry_bytes, 1))

@@ -3,13 +3,13 @@
 import itertools
 import warnings
 from collections import defaultdict
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from ..codes.code import Code
 from ..codes.encoding import Codec, Scheme, scheme
-from ..codes.layout import Layout
 from ..errors import CodedExecError
 from ..runtime.pool import Pool, Stored
 from ..scheduling.policies import Policy
@@ -27,16 +27,16 @@ class Recipe:
     sources: list[Source]
     options: dict[str, Any]
 
-    def schemes(self, layout: Layout) -> list[Scheme]:
+    def schemes(self, layout: Code) -> list[Scheme]:
         return [scheme(layout, source.surveys, **self.options) for source in self.sources]
 
-    def bytes_each(self, layout: Layout) -> int:
+    def bytes_each(self, layout: Code) -> int:
         return sum(chosen.shard_bytes for chosen in self.schemes(layout))
 
 
-def load(context: Context, recipe: Recipe, layout: Layout, policy: Policy) -> Products:
+def load(context: Context, recipe: Recipe, layout: Code, policy: Policy) -> Products:
     pool, schemes = context.master.pool, recipe.schemes(layout)
-    layout = replace(layout, name=schemes[0].name)
+    layout = schemes[0].code
     check_fit(pool, sum(chosen.shard_bytes for chosen in schemes), layout.n, layout.k)
     copies: list[Copy] = []
     try:
@@ -53,14 +53,14 @@ def load(context: Context, recipe: Recipe, layout: Layout, policy: Policy) -> Pr
     return Products(context, recipe.name, layout, policy, copies)
 
 
-def _rehearse(codec: Codec, layout: Layout) -> None:
+def _rehearse(codec: Codec, layout: Code) -> None:
     """A set of results not seen before adds 0.3 ms to its job. Where there are few sets, all are solved now."""
     if layout.mds and layout.chunks == 1 and layout.n <= MOST_REHEARSED:
         for pieces in itertools.combinations(range(layout.n), layout.k):
             codec.accurate(pieces)
 
 
-def check_dense_fit(pool: Pool, matrix: Any, layout: Layout) -> None:
+def check_dense_fit(pool: Pool, matrix: Any, layout: Code) -> None:
     """Refuses by shape alone, since reading a huge memory-mapped array to the end would take long."""
     if isinstance(matrix, np.ndarray):
         entry = 1 if hasattr(type(matrix), "characteristic") else 4  # the least that any code stores
@@ -76,7 +76,7 @@ def check_fit(pool: Pool, bytes_each: float, n: int, k: int) -> None:
         )
 
 
-def warn_if_crowded(pool: Pool, layout: Layout) -> None:
+def warn_if_crowded(pool: Pool, layout: Code) -> None:
     """On a single machine, or with no redundancy, there is nothing to learn from this warning."""
     by_node = defaultdict(list)
     for worker in pool.info():

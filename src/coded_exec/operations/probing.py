@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..codes.layout import Layout
+from ..codes.code import Code
 from ..errors import AccuracyError, CodedExecError, JobTimeout, NotEnoughWorkers
 from ..planning.planner import Plan, plan
 from ..records import Record
@@ -20,15 +20,15 @@ MOST_JOBS = 400  # at each size
 MEMORY_SHARE = 0.8  # of what is free
 
 
-def check_plannable(layout: Layout, policy: Policy) -> None:
-    if layout.name in ("repetition", "linear") or layout.chunks > 1 or policy != Immediately():
+def check_plannable(layout: Code, policy: Policy) -> None:
+    if layout.repeats or not layout.counted or layout.chunks > 1 or policy != Immediately():
         raise ValueError(
             "k='auto' plans for an MDS code whose tasks all start at once, in one chunk. To compare backups or "
             "chunks, log some jobs and give the records to ce.plan."
         )
 
 
-def choose(context: Context, recipe: Recipe, layout: Layout, tolerate: int, seconds: float) -> Plan:
+def choose(context: Context, recipe: Recipe, layout: Code, tolerate: int, seconds: float) -> Plan:
     n = layout.n
     alive = sum(worker.state != "dead" for worker in context.master.pool.workers)
     if alive <= tolerate:
@@ -48,7 +48,7 @@ def choose(context: Context, recipe: Recipe, layout: Layout, tolerate: int, seco
     return plan(records, n, tolerate=tolerate, strategies=["mds"], ks=ks, overhead=decoding)
 
 
-def _possible(context: Context, recipe: Recipe, layout: Layout, alive: int, tolerate: int) -> list[int]:
+def _possible(context: Context, recipe: Recipe, layout: Code, alive: int, tolerate: int) -> list[int]:
     """The values of k that fit in memory, and at which a job can run at all."""
     pool, (stragglers,) = context.master.pool, context.injection
     ks = [k for k in range(1, alive + 1) if stragglers is None or stragglers.allows(layout.n / k)]
@@ -59,7 +59,7 @@ def _possible(context: Context, recipe: Recipe, layout: Layout, alive: int, tole
     return ks[first:]
 
 
-def _probe(context: Context, recipe: Recipe, layout: Layout, seconds: float) -> list[Record]:
+def _probe(context: Context, recipe: Recipe, layout: Code, seconds: float) -> list[Record]:
     records: list[Record] = []
 
     def keep(record: Record) -> None:

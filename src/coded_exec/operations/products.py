@@ -14,8 +14,8 @@ from typing import Any, Literal
 import numpy as np
 
 from ..channel.messages import LARGEST_ARRAY
+from ..codes.code import Code
 from ..codes.encoding import Codec
-from ..codes.layout import Layout
 from ..errors import CodedExecError, time_limit
 from ..models.stragglers import Stragglers
 from ..records import Record
@@ -59,9 +59,7 @@ class Copy:
 class Products:
     """Runs the jobs of one matrix. Its shards are freed when it is closed, or when nothing refers to it."""
 
-    def __init__(
-        self, context: Context, name: str, layout: Layout, policy: Policy, copies: list[Copy]
-    ) -> None:
+    def __init__(self, context: Context, name: str, layout: Code, policy: Policy, copies: list[Copy]) -> None:
         self.context, self.name, self.layout, self.policy, self.copies = context, name, layout, policy, copies
         self.kind: Literal["product", "probe"] = "product"
         self.write = context.write

@@ -15,7 +15,7 @@ from typing import Any
 
 from ..channel.messages import FAILED, LAST, PIECE
 from ..channel.wire import Array
-from ..codes.layout import Layout
+from ..codes.code import Code
 from ..errors import CodedExecError, JobTimeout, NotEnoughWorkers
 from ..scheduling.job import NOTHING, Actions, Job, Outcome
 from ..scheduling.policies import Policy
@@ -34,7 +34,7 @@ class Request:
     """A job, from its arrival to its end. `finish` is called once, on the master's thread, to set `future`."""
 
     matrix: int
-    layout: Layout
+    layout: Code
     policy: Policy
     x: Array
     accurate: Callable[[Collection[int]], bool]

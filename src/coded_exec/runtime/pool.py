@@ -9,7 +9,7 @@ from typing import Any
 
 import ray
 
-from ..codes.layout import Layout
+from ..codes.code import Code
 from ..errors import CodedExecError, NotEnoughWorkers
 from .actor import THREADS, Worker
 from .balance import keep_balanced
@@ -106,7 +106,7 @@ class Pool:
         held = sum(stored.bytes_each for stored in list(self.matrices.values()))
         return shard_room((worker.identity.node_id for worker in self.workers), held)
 
-    def load(self, stored: Stored, layout: Layout, seconds: float) -> int:
+    def load(self, stored: Stored, layout: Code, seconds: float) -> int:
         """Sends the shards and returns the matrix's key. A hung worker gets its shard whenever it wakes."""
         matrix, began = next(self._keys), time.monotonic()
 

@@ -5,7 +5,7 @@ from bisect import insort
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Literal, NamedTuple
 
-from ..codes.layout import Layout
+from ..codes.code import Code
 from ..records import Attempt
 from .policies import Policy
 
@@ -31,7 +31,7 @@ class Job:
 
     def __init__(
         self,
-        layout: Layout,
+        layout: Code,
         policy: Policy,
         nodes: Sequence[str],
         timeout: float = math.inf,
@@ -50,7 +50,7 @@ class Job:
         self._policy, self._nodes, self._accurate = policy, nodes, accurate
         self._deadline = timeout
         self._size = layout.size / layout.chunks
-        self._copies = layout.name == "repetition"
+        self._copies = layout.groups > 1
         self._late = False  # whether the redundant tasks have been released
         self._decodable = False
 

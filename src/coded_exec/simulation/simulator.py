@@ -4,7 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from ..codes.layout import Layout, LinearCode, layout
+from ..codes.code import Code
+from ..codes.layout import LinearCode, layout
 from ..errors import real, whole
 from ..models.distributions import Floats
 from ..models.service import ServiceModel
@@ -16,7 +17,7 @@ from ..scheduling.policies import Immediately, Policy, policy
 MOST_TASKS = 50_000_000  # each keeps an attempt of about 130 bytes
 
 
-def play(plan: Layout, backup: Policy, times: Floats) -> tuple[Job, float]:
+def play(plan: Code, backup: Policy, times: Floats) -> tuple[Job, float]:
     """The finished job and its time, if task i ends chunk j exactly `times[i, j]` after it starts."""
     job, chunks = Job(plan, backup, ("",) * plan.n), plan.chunks
     now, actions = 0.0, job.begin()
@@ -42,7 +43,7 @@ def play(plan: Layout, backup: Policy, times: Floats) -> tuple[Job, float]:
     return job, now
 
 
-def limit(plan: Layout, backup: Policy, times: Floats) -> float:
+def limit(plan: Code, backup: Policy, times: Floats) -> float:
     """When a job would end on these draws with no overhead."""
     if plan.mds and isinstance(backup, Immediately):
         return sorted(times.ravel().tolist())[plan.k * plan.chunks - 1]

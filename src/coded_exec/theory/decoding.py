@@ -1,7 +1,7 @@
 """The chance that a job has not ended, from the chance that each of its tasks has not.
 
-Each rule takes two arrays: the survival of an original task, and that of a redundant one, which may have
-started later.
+Which sets end a job is the code's to say: by its groups and their quota, or else set by set. Each rule takes two
+arrays: the survival of an original task, and that of a redundant one, which may have started later.
 """
 
 import math
@@ -13,7 +13,7 @@ from typing import Protocol
 import numpy as np
 from scipy import special
 
-from ..codes.layout import Layout
+from ..codes.code import Code
 from ..models.distributions import Floats
 
 MOST_SETS = 300_000
@@ -34,32 +34,31 @@ class Rule(Protocol):
 
 
 @lru_cache(maxsize=16)
-def rule(layout: Layout, delayed: bool = False) -> Rule:
+def rule(code: Code, delayed: bool = False) -> Rule:
     """The rule of a code, or a refusal where it would take more than seconds."""
-    n, k = layout.n, layout.k
-    if layout.linear is not None:
+    n, k = code.n, code.k
+    if not code.counted:
         most = int(MOST_SETS * min(1, 12 / k) ** 2)  # a rank costs about k²
         if n - k > 18 or sum(math.comb(n, missing) for missing in range(n - k + 1)) > most:
             raise ValueError(
                 f"theory tries every set of k or more results of a LinearCode, and a ({n}, {k}) code has more "
                 f"than the limit of {most:,}. Use simulate()."
             )
-        return Enumerated.of(layout)
-    if layout.chunks > 1:
-        pieces = Pieces(n, k, layout.chunks)
+        return Enumerated.of(code)
+    if code.chunks > 1:
+        pieces = Pieces(n, k, code.chunks)
         if delayed or pieces.steps > MOST_CHUNK_STEPS:
             raise ValueError(
                 f"theory of chunks needs tasks started at once, and chunks² · n · (n − k) up to about "
                 f"{MOST_CHUNK_STEPS:,}. Use simulate()."
             )
         return pieces
-    if not layout.mds:
-        return Copies(n, k)
-    if delayed and min(k, n - k) > MOST_HEDGED_TASKS:
+    if delayed and min(code.quota, max(code.group_sizes) - code.quota) > MOST_HEDGED_TASKS:
         raise ValueError(
             f"theory of a delayed code needs k or n − k up to {MOST_HEDGED_TASKS:,}. Use simulate()."
         )
-    return AnyK(n, k)
+    groups = tuple((count, AnyK(size, code.quota)) for size, count in code.group_sizes.items())
+    return groups[0][1] if code.groups == 1 else Groups(groups)
 
 
 def _at_least(least: int, count: int, q: Floats) -> Floats:
@@ -91,7 +90,7 @@ def _missing(least: int, first: int, first_q: Floats, second: int, second_q: Flo
 
 @dataclass(frozen=True)
 class AnyK:
-    """An MDS code."""
+    """One group, of which any k will do."""
 
     n: int
     k: int
@@ -148,47 +147,43 @@ class Pieces:
 
 
 @dataclass(frozen=True)
-class Copies:
-    """Repetition. Where k does not divide n, the first n mod k tasks have one copy more."""
+class Groups:
+    """Several groups, all of which must finish: so many of each kind."""
 
-    n: int
-    k: int
+    kinds: tuple[tuple[int, AnyK], ...]
 
     @property
     def distance(self) -> int:
-        return self.n // self.k
-
-    def _groups(self, original: Floats, redundant: Floats) -> list[tuple[int, int, Floats]]:
-        """How many tasks have how many copies, and the chance that such a task has no result."""
-        runs, longer = divmod(self.n, self.k)
-        sizes = [(self.k - longer, runs - 1), (longer, runs)]
-        return [(tasks, copies, original * redundant**copies) for tasks, copies in sizes]
+        return min(group.distance for _, group in self.kinds)
 
     def unfinished(self, original: Floats, redundant: Floats) -> Floats:
-        groups = self._groups(original, redundant)
-        return -np.expm1(sum(special.xlog1py(tasks, -q) for tasks, _, q in groups))
+        chances = [
+            (count, np.minimum(group.unfinished(original, redundant), 1)) for count, group in self.kinds
+        ]
+        return -np.expm1(sum(special.xlog1py(count, -q) for count, q in chances))
 
     def running(self, original: Floats, redundant: Floats) -> tuple[Floats, Floats]:
-        (a, a_copies, a_q), (b, b_copies, b_q) = self._groups(original, redundant)
-        return a * a_q + b * b_q, a * a_copies * a_q + b * b_copies * b_q
+        first, second = np.sum(
+            [count * np.array(g.running(original, redundant)) for count, g in self.kinds], 0
+        )
+        return first, second
 
 
 @dataclass(frozen=True, eq=False)
 class Enumerated:
-    """Any linear code. With i originals and j others missing, a share stuck[i, j] of the sets is too few."""
+    """Any code. With i originals and j others missing, a share stuck[i, j] of the sets is too few."""
 
     stuck: Floats
 
     @classmethod
-    def of(cls, layout: Layout) -> "Enumerated":
-        n, k = layout.n, layout.k
-        assert layout.linear is not None
+    def of(cls, code: Code) -> "Enumerated":
+        n, k = code.n, code.k
         decodes = np.zeros((k + 1, n - k + 1))
         for size in range(k, n + 1):
             sets = np.array(list(combinations(range(n), size)))
             for part in np.array_split(sets, len(sets) // 4096 + 1):
-                good = part[np.linalg.matrix_rank(layout.linear.generator[part]) == k]
-                originals = np.isin(good, layout.originals).sum(axis=1)
+                good = part[code.which_decode(part)]
+                originals = np.isin(good, code.originals).sum(axis=1)
                 np.add.at(decodes, (k - originals, n - k - size + originals), 1)
         first, second = ([float(math.comb(m, j)) for j in range(m + 1)] for m in (k, n - k))
         return cls(1 - decodes / np.outer(first, second))

@@ -1,0 +1,27 @@
+"""The default code for real numbers."""
+
+from functools import lru_cache
+
+import numpy as np
+
+from ..code import Code
+from ..generators import improved
+
+
+class Gaussian(Code):
+    name = "gaussian"
+
+    def rows(self) -> np.ndarray:
+        return gaussian(*self.stripe)
+
+
+@lru_cache(maxsize=16)
+def gaussian(n: int, k: int) -> np.ndarray:
+    """The identity above random parity rows."""
+    if k == 1:
+        return np.ones((n, 1))
+    rng = np.random.default_rng(0)
+    return improved(np.concatenate([np.eye(k), rng.standard_normal((n - k, k))]), rng)
+
+
+CODE = Gaussian

@@ -1,0 +1,11 @@
+"""The exact code. Its arithmetic is in `codes/reed_solomon.py` and `codes/integers.py`."""
+
+from ..code import Code
+
+
+class ReedSolomon(Code):
+    name = "reed-solomon"
+    exact = in_fields = True
+
+
+CODE = ReedSolomon
