@@ -24,7 +24,7 @@ def trace(tmp_path):
 
 
 def test_it_explains_the_choice_and_draws_it(trace, tmp_path):
-    done = cli("plan", trace, "--workers", "12", "--plot", tmp_path / "plan.svg")
+    done = cli("plan", trace, "--workers", "12", "--details", "--plot", tmp_path / "plan.svg")
     k = ce.best_k(ce.ServiceModel(ce.Empirical(MILLISECONDS)), 12)
     for words in f"cluster.encode(matrix, k={k})", "95% interval", "Runners-up", "hedged coding", "additive:":
         assert words in done.stdout
@@ -50,6 +50,21 @@ def test_a_log_shows_its_scaling_and_an_infinite_gain_is_valid_json(tmp_path):
     log.close()
     result = planned(tmp_path / "run.jsonl", "--arrival-rate", "0.06", "--strategies", "mds")
     assert (result["scaling"], result["stopped"], result["gain"]) == ("data", 360, "inf")
+
+
+def test_a_log_gives_the_workers_and_the_last_jobs_give_the_plan(tmp_path):
+    def draw(job, n, size, rng):
+        return size * rng.uniform(1, 1.05, n) * [1, 1, 1, 1 if job < 200 else 5]
+
+    log = Log(tmp_path / "run.jsonl")
+    for record in ce.simulate(ce.Stragglers.custom(draw), 4, 4, 230):
+        log.append(record)
+    log.close()
+    text = " ".join(cli("plan", tmp_path / "run.jsonl", "--last", "60").stdout.split())
+    for words in "on 4 workers", "gain:", "cost:", "measured mean", "--last 30":
+        assert words in text
+    assert "Runners-up" not in text
+    assert "p-value" not in text
 
 
 def test_a_missing_file_is_one_line(tmp_path):

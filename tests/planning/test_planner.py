@@ -132,6 +132,29 @@ def test_odd_times_still_get_a_plan(seconds):
     assert "slow because of its own data" in str(chosen)
 
 
+@pytest.mark.parametrize("step", [1, 0.0156, 1e-3])
+def test_a_coarse_clock_is_allowed_for(step):
+    true = 0.9 + np.random.default_rng(0).exponential(0.1, 1000)
+    chosen = plan(np.floor(true) * step, strategies=["mds"])
+    assert chosen.k == plan(true * step, strategies=["mds"]).k == 12
+    assert "too coarse" in chosen.warnings[0]
+    assert "too coarse" in plan(np.round(2.5 * true) * step, strategies=["mds"]).warnings[0]
+    assert not plan(np.round(100 * true) * step, strategies=["mds"]).warnings
+    assert "times are 0" in plan(np.append(true, [0] * 50), strategies=["mds"]).warnings[0]
+
+
+def test_masked_times_are_left_out():
+    times = np.ma.masked_invalid([*HEAVY[:300], math.nan, math.inf])
+    times[:20] = np.ma.masked
+    expected = plan(HEAVY[20:300]).time
+    assert plan(times).time == plan(list(times)).time == expected
+
+
+def test_without_a_log_the_workers_must_be_given():
+    with pytest.raises(ValueError, match="Give workers="):
+        ce.plan(RARE)
+
+
 def warnings(draw, k):
     """Those of twelve workers on three nodes."""
     records = [
@@ -179,6 +202,10 @@ def test_a_trace_s_slow_node_is_named():
         (["1", "2"], {}, TypeError, "list of durations"),
         (None, {}, TypeError, "list of durations"),
         (Trace(np.ones(9), censored=np.ones(9, bool)), {}, ValueError, "no task .* finished"),
+        (np.ma.masked_all(5), {}, ValueError, "masked"),
+        (Trace(np.ones(2), sizes=np.array([1e-300, 1e300])), {}, ValueError, "sizes run from 1e-300"),
+        ([1e-300, 2e-300], {}, ValueError, "durations in seconds"),
+        (RARE, {"last": 0}, ValueError, "last must be at least 1"),
         (RARE, {"quantile": 99}, ValueError, "such as 0.99"),
         (RARE, {"tolerate": 12}, ValueError, "tolerate"),
         (RARE, {"strategies": ["magic"]}, ValueError, "mds, hedged"),

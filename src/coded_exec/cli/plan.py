@@ -11,7 +11,9 @@ from .theory import Json
 
 def plan(
     trace: Annotated[Path, typer.Argument(help="A table or list of task durations, or a coded-exec log.")],
-    workers: options.Workers,
+    workers: Annotated[
+        int | None, typer.Option(help="The number of workers, n. [default: the log's]")
+    ] = None,
     scaling: Annotated[
         str | None,
         typer.Option(
@@ -34,8 +36,8 @@ def plan(
     strategies: Annotated[
         str | None,
         typer.Option(
-            help="Some of mds,hedged,backups,chunks; or map, for work that cannot be cut or coded. "
-            "[default: the first three]"
+            help="Some of mds,hedged,backups,chunks,adaptive; or sum; or map, for work that cannot be cut or coded. "
+            "[default: the first three, and any that the log used]"
         ),
     ] = None,
     ks: Annotated[str | None, typer.Option("--k", help="Choose only among these, such as 6,9,12.")] = None,
@@ -43,11 +45,20 @@ def plan(
     column: Annotated[
         str | None, typer.Option(help="The name or position of a trace's column of times.")
     ] = None,
-    name: Annotated[str | None, typer.Option(help="The matrix or function, in a log of several.")] = None,
+    name: Annotated[
+        str | None, typer.Option(help="The matrix, sum or function, in a log of several.")
+    ] = None,
+    last: Annotated[
+        int | None,
+        typer.Option(help="Plan from only this many of the latest jobs, or of a trace's last rows."),
+    ] = None,
     seed: Annotated[int, typer.Option(help="The seed of the gain's bootstrap interval.")] = 0,
     plot: Annotated[
         Path | None, typer.Option(help="Draw the fits and the choice to this PNG, SVG or PDF.")
     ] = None,
+    details: Annotated[
+        bool, typer.Option("--details", help="Also print the runners-up and the fits.")
+    ] = False,
     as_json: Json = False,
 ) -> None:
     """Choose the redundancy that suits measured task times, without starting Ray."""
@@ -67,13 +78,14 @@ def plan(
         max_busy=max_busy,
         tolerate=tolerate,
         strategies=None if strategies is None else strategies.lower().replace(",", " ").split(),
-        ks=None if ks is None else options.parse_ks(ks, workers),
+        ks=None if ks is None else options.parse_ks(ks, planner.MOST_WORKERS if workers is None else workers),
         overhead=overhead,
         seed=seed,
         column=column,
         name=name,
+        last=last,
     ).as_dict()
-    print(json_text(chosen) if as_json else as_text(chosen))
+    print(json_text(chosen) if as_json else as_text(chosen, details))
     if plot is not None:
         from ..report.plan import figure
 

@@ -2,14 +2,20 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+import numpy as np
+
+from ..scheduling.policies import Immediately
 from .estimates import Estimate
-from .strategies import Goal, Option, options
+from .measured import Measured, measurements
+from .strategies import Goal, Option, options, permitted
+from .timings import Timings
 
 # What a family must gain over a plain code, or over doing nothing, to be worth its moving parts.
 _HANDICAP = {"mds": 1.001, "hedged": 1.005, "backups": 1.005, "chunks": 1.02, "map": 1.02}
+_STORAGE = 0.02  # what storing the data once more must gain, where spare pieces cost nothing else
 _NEARLY = 1.05  # what a delay may cost in time to save work, where no cap says how much work to save
 
 
@@ -18,19 +24,44 @@ class Comparison:
     estimate: Estimate
     goal: Goal
     families: Sequence[str]
-    items: int | None = None
+    timings: Timings
     _candidates: dict[str, list[Option]] = field(default_factory=dict)
 
     @cached_property
-    def splitting(self) -> Option:
-        n, times = self.goal.workers, self.estimate.times
+    def _plain(self) -> Option:
+        n, crew = self.goal.workers, self.estimate.crew
         if "map" in self.families:
-            return Option(self.goal, times, "map", min(self.items or n, n), math.inf)
-        return Option(self.goal, times, "mds", n)
+            return Option(self.goal, crew, "map", min(self.timings.items or n, n), None)
+        return Option(self.goal, crew, "sum" if "sum" in self.families else "mds", n, Immediately())
+
+    @cached_property
+    def splitting(self) -> Option:
+        return self._corrected(self._plain)
+
+    @cached_property
+    def measured(self) -> list[Measured]:
+        # A measured job has its overhead in it, whatever `overhead=` supposes.
+        return measurements(self.timings, replace(self._plain, goal=replace(self.goal, overhead=0.0)))
+
+    def _corrected(self, option: Option) -> Option:
+        """Where the log belies a prediction, it is trusted, and the predictions of other k are doubted."""
+        told = sorted((m for m in self.measured if m.agrees is not None), key=lambda m: m.setting.k)
+        if own := next((m for m in told if m.setting == option.setting), None):
+            return option if own.agrees else replace(option, measured=own.seconds)
+        if all(m.optimism == 1 for m in told):
+            return option
+        stretch = np.interp(option.k, [m.setting.k for m in told], [m.optimism for m in told])
+        return replace(option, stretch=float(stretch))
 
     def candidates(self, family: str) -> list[Option]:
         if family not in self._candidates:
-            self._candidates[family] = list(options(family, self.splitting, self.estimate.allows))
+            found = {o.setting: o for o in options(family, self._plain, self.estimate.allows)}
+            for row in self.measured:
+                if row.setting.family == family and row.predicted and not row.predicted.splitting:
+                    logged = replace(row.predicted, goal=self.goal)
+                    if (row.agrees is False or logged.tolerate) and permitted(logged, self._plain):
+                        found.setdefault(logged.setting, logged)
+            self._candidates[family] = [self._corrected(option) for option in found.values()]
         return self._candidates[family]
 
     def best(self, family: str) -> list[Option]:
@@ -38,8 +69,8 @@ class Comparison:
         found = self.candidates(family)
         if family == "chunks":
             return [min(found, key=lambda option: option.time * (1 + option.chunks / 200))] if found else []
-        best = [min(at_once, key=_cost)] if (at_once := [o for o in found if not o.delay]) else []
-        if delayed := [option for option in found if option.delay]:
+        best = [min(at_once, key=_cost)] if (at_once := [o for o in found if not o.delayed]) else []
+        if delayed := [option for option in found if option.delayed]:
             fastest = min(delayed, key=_cost)
             near = (option for option in delayed if option.time <= _NEARLY * fastest.time)
             best.append(fastest if self.goal.max_busy else min(near, key=lambda option: option.busy))
@@ -61,6 +92,11 @@ class Comparison:
         choice = min(found, key=_cost)
         if choice.time < math.inf:
             return choice
+        if choice.silent:
+            raise ValueError(
+                f"{choice.crew.silent} of the workers never finished a task, and no strategy within the caps does "
+                "without that many. Loosen a cap, or log some jobs with no redundancy to see how long they take."
+            )
         fastest = min(
             option.mean for family in self.families for option in [*self.candidates(family), choice]
         )
@@ -76,7 +112,8 @@ class Comparison:
 
 
 def _cost(option: Option) -> tuple[float, int]:
-    return option.time * (1 if option.splitting else _HANDICAP[option.family]), -option.k
+    handicap = _HANDICAP.get(option.family) or 1.005 + _STORAGE * (option.storage - 1)
+    return option.time * (1 if option.splitting else handicap), -option.k
 
 
 def gain(splitting: Option, option: Option) -> float:

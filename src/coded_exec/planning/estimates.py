@@ -7,10 +7,13 @@ from functools import cached_property
 import numpy as np
 
 from ..models.service import SCALINGS
+from .crews import Crew
+from .differences import Differences, of_items, of_workers
 from .families import Parametric
 from .fitting import Fit, fits, refit, task_times
 from .laws import TaskTimes, mixture
-from .lifetables import LifeTable
+from .lifetables import LifeTable, life_tables
+from .timings import Timings
 
 # A difference in score below this is not evidence.
 _CLOSE = 6.0
@@ -22,6 +25,7 @@ class Estimate:
 
     tables: Sequence[LifeTable]
     fits: Sequence[Fit]
+    differences: Differences | None = None
 
     @property
     def scaling(self) -> str:
@@ -46,22 +50,42 @@ class Estimate:
     def times(self) -> TaskTimes:
         return task_times(self.fit.model) if self.parametric else _empirical(self.tables, self.fit.model)
 
+    @cached_property
+    def crew(self) -> Crew:
+        return self._crew(self.times, self.fit.model, None)
+
+    def _crew(self, times: TaskTimes, model: Parametric, rng: np.random.Generator | None) -> Crew:
+        if (found := self.differences) is None:
+            return Crew(times)
+        own = {
+            name: _empirical([table.resampled(rng) if rng else table for table in tables], model)
+            for name, tables in found.own.items()
+            if tables and (self.scaling != "additive" or tables[0].size == 1)
+        }
+        factors = found.factors * np.exp(rng.normal(0, found.errors)) if rng else found.factors
+        return Crew(times, factors, {i: own[name] for i, name in enumerate(found.names) if name in own})
+
     def allows(self, size: float) -> bool:
         """A sum of whole draws says nothing of a fraction of one. An approximate law is interpolated instead."""
         summed = self.scaling == "additive" and self.fit.model.family != "exponential"
-        return not (summed and self.fit.plausible) or size == int(size)
+        return not (summed and self.fit.plausible and not self.differences) or size == int(size)
 
-    def resampled(self, rng: np.random.Generator) -> TaskTimes:
+    def resampled(self, rng: np.random.Generator) -> Crew:
         """The same estimate from a bootstrap's replicate of the times."""
         tables, model = [table.resampled(rng) for table in self.tables], self.fit.model
         if self.parametric or tables[0].survival[-1]:
             model = refit(model, tables)
-        return task_times(model) if self.parametric else _empirical(tables, model)
+        return self._crew(task_times(model) if self.parametric else _empirical(tables, model), model, rng)
 
 
-def estimates(tables: Sequence[LifeTable], scaling: str | None, workers: int) -> list[Estimate]:
+def estimates(timings: Timings, scaling: str | None) -> list[Estimate]:
     """An estimate under each scaling that the times leave possible. Where they cannot choose, server is first."""
-    found = [Estimate(tables, fits(tables, name, workers)) for name in ([scaling] if scaling else SCALINGS)]
+    differences = of_items(timings) if timings.items else of_workers(timings)
+    tables, names = (
+        life_tables(differences.common if differences else timings),
+        [scaling] if scaling else SCALINGS,
+    )
+    found = [Estimate(tables, fits(tables, name, timings.n), differences) for name in names]
     if len(tables) == 1 or all(table.times[-1] <= 1.01 * table.times[0] for table in tables):
         return found
     best = min((estimate.fits[0] for estimate in found), key=lambda fit: fit.score)

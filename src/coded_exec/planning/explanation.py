@@ -4,29 +4,22 @@ import math
 import textwrap
 from typing import Any
 
+from .naming import title
 from .text import seconds, table
 
 _WIDTH = 100
+_MOST_WORKERS = 16
 
 
-def as_text(plan: dict[str, Any]) -> str:
-    parts = [_choice(plan), _rivals(plan), _scalings(plan), _fits(plan)]
-    for title, lines in ("Warnings", plan["warnings"]), ("Notes", plan["notes"]):
+def as_text(plan: dict[str, Any], details: bool = False) -> str:
+    parts = [_choice(plan), _measured(plan)]
+    if details:
+        parts += [_rivals(plan), _scalings(plan), _fits(plan), _workers(plan)]
+    notes = [note for note in plan["notes"] if details or note in plan["assumptions"]]
+    for heading, lines in ("Warnings", plan["warnings"]), ("Notes", notes):
         wrapped = [textwrap.fill(line, _WIDTH, initial_indent="- ", subsequent_indent="  ") for line in lines]
-        parts.append("\n".join([f"{title}:", *wrapped]) if lines else "")
+        parts.append("\n".join([f"{heading}:", *wrapped]) if lines else "")
     return "\n\n".join(filter(None, parts))
-
-
-def title(option: dict[str, Any]) -> str:
-    """Such as "hedged coding, k = 9, after 2.5 s"."""
-    words = [option["strategy"]]
-    if option["kind"] == "product":
-        words.append(f"k = {option['k']}")
-    if option["chunks"] > 1:
-        words.append(f"chunks = {option['chunks']}")
-    if delay := (option["backup"] or {}).get("seconds"):
-        words.append(f"after {seconds(delay)}")
-    return ", ".join(words)
 
 
 def _times(factor: float) -> str:
@@ -34,25 +27,63 @@ def _times(factor: float) -> str:
 
 
 def _choice(plan: dict[str, Any]) -> str:
-    plain, coded = plan["splitting"], plan["kind"] == "product"
-    aim = f"{plan['aim']}: {seconds(plan['time'])}"
+    plain, kind = plan["splitting"], plan["kind"]
+    aim = f"{plan['aim']}: {seconds(plan['time'])}" + ", as measured" * plan["trusts_log"]
     if plan["python"] == plain["python"]:
-        head = f"{'Do not code' if coded else 'Do not back up'}: {title(plan)} is best on {plan['workers']} workers."
+        verb = {"product": "code", "map": "back up", "sum": "copy the parts"}[kind]
+        head = f"Do not {verb}: {title(plan)} is best on {plan['workers']} workers."
         lines = [aim, "gain: none, since redundancy would cost more than it saves"]
     else:
         low, high = map(_times, plan["interval"])
         head = f"Use {title(plan)}, on {plan['workers']} workers."
-        cost = f"cost: {_times(plan['busy'])} the busy time"
-        if coded:
-            cost += (
-                f" and {_times(plan['storage'])} the storage; any {plan['survives']} of the workers may fail"
-            )
         lines = [
             f"{aim}, against {seconds(plain['time'])} with {plain['strategy']}",
             f"gain: {_times(plan['gain'])} (95% interval {low} to {high})",
-            cost,
         ]
-    return "\n  ".join([head, *lines, "A = " * coded + plan["python"]])
+        costs = [f"{_times(plan['busy'])} the busy time"]
+        if plan["silent"] and plain["time"] == math.inf:
+            lines, costs = [aim, "gain: unknown, since some workers never finished a task"], []
+        if kind != "map":
+            costs.append(
+                f"{_times(plan['storage'])} the storage; any {plan['survives']} of the workers may fail"
+            )
+        lines.append(f"cost: {' and '.join(costs)}")
+    lines.append({"product": "A = ", "sum": "data = ", "map": ""}[kind] + plan["python"])
+    for other in plan["runners_up"]:
+        if other["strategy"] == "adaptive" != plan["strategy"]:
+            figures = f"{seconds(other['time'])} at {_times(other['storage'])} the storage"
+            lines.append(f"adaptive, with no k: {figures}, by {other['python']}")
+    return "\n  ".join([head, *lines])
+
+
+def _measured(plan: dict[str, Any]) -> str:
+    rows = [
+        {
+            "In the log": title(row) + f", on {row['workers']} workers" * (row["workers"] != plan["workers"]),
+            "jobs": f"{row['jobs']:,}" + f" ({row['timeouts']:,} timed out)" * bool(row["timeouts"]),
+            f"measured {row['figure']}": seconds(row["measured"]),
+            "predicted": "–" if row["predicted"] is None else seconds(row["predicted"]),
+            "agree": {True: "yes", False: "NO", None: "–"}[row["agrees"]],
+        }
+        for row in plan["measured"]
+    ]
+    return table(rows) if rows else ""
+
+
+def _workers(plan: dict[str, Any]) -> str:
+    slowest = sorted(plan["each_worker"], key=lambda row: -row["factor"])
+    rows = [
+        {
+            "Worker": repr(row["worker"]),
+            "time over the usual worker's": "never finished"
+            if row["factor"] == math.inf
+            else _times(row["factor"]),
+            "law": "its own" if row["own_law"] else "the common one",
+        }
+        for row in slowest[:_MOST_WORKERS]
+    ]
+    more = f"\nThese are the slowest of {len(slowest):,}." * (len(slowest) > len(rows))
+    return table(rows) + more if rows else ""
 
 
 def _row(first: dict[str, str], option: dict[str, Any], aim: str) -> dict[str, Any]:

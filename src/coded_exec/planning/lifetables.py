@@ -176,6 +176,17 @@ def tied_tasks(timings: Timings) -> NDArray[np.bool_]:
     return (done & stopped)[event] & (repeated[value] | atomic[size])
 
 
+def lateness(timings: Timings, stopped: NDArray[np.bool_]) -> Floats:
+    """Each task's log-rank score among those of its size, which has mean 0 even under censoring."""
+    scores = np.zeros(len(stopped))
+    for size in np.unique(timings.sizes):
+        here = timings.sizes == size
+        _, at = np.unique(rounded(timings.seconds[here], 6), return_inverse=True)
+        at_risk = np.cumsum(np.bincount(at)[::-1])[::-1]
+        scores[here] = np.cumsum(np.bincount(at, ~stopped[here]) / at_risk)[at] - ~stopped[here]
+    return scores
+
+
 def life_tables(timings: Timings) -> list[LifeTable]:
     """A table for each size at which some task finished, the best observed first."""
     tied, seconds, tables = tied_tasks(timings), rounded(timings.seconds, 4), []

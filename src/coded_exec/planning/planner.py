@@ -12,35 +12,40 @@ from ..models.service import SCALINGS
 from ..scheduling.policies import Policy
 from .checks import doubts
 from .comparison import Comparison, gain
+from .crews import Crew
 from .estimates import estimates
 from .explanation import as_text
-from .lifetables import life_tables
-from .strategies import FAMILIES, Goal
+from .logs import adaptive, latency
+from .naming import described
+from .strategies import FAMILIES, PRODUCTS, Goal, Option
 from .summary import summary
 from .timings import Timings, timings
 
 MOST_WORKERS = 10_000
 _REPLICATES = 200
-_REFITTED_REPLICATES = 80
+_SLOW_REPLICATES = 80  # where each is fitted or drawn anew
+_SIMULATED_REPLICATES = 40
 
 
 class Plan:
-    """What `plan` chose. `k`, `code`, `backup` and `chunks` are arguments of `Cluster.encode`.
+    """What `plan` chose, for `Cluster.encode(matrix, plan=)`.
 
-    `time` is the predicted figure that was minimised, and `gain` is splitting's divided by it. `family` and
-    `scaling` name the law of task times. `str(plan)` explains the choice, and `as_dict()` is the same as data.
+    `k`, `code`, `backup` and `chunks` are arguments of `Cluster.encode`. Where `strategy` is "adaptive", or the plan
+    is for a sum, `tolerate` is the only argument, and k is `workers` − `tolerate`. Elsewhere `tolerate` is None.
+
+    `time` is the figure that was minimised, and `gain` is splitting's divided by it. `family` and `scaling` name the
+    law of task times. `str(plan)` gives the choice, `details` explains it, and `as_dict()` is the same as data.
     """
 
-    def __init__(
-        self, found: Timings, comparisons: Sequence[Comparison], shown: Sequence[str], seed: int
-    ) -> None:
-        self._timings, self._comparisons, self._shown, self._seed = found, comparisons, shown, seed
+    def __init__(self, comparisons: Sequence[Comparison], shown: Sequence[str], seed: int) -> None:
+        self._comparisons, self._shown, self._seed = comparisons, shown, seed
         choice, estimate = comparisons[0].choice, comparisons[0].estimate
+        names = described(choice.setting, choice.goal.workers)
         self.workers: int = choice.goal.workers
-        self.strategy: str = choice.family
-        self.tolerate: int | None = self.workers - choice.k if choice.family == "adaptive" else None
+        self.strategy: str = names["strategy"]
+        self.tolerate: int | None = choice.tolerate
         self.k: int = choice.k
-        self.code: str | None = "repetition" if choice.family == "backups" else None
+        self.code: str | None = names["code"]
         self.backup: Policy | None = choice.backup
         self.chunks: int = choice.chunks
         self.time: float = choice.time
@@ -52,36 +57,49 @@ class Plan:
     def interval(self) -> tuple[float, float]:
         """A 95% bootstrap interval of the gain."""
         main = self._comparisons[0]
-        if main.choice.splitting:
-            return 1.0, 1.0
+        if main.choice.splitting or main.splitting.silent:
+            return self.gain, self.gain
         rng, gains = np.random.default_rng(self._seed), []
-        for _ in range(_REFITTED_REPLICATES if main.estimate.parametric else _REPLICATES):
-            times = main.estimate.resampled(rng)
-            gains.append(gain(replace(main.splitting, times=times), replace(main.choice, times=times)))
+        slow = main.estimate.parametric or main.estimate.differences
+        count = _SIMULATED_REPLICATES if main.choice.simulated else _SLOW_REPLICATES if slow else _REPLICATES
+
+        def again(option: Option, crew: Crew) -> Option:
+            measured = None if option.measured is None else rng.choice(option.measured, len(option.measured))
+            return replace(option, goal=replace(option.goal, effort=0.25), crew=crew, measured=measured)
+
+        for _ in range(count):
+            crew = main.estimate.resampled(rng)
+            gains.append(gain(again(main.splitting, crew), again(main.choice, crew)))
         low, high = np.quantile(gains, [0.025, 0.975], method="nearest").tolist()
         return min(low, self.gain), max(high, self.gain)
 
     @cached_property
     def warnings(self) -> list[str]:
         """Reasons to doubt the plan."""
-        main = self._comparisons[0]
-        return list(doubts(self._timings, main.estimate.tables, main.goal))
+        return list(doubts(self._comparisons[0]))
+
+    @property
+    def details(self) -> str:
+        """The plan in words, with the runners-up and the fits."""
+        return as_text(self.as_dict(), details=True)
 
     def as_dict(self) -> dict[str, Any]:
         """The choice, its rivals, the fits and the warnings, as `coded-exec plan --json` prints them."""
-        data = summary(self._timings, self._comparisons, self._shown)
+        data = summary(self._comparisons, self._shown)
         return data | {"interval": list(self.interval), "warnings": list(self.warnings)}
 
     def __str__(self) -> str:
         return as_text(self.as_dict())
 
     def __repr__(self) -> str:
+        if self.tolerate is not None:
+            return f"Plan(strategy={self.strategy!r}, tolerate={self.tolerate})"
         return f"Plan(k={self.k}, code={self.code!r}, backup={self.backup}, chunks={self.chunks})"
 
 
 def plan(
     durations_or_records: Any,
-    workers: int,
+    workers: int | None = None,
     *,
     scaling: str | None = None,
     quantile: float | None = None,
@@ -95,28 +113,34 @@ def plan(
     seed: int = 0,
     column: str | None = None,
     name: str | None = None,
+    last: int | None = None,
 ) -> Plan:
     """Fits a law to measured task times, and chooses the strategy that ends a job on `workers` soonest.
 
     The times are durations in seconds, each of one worker's share of a job; or records; or the path of a log
-    or a trace. `column` picks a trace's column, and `name` a log's matrix or function.
+    or a trace. `column` picks a trace's column, and `name` a log's matrix, sum or function. `last` keeps only
+    the latest jobs, or the last rows of a trace. `workers` is by default that of the log's latest job.
 
     The aim is the mean or a `quantile` of a job's time, with its wait in the queue if `arrival_rate` is given.
     `max_storage` and `max_busy` are caps in multiples of splitting's cost, `tolerate` is the number of
     failures to survive, and `overhead` is seconds added to every job. `ks` and `strategies` narrow the choice.
-    The strategies are "mds", "hedged", "backups" and "chunks", or "map" for work that cannot be cut or coded.
+    The strategies are "mds", "hedged", "backups", "chunks" and "adaptive"; or "sum" for `Cluster.scatter`; or
+    "map" for work that cannot be cut or coded.
 
     >>> from coded_exec import plan
     >>> plan([1.0] * 95 + [20.0] * 5, workers=12, scaling="server").k
     9
     """
-    workers = whole("workers", workers, 1, MOST_WORKERS)
+    workers = None if workers is None else whole("workers", workers, 1, MOST_WORKERS)
+    last = None if last is None else whole("last", last)
     if scaling is not None and scaling not in SCALINGS:
         raise ValueError(f"scaling must be one of {', '.join(SCALINGS)}, not {scaling!r}")
     if quantile is not None and not 0 < real("quantile", quantile) <= 0.999999:
         raise ValueError(f"quantile must be above 0 and at most 0.999999, such as 0.99, not {quantile}")
     if max_storage is not None and real("max_storage", max_storage) < 1:
         raise ValueError(f"max_storage is a multiple of the matrix's size, so at least 1, not {max_storage}")
+    found = timings(durations_or_records, workers, column, name, last)
+    workers = whole("the log's number of workers", found.n, 1, MOST_WORKERS)
     goal = Goal(
         workers,
         quantile,
@@ -126,37 +150,36 @@ def plan(
         whole("tolerate", tolerate, 0, workers - 1),
         real("overhead", overhead),
         None if ks is None else tuple(sorted({whole("each of ks", k, 1, workers) for k in ks})),
+        latency(found.records),
     )
     if goal.ks == ():
         raise ValueError("ks must hold at least one k to choose from")
     seed = whole("seed", seed, 0)
-    found = timings(durations_or_records, workers, column, name)
     chosen, shown = _families(strategies, found)
     if "map" in chosen:  # a copy is the same size as its original, so scaling plays no part
         if tolerate:
             raise ValueError("tolerate is for coded jobs. A map retries the items of a failed worker anyway.")
         scaling = scaling or "server"
-    possible = estimates(life_tables(found), scaling, workers)
     return Plan(
-        found, [Comparison(estimate, goal, chosen, found.items) for estimate in possible], shown, seed
+        [Comparison(estimate, goal, chosen, found) for estimate in estimates(found, scaling)], shown, seed
     )
 
 
 def _families(strategies: Collection[str] | None, found: Timings) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """Those to choose from, and those to show."""
-    if strategies is None and found.items is None:
-        # Whole tasks' times cannot show that a slow worker makes steady progress, which chunks depend on.
-        return FAMILIES[: 4 if found.chunked else 3], FAMILIES[:4]
-    names = (
-        ("map",)
-        if strategies is None
-        else (strategies,)
-        if isinstance(strategies, str)
-        else tuple(strategies)
-    )
-    if not names or any(name not in FAMILIES for name in names):
+    kind = found.records[0].kind if found.records else "product"
+    if strategies is None and kind not in ("map", "sum"):
+        # Whole tasks' times cannot show that a slow worker makes steady progress, which pieces depend on. And a
+        # program that applies `plan.k` would not get the adaptive strategy.
+        used = {"adaptive" if adaptive(r) else "chunks" for r in found.records if adaptive(r) or r.chunks > 1}
+        return tuple(family for family in PRODUCTS if family in {*PRODUCTS[:3], *used}), PRODUCTS[:4]
+    names = {kind} if strategies is None else {strategies} if isinstance(strategies, str) else set(strategies)
+    if not names or not names <= set(FAMILIES):
         raise ValueError(f"strategies must be some of {', '.join(FAMILIES)}, not {strategies!r}")
-    if set(names) != {"map"} and ("map" in names or found.items is not None):
-        raise ValueError("the work of a map cannot be cut or coded, so its only strategy is 'map'")
-    names = tuple(family for family in FAMILIES if family in names)
-    return names, names
+    for alone in "map", "sum":
+        if names != {alone} and (alone in names or kind == alone):
+            raise ValueError(
+                f"the work of a {alone} cannot be cut or coded, so its only strategy is {alone!r}"
+            )
+    chosen = tuple(family for family in FAMILIES if family in names)
+    return chosen, chosen

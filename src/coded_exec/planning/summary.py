@@ -2,22 +2,25 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from .comparison import Comparison, gain, ratio
+from .differences import Differences
 from .estimates import Estimate
 from .families import Parametric
 from .lifetables import LifeTable
+from .measured import Measured
+from .naming import described, python
 from .strategies import Option
 from .text import seconds
-from .timings import Timings
 
 
-def summary(found: Timings, comparisons: Sequence[Comparison], shown: Sequence[str]) -> dict[str, Any]:
+def summary(comparisons: Sequence[Comparison], shown: Sequence[str]) -> dict[str, Any]:
     main, *rivals = comparisons
-    estimate, choice = main.estimate, main.choice
+    estimate, choice, found = main.estimate, main.choice, main.timings
     each_k = main.candidates("mds") if "mds" in shown else []
     others = [
         *sorted(each_k, key=lambda option: option.time)[:3],
@@ -25,7 +28,9 @@ def summary(found: Timings, comparisons: Sequence[Comparison], shown: Sequence[s
         *(option for option in each_k if option.k == 1),
         main.splitting,
     ]
-    unique = {_python(option): option for option in others if _python(option) != _python(choice)}
+    unique = {option.setting: option for option in others if option.setting != choice.setting}
+    assumptions = [*found.notes, *_assumptions(main, rivals)]
+    differences = None if found.items else estimate.differences
     return {
         "workers": main.goal.workers,
         "aim": main.goal.aim,
@@ -50,25 +55,47 @@ def summary(found: Timings, comparisons: Sequence[Comparison], shown: Sequence[s
         ],
         "tail": _tail(estimate),
         "other_scalings": [_rival(rival) for rival in rivals],
-        "notes": [*found.notes, *_notes(main, rivals, shown)],
+        "measured": [_measured(row, main) for row in main.measured],
+        "each_worker": _each_worker(differences) if differences else [],
+        "silent": differences.silent if differences else [],
+        "assumptions": assumptions,
+        "notes": [*assumptions, *_notes(main, shown)],
     }
 
 
 def _option(option: Option, comparison: Comparison) -> dict[str, Any]:
-    return {
-        "kind": "map" if option.family == "map" else "product",
-        "strategy": _strategy(option),
-        "k": option.k,
-        "code": "repetition" if option.family == "backups" else None,
-        "backup": option.backup and option.backup.describe(),
-        "chunks": option.chunks,
+    return described(option.setting, option.goal.workers) | {
         "time": option.time,
         "gain": gain(comparison.splitting, option),
         "storage": option.storage,
         "busy": ratio(option.busy, comparison.splitting.busy),
         "survives": option.survives,
-        "python": _python(option),
+        "python": python(option),
+        "trusts_log": option.measured is not None,
     }
+
+
+def _measured(row: Measured, main: Comparison) -> dict[str, Any]:
+    """A log shows the time in service. Its waits in the queue are those of another arrival rate."""
+    p, option = main.goal.quantile, row.predicted
+    return described(row.setting, row.workers) | {
+        "workers": row.workers,
+        "jobs": len(row.seconds),
+        "timeouts": row.timeouts,
+        "figure": replace(main.goal, arrival_rate=None).aim,
+        "measured": float(
+            row.seconds.mean() if p is None else np.quantile(row.seconds, p, method="inverted_cdf")
+        ),
+        "predicted": option and (option.mean if p is None else option.quantile(p)),
+        "agrees": row.agrees,
+    }
+
+
+def _each_worker(found: Differences) -> list[dict[str, Any]]:
+    factors = dict(zip(found.names, found.factors.tolist(), strict=True))
+    return [
+        {"worker": name, "factor": factor, "own_law": name in found.own} for name, factor in factors.items()
+    ]
 
 
 def _rival(comparison: Comparison) -> dict[str, Any]:
@@ -76,25 +103,6 @@ def _rival(comparison: Comparison) -> dict[str, Any]:
         return {"scaling": comparison.estimate.scaling} | _option(comparison.choice, comparison)
     except ValueError as error:  # the caps can be met under one scaling and not under another
         return {"scaling": comparison.estimate.scaling, "error": str(error)}
-
-
-def _strategy(option: Option) -> str:
-    if option.family == "map":
-        return "no backups" if option.splitting else "delayed backups" if option.delay else "backups"
-    if option.family == "mds":
-        return "splitting" if option.splitting else "replication" if option.k == 1 else "coding"
-    names = {"hedged": "hedged coding", "chunks": "coding in chunks"}
-    return names.get(option.family, "delayed backups" if option.delay else "backups")
-
-
-def _python(option: Option) -> str:
-    after = f"backup=ce.After({option.delay:g})"
-    if option.family == "map":
-        backup = "backup=None" if option.splitting else after if option.delay else "backup=ce.Immediately()"
-        return f"cluster.map(function, items, {backup})"
-    extras = ['code="repetition"'] * (option.family == "backups") + [after] * bool(option.delay)
-    extras += [f"chunks={option.chunks}"] * (option.chunks > 1)
-    return f"cluster.encode({', '.join(['matrix', f'k={option.k}', *extras])})"
 
 
 def _parameters(model: Parametric) -> dict[str, Any]:
@@ -117,10 +125,11 @@ def _tail(estimate: Estimate) -> dict[str, Any]:
     }
 
 
-def _notes(main: Comparison, rivals: Sequence[Comparison], shown: Sequence[str]) -> Iterator[str]:
-    estimate, n = main.estimate, main.goal.workers
+def _assumptions(main: Comparison, rivals: Sequence[Comparison]) -> Iterator[str]:
+    """The notes without which the plan could be misread."""
+    estimate = main.estimate
     scaling, size = estimate.scaling, estimate.tables[0].size
-    if "map" in shown:
+    if "map" in main.families:
         yield (
             f"The figures are for the last {main.splitting.k} items of a map, which run side by side. Earlier "
             "items add the same time with backups or without."
@@ -136,18 +145,26 @@ def _notes(main: Comparison, rivals: Sequence[Comparison], shown: Sequence[str])
             f"One task size shows neither the scaling nor delta. Assumed {scaling} scaling: {assumed}."
             + " Give the scaling, or measure at two sizes." * bool(rivals)
         )
-        if size == 1:
-            yield f"Each measured task is taken as one worker's share of a job split {n} ways."
     elif rivals:
         names = " or ".join(rival.estimate.scaling for rival in rivals)
         yield f"These times cannot tell {scaling} scaling from {names}. Assumed {scaling}."
+    if not main.timings.records:
+        yield "Redundancy cannot help a task that is slow because of its own data: every copy is as slow."
+
+
+def _notes(main: Comparison, shown: Sequence[str]) -> Iterator[str]:
+    estimate, n = main.estimate, main.goal.workers
+    if "map" not in shown and [table.size for table in estimate.tables] == [1]:
+        yield f"Each measured task is taken as one worker's share of a job split {n} ways."
+    if main.goal.latency:
+        yield f"The log's jobs took {seconds(main.goal.latency)} beyond their tasks, which every prediction includes."
     if not estimate.allows(1.5):
         yield f"Additive {estimate.fit.model.family} times need whole task sizes, so k must divide {n}."
-    if "chunks" in shown and "chunks" not in main.families and main.best("chunks"):
-        yield (
-            "Chunks are shown but not chosen: they need slow workers to make steady progress, which whole "
-            "tasks' times cannot show. Add chunks to the strategies to allow them."
-        )
-    if main.splitting.time == math.inf:
+    for family in "chunks", "adaptive":
+        if family in shown and family not in main.families and main.best(family):
+            yield (
+                f"The strategy {family!r} is shown but not chosen: it needs slow workers to make steady progress, "
+                "which whole tasks' times cannot show. Add it to the strategies to allow it."
+            )
+    if main.splitting.time == math.inf and not main.splitting.silent:
         yield "Splitting's figure is infinite, since the fitted tail is that heavy or its queue grows for ever."
-    yield "Redundancy cannot help a task that is slow because of its own data: every copy is as slow."

@@ -1,26 +1,31 @@
 """Measured task times in one form, whether they come as numbers, a trace or records."""
 
 import os
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass, fields, replace
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..files.traces import Trace, read_trace
 from ..models.distributions import Floats
-from ..records import Attempt, Record, read_log
+from ..records import Record, read_log
+from . import logs
+from .clocks import allow_for_clock
 
 MOST_SIZES = 24
 LONGEST = 1e15  # seconds
+SHORTEST = 1e-15  # that the longest time may be
+WIDEST = 1e12  # the greatest size over the least
 
 
 @dataclass(frozen=True, eq=False)
 class Timings:
     """One entry a task in each array. A task of size 1 is one worker's share of a job that is only split."""
 
+    n: int  # the workers to plan for
     seconds: Floats
     stopped: NDArray[np.bool_]
     sizes: Floats
@@ -28,12 +33,25 @@ class Timings:
     nodes: NDArray[Any] | None = None
     jobs: NDArray[np.int64] | None = None
     waves: NDArray[np.int64] | None = None  # the same for tasks of one job that started together
-    items: int | None = None  # the usual number of items, if the tasks are those of `Cluster.map`
-    chunked: bool = False
+    numbers: NDArray[np.int64] | None = None  # of the items, in a map
+    items: int | None = None  # the usual number of items, if the tasks are those of a map
+    records: Sequence[Record] = ()
     notes: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+
+    def only(self, which: NDArray[np.bool_] | slice) -> Self:
+        columns = ((field.name, getattr(self, field.name)) for field in fields(self))
+        chosen: dict[str, Any] = {name: each[which] for name, each in columns if isinstance(each, np.ndarray)}
+        return replace(self, **chosen)
 
 
-def timings(source: Any, workers: int, column: str | None = None, name: str | None = None) -> Timings:
+def timings(
+    source: Any,
+    workers: int | None,
+    column: str | None = None,
+    name: str | None = None,
+    last: int | None = None,
+) -> Timings:
     if isinstance(source, str | os.PathLike):
         with open(source, "rb") as file:
             is_log = file.read(4096).removeprefix(b"\xef\xbb\xbf").lstrip().startswith(b"{")
@@ -46,24 +64,36 @@ def timings(source: Any, workers: int, column: str | None = None, name: str | No
     if isinstance(source, Iterator):
         source = list(source)
     if isinstance(source, Sequence) and source and all(isinstance(item, Record) for item in source):
-        found = _from_records(source, workers, name)
-    elif name is not None:
+        return _checked(_from_records(*logs.subject_records(source, name, last), workers))
+    if name is not None:
         raise ValueError("name chooses among the records of a log, and these times are not records")
-    else:
-        found = _from_trace(source if isinstance(source, Trace) else Trace(_durations(source)))
+    trace = source if isinstance(source, Trace) else Trace(_durations(source))
+    if workers is None:
+        raise ValueError("only a log says how many workers there are. Give workers=, or --workers.")
+    return _from_trace(trace, workers, last)
+
+
+def _checked(found: Timings) -> Timings:
     if found.stopped.all():
         raise ValueError(
             "no task in these times finished, so there is nothing to plan from. Measure for longer."
         )
-    if not 0 < found.seconds.max() <= LONGEST:
+    if not SHORTEST <= found.seconds.max() <= LONGEST:
         raise ValueError(
-            f"the longest time must be above 0 and at most {LONGEST:g} s, not {found.seconds.max():g}. "
+            f"the longest time must be above 0, from {SHORTEST:g} to {LONGEST:g} s, not {found.seconds.max():g}. "
             "Give the tasks' durations in seconds."
+        )
+    if found.sizes.max() / WIDEST > found.sizes.min():
+        raise ValueError(
+            f"the sizes run from {found.sizes.min():g} to {found.sizes.max():g}, and no one law fits sizes over "
+            f"{WIDEST:g} times apart. Keep the tasks of like size, or leave the sizes out."
         )
     return found
 
 
 def _durations(source: Any) -> Floats:
+    if isinstance(source, list | tuple):  # as iterating over a masked array gives
+        source = [time for time in source if time is not np.ma.masked]
     values = np.asarray(source)
     if values.dtype.kind == "m":
         values = values / np.timedelta64(1, "s")
@@ -73,23 +103,29 @@ def _durations(source: Any) -> Floats:
         )
     if values.ndim != 1 or not values.size:
         raise ValueError(f"plan needs a flat, non-empty list of times; this has shape {values.shape}")
-    if (bad := np.flatnonzero(~np.isfinite(values) | (values < 0))).size:
+    kept = ~np.ma.getmaskarray(source if np.ma.isMaskedArray(source) else values)
+    if not kept.any():
+        raise ValueError("every one of these times is masked, so there is nothing to plan from")
+    if (bad := np.flatnonzero(kept & (~np.isfinite(values) | (values < 0)))).size:
         raise ValueError(
             f"durations must be finite and not negative, but number {bad[0]} is {values[bad[0]]}"
         )
-    return values.astype(float)
+    return values[kept].astype(float)
 
 
-def _from_trace(trace: Trace) -> Timings:
-    seconds, count = trace.seconds, len(trace.seconds)
+def _from_trace(trace: Trace, workers: int, last: int | None) -> Timings:
+    count = len(trace.seconds)
     stopped = np.zeros(count, bool) if trace.censored is None else trace.censored
-    found = Timings(seconds, stopped, np.ones(count), trace.workers, trace.nodes)
-    if trace.sizes is None or np.ptp(trace.sizes) == 0:
-        return found
-    few = len(np.unique(trace.sizes)) <= MOST_SIZES
-    unit = trace.sizes.min() if few else np.median(trace.sizes)
+    sizes = np.ones(count) if trace.sizes is None else trace.sizes
+    found = Timings(workers, trace.seconds, stopped, sizes, trace.workers, trace.nodes)
+    found = _checked(found.only(slice(-(last or 0), None)))
+    seconds, warnings = allow_for_clock(found.seconds, found.seconds[~found.stopped])
+    distinct = len(np.unique(found.sizes))
+    few = distinct <= MOST_SIZES
+    unit = found.sizes.min() if few else np.quantile(found.sizes, 0.5)
     note = f"A task of the {'least' if few else 'median'} size, {unit:g}, is taken as one worker's share of a job."
-    return _banded(replace(found, sizes=trace.sizes / unit, notes=(note,)))
+    notes = (note,) * (distinct > 1)
+    return _banded(replace(found, seconds=seconds, sizes=found.sizes / unit, notes=notes, warnings=warnings))
 
 
 def _banded(found: Timings) -> Timings:
@@ -103,61 +139,20 @@ def _banded(found: Timings) -> Timings:
     return replace(found, seconds=found.seconds * sizes / found.sizes, sizes=sizes)
 
 
-def _from_records(records: Sequence[Record], workers: int, name: str | None) -> Timings:
-    groups: dict[str, list[Record]] = defaultdict(list)
-    for record in records:
-        groups[_subject(record)].append(record)
-    matching = {s: group for s, group in groups.items() if name in (None, s, group[0].name)}
-    if not matching:
-        raise ValueError(f"no record is named {name!r}. The names are: {', '.join(map(repr, groups))}.")
-    subject = max(matching, key=lambda s: sum(len(record.attempts) for record in matching[s]))
-    records, notes = matching[subject], []
-    if others := [repr(s) for s in matching if s != subject]:
-        notes.append(
-            f"This plan is for {subject!r}, which has the most tasks. To plan for another, give its name: "
-            f"{', '.join(others[:8])}."
-        )
-    rows = [
-        (attempt.start, attempt.end, attempt.outcome != "done", size, attempt.worker, attempt.node, job)
-        for job, record in enumerate(records)
-        for attempt, size in _tasks(record, workers)
-    ]
-    if not rows:
-        raise ValueError("these records hold no attempts, so there is nothing to plan from")
-    if failed := sum(attempt.outcome == "failed" for record in records for attempt in record.attempts):
-        notes.append(f"{failed:,} attempts failed. They count as stopped; to survive failures, set tolerate.")
-    starts, ends, stopped, sizes, worker, node, jobs = map(np.array, zip(*rows, strict=True))
-    seconds, waves = np.maximum(ends - starts, 0), np.unique(jobs + 1j * starts, return_inverse=True)[1]
+def _from_records(records: list[Record], notes: list[str], workers: int | None) -> Timings:
+    n = workers or records[-1].n
+    if workers is None and any(record.n != n for record in records):
+        notes.append(f"The log holds jobs on several numbers of workers. This plan is for the latest, {n:,}.")
+    each = logs.tasks(records, n)
+    if not any(each):
+        raise ValueError("these records hold no work, so there is nothing to plan from")
+    jobs = np.repeat(np.arange(len(each)), [len(tasks) for tasks in each])
+    rows = [task for tasks in each for task in tasks]
+    starts, seconds, stopped, sizes, worker, node, numbers = map(np.array, zip(*rows, strict=True))
+    waves = np.unique(jobs + 1j * starts, return_inverse=True)[1]
     items = None
     if records[0].kind == "map":
         items = Counter(len(record.started) for record in records if record.attempts).most_common(1)[0][0]
-    chunked = any(record.chunks > 1 for record in records)
-    return _banded(Timings(seconds, stopped, sizes, worker, node, jobs, waves, items, chunked, tuple(notes)))
-
-
-def _subject(record: Record) -> str:
-    """What was computed. Times of different matrices or functions do not belong in one fit."""
-    if record.kind == "map":
-        return f"map of {record.name}" if record.name else "map"
-    shape = "x".join(map(str, (record.shape or ())[:2]))
-    return " ".join(filter(None, [record.name, shape, "transposed" * (record.direction == "transpose")]))
-
-
-def _tasks(record: Record, workers: int) -> Iterator[tuple[Attempt, float]]:
-    size = 1.0 if record.kind == "map" else workers / record.k
-    if record.chunks == 1:
-        yield from ((attempt, size) for attempt in record.attempts)
-        return
-    # A task's first j chunks are a smaller task. The first and the middle give two sizes, seldom censored.
-    starts: dict[int, float] = {}
-    middle = max(1, record.chunks // 2 - 1)
-    for attempt in sorted(record.attempts, key=lambda attempt: attempt.start):
-        if attempt.chunk == 0:
-            starts[attempt.task] = attempt.start
-        for chunk in 0, middle:
-            if attempt.chunk == chunk or (attempt.chunk < chunk and attempt.outcome != "done"):
-                start = starts.get(attempt.task, attempt.start)
-                so_far = Attempt(
-                    attempt.task, chunk, attempt.worker, attempt.node, 0, start, attempt.end, attempt.outcome
-                )
-                yield so_far, size * (chunk + 1) / record.chunks
+    return _banded(
+        Timings(n, seconds, stopped, sizes, worker, node, jobs, waves, numbers, items, records, tuple(notes))
+    )

@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
 
-from ..planning.explanation import title
+from ..planning.naming import title
 
 _COLOURS = {"exponential": "#0072B2", "pareto": "#D55E00", "weibull": "#009E73", "bimodal": "#CC79A7"}
 
