@@ -16,7 +16,8 @@ def predicted(record: Record) -> float | None:
     injected = record.stragglers
     if record.kind == "map" or not injected or injected.get("kind") != "model":
         return None
-    if record.policy.get("name") not in ("immediately", "after") and record.k < record.n:
+    start = record.policy.get("name")
+    if start == "adaptive" or (start not in ("immediately", "after") and record.k < record.n):
         return None
     seconds = record.policy.get("seconds", 0)
     job = injected, record.n, record.k, record.code, record.generator, seconds, record.chunks
@@ -30,5 +31,10 @@ def _predicted(job: bytes) -> float | None:
         model, unit = ServiceModel.from_description(injected["model"]), injected["unit"]
         chosen = code if generator is None else LinearCode(generator)
         return unit * expected_time(model, n, k, chosen, After(seconds / unit), chunks)
-    except (ValueError, TypeError, KeyError):  # past a limit of the theory, or a model of a later release
+    except (
+        ValueError,
+        TypeError,
+        KeyError,
+        ArithmeticError,
+    ):  # past the theory's limits, or of a later release
         return None
