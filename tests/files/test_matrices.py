@@ -1,5 +1,8 @@
+import bz2
 import gzip
 import io
+import lzma
+import pickle
 import zipfile
 
 import numpy as np
@@ -13,6 +16,7 @@ import coded_exec as ce
 from coded_exec.files.matrices import read_part, read_vector
 
 BIG = 2**53 + 1
+COMPRESSIONS = {"gz": gzip, "bz2": bz2, "xz": lzma}
 
 
 def market(folder, kind, body):
@@ -29,6 +33,9 @@ def market(folder, kind, body):
         ("coordinate integer skew-symmetric", "2 2 1\n2 1 3\n", [[0, -3], [3, 0]]),
         ("coordinate complex hermitian", "2 2 1\n2 1 1 2\n", [[0, 1 - 2j], [1 + 2j, 0]]),
         ("coordinate real general", "1 2 0", [[0.0, 0.0]]),
+        ("coordinate complex general", "1 2 2\n1 1 1.5D+00 -2d-1\n1 2 1e-400 .5D1", [[1.5 - 0.2j, 5j]]),
+        ("coordinate real skew-symmetric", "2 2 2\n1 1 0\n2 1 3\n", [[0.0, -3.0], [3.0, 0.0]]),
+        ("coordinate integer general", f"1 1 2\n1 1 {BIG}\n1 1 2\n", [[BIG + 2]]),
         ("array integer general", "2 2\n1\n2\n\n3\n4\n", [[1, 3], [2, 4]]),
         ("array real symmetric", "2 2\n1\n2\n3\n", [[1.0, 2.0], [2.0, 3.0]]),
         ("array real skew-symmetric", "2 2\n5\n", [[0.0, -5.0], [5.0, 0.0]]),
@@ -37,8 +44,9 @@ def market(folder, kind, body):
 )
 def test_matrix_market_fields_and_symmetries(tmp_path, kind, body, expected):
     path = market(tmp_path, kind, body)
-    (tmp_path / "a.gz").write_bytes(gzip.compress(path.read_bytes()))
-    for matrix in map(ce.read_matrix, (path, tmp_path / "a.gz")):
+    for suffix, module in COMPRESSIONS.items():
+        (tmp_path / f"a.{suffix}").write_bytes(module.compress(path.read_bytes()))
+    for matrix in map(ce.read_matrix, tmp_path.iterdir()):
         assert type(matrix) is (np.ndarray if kind.startswith("array") else sparse.csr_array)
         assert matrix.dtype == np.array(expected).dtype
         assert sparse.csr_array(matrix).toarray().tolist() == expected
@@ -62,6 +70,19 @@ def test_matrix_market_fields_and_symmetries(tmp_path, kind, body, expected):
         ("coordinate real general", "% c\n2 2 1\n3 1 1\n", "Line 4: Row index out of bounds"),
         ("coordinate real symmetric", "2 2 2\n2 1 1\n1 2 1\n", "lists an entry twice"),
         ("coordinate real general", "2 -2 1\n", "line 2 must give"),
+        (
+            "coordinate real symmetric",
+            "2 2 2\n2 1 1\n% c\n\n2 2 -1e400\n",
+            "line 6, '2 2 -1e400', .* too large",
+        ),
+        ("array complex general", "2 2\n1 0\n1 1D999\n1 0\n1 0\n", "line 4, .* too large"),
+        ("array real skew-symmetric", "3 3\n1\n2\n1e400\n", "line 5, .* too large"),
+        ("coordinate real general", "1 1 2\n1 1 1e308\n1 1 1e308\n", "add up to more"),
+        ("coordinate integer general", "1 2 2\n" + f"1 2 {5 * 10**18}\n" * 2, "column 1 .* add up to more"),
+        ("coordinate real skew-symmetric", "2 2 2\n2 1 1\n2 2 3\n", "line 4, '2 2 3', is on the diagonal"),
+        ("coordinate integer skew-symmetric", f"2 2 1\n2 1 {-(2**63)}\n", "line 3, .* no negative"),
+        ("coordinate complex hermitian", "2 2 1\n1 1 1 2\n", "line 3, .* real in a Hermitian"),
+        ("array complex hermitian", "2 2\n1 0\n2 1\n3 1\n", "line 5, .* real in a Hermitian"),
         ("coordinate quaternion general", "1 1 0\n", "banner"),
     ],
 )
@@ -150,7 +171,29 @@ def test_a_part_must_be_binary(tmp_path):
         read_part(market(tmp_path, "array real general", "1 1\n1\n"))
 
 
-def test_gzip_cut_short(tmp_path):
-    (tmp_path / "a.csv.gz").write_bytes(gzip.compress(b"1,2\n3,4\n")[:-6])
-    with pytest.raises(ValueError, match="is truncated"):
-        ce.read_matrix(tmp_path / "a.csv.gz")
+@pytest.mark.parametrize("suffix", COMPRESSIONS)
+def test_compressed_text_whole_cut_short_and_damaged(tmp_path, suffix):
+    path, data = tmp_path / f"a.csv.{suffix}", COMPRESSIONS[suffix].compress(b"1,2\n3,4\n")
+    path.write_bytes(data)
+    assert ce.read_matrix(path).tolist() == [[1, 2], [3, 4]]
+    for spoilt in data[:-6], data[:-8] + bytes([data[-8] ^ 1]) + data[-7:]:
+        path.write_bytes(spoilt)
+        with pytest.raises(ValueError, match="is truncated or damaged"):
+            ce.read_matrix(path)
+
+
+@pytest.mark.parametrize(("dtype", "entry"), [("u1", 1), ("i1", -1), (bool, 1), ("f4", 2.0**127)])
+def test_repeated_entries_in_npz_are_widened(tmp_path, dtype, entry):
+    sparse.save_npz(
+        tmp_path / "a.npz", sparse.coo_array((np.full(300, entry, dtype), ([0] * 300, [1] * 300)))
+    )
+    assert ce.read_matrix(tmp_path / "a.npz").toarray().tolist() == [[0, 300 * entry]]
+
+
+@pytest.mark.parametrize(
+    "data", [pickle.dumps([[1.5]]), b"\x89HDF\r\n\x1a\n" + bytes(8), np.eye(3).tobytes(), b"ARROW1\0\0"]
+)
+def test_a_binary_file_that_is_not_read_is_called_that(tmp_path, data):
+    (tmp_path / "a").write_bytes(data)
+    with pytest.raises(ValueError, match="is a binary file"):
+        ce.read_matrix(tmp_path / "a")

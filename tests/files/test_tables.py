@@ -34,6 +34,12 @@ def save(folder, text, name="table.csv"):
         ",,,\n,1.5,-2.25,3000.5\n,4.125,5,6\n",
         ",0,1,2\n0,1.5,-2.25,3000.5\n1,4.125,5,6\n",
         '"","a","b","c"\n"r1",1.5,-2.25,3000.5\n"r2",4.125,5,6\n',
+        *('"V1" "V2" "V3"\n"7" 1.5 -2.25 3000.5\n"2" 4.125 5 6\n'.replace(" ", s) for s in " \t,;"),
+        '"mean x" "b" "c"\n"Fiat 128" 1.5 -2.25 3000.5\n"Volvo" 4.125 5 6\n',
+        "a\tb\tc\nfirst\t1.5\t-2.25\t3000.5\nsecond\t4.125\t5\t6\n",
+        '"" a b c\n1 1.5 -2.25 3000.5\n2 4.125 5 6\n',
+        '"" "a" "b" "c"\n"1" 1.5 -2.25 3000.5\n"2" 4.125 5 6\n',
+        "Two words\n1.5 -2.25 3000.5\n4.125 5 6\n",
     ],
 )
 def test_a_table_as_people_save_it_reads_as_the_clean_one(tmp_path, text):
@@ -63,6 +69,10 @@ def test_a_table_as_people_save_it_reads_as_the_clean_one(tmp_path, text):
         ("1,(2.5)\n", "in brackets"),
         (f"1,{2**63}\n", "column 2: .* does not fit"),
         ('1,"2\n3,4\n', "quote"),
+        *(("V1 V2\n1 0.5 1.5\n2 2.5 3.5\n".replace(" ", s), "line 1: .* one name fewer") for s in " \t,;"),
+        ("Exported from R\n   a  b (m)\n7  0.5  1.5\n3  2.5  3.5\n", "line 2: .* one name fewer"),
+        ("x\n1\t0.5\n2\t0.7\n", "one name fewer"),
+        ("# name: S\n# type: sparse matrix\n# nnz: 2\n1 1 5\n2 2 7\n", "Octave"),
         ("a,b\n", "holds no numbers"),
         ("", "holds no numbers"),
         ("1,2\n".encode("utf-16"), "Save the file as UTF-8"),
@@ -92,6 +102,7 @@ def test_what_numpy_saves_comes_back_bit_for_bit(tmp_path, separator, unit):
     [
         ("1\n2\n3\n", [1, 2, 3]),
         ("1,2,3\n", [1, 2, 3]),
+        ('"x"\n"1" 0.5\n"2" 4\n', [0.5, 4]),
         ("7", [7]),
         ("1 2\n3 4\n", [[1, 2], [3, 4]]),
         ("1+2i\n-3j\n", [1 + 2j, -3j]),

@@ -65,6 +65,15 @@ def require_columns(columns: Sequence[Any], present: Any) -> None:
         raise ValueError(f"there is no column {listed(absent)}. The columns are {listed(present)}.")
 
 
+def require_same_columns(first: str, ours: list[Any], other: str, theirs: list[Any]) -> None:
+    if ours != theirs:
+        start = next((i for i, (a, b) in enumerate(zip(ours, theirs, strict=False)) if a != b), 0)
+        raise ValueError(
+            f"row parts must have the same columns in the same order, but {other} has {listed(theirs[start:])} "
+            f"where {first} has {listed(ours[start:])}. Choose them with encode's columns=."
+        )
+
+
 def pick(value: Any, columns: list[Any] | None) -> Any:
     """Those columns, in that order: by label from a frame, and by position from a matrix."""
     if columns is None:
@@ -178,7 +187,7 @@ def _from_arrow(what: str, column: Any) -> np.ndarray:
     if isinstance(column, arrow.ListArray | arrow.LargeListArray | arrow.FixedSizeListArray):
         if len(column.value_lengths().unique()) > 1:
             raise ValueError(
-                f"{what} holds lists of unequal lengths. Pad them, or leave it out with columns=."
+                f"{what} holds lists of unequal lengths. Pad them, or leave it out with encode's columns=."
             )
         entries = _from_arrow(f"a list in {what}", column.flatten())
         return entries.reshape(rows, entries.size // max(rows, 1))
@@ -203,5 +212,5 @@ def _require_present(what: str, missing: np.ndarray, rows: Any) -> None:
 def _not_numbers(what: str, found: object) -> TypeError:
     return TypeError(
         f"{what} holds {found}, not numbers. Convert it, as with get_dummies or astype(float), "
-        "or leave it out with columns=."
+        "or leave it out with encode's columns=."
     )

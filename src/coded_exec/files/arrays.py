@@ -13,11 +13,13 @@ from numpy.lib import format as npy
 from numpy.typing import NDArray
 from scipy import sparse
 
+from ..codes.inputs import canonical
+
 NPY, NPZ = npy.MAGIC_PREFIX, b"PK\x03\x04"
 MAX_SIDE = 10**8  # a sparse matrix costs memory for each row, however short its file is
 
 # What NumPy, SciPy and zipfile raise on damaged files.
-_DAMAGE = (
+DAMAGE = (
     *(ValueError, TypeError, LookupError, AttributeError, ArithmeticError, EOFError, RuntimeError, OSError),
     *(SyntaxError, tokenize.TokenError, zipfile.BadZipFile, zlib.error),
 )
@@ -47,7 +49,7 @@ def map_npy(path: Path) -> NDArray:
             _check_kind(array.dtype)
             if array.size == 0:
                 raise ValueError(f"it is empty: its shape is {array.shape}")
-        except _DAMAGE as error:
+        except DAMAGE as error:
             raise ValueError(f"cannot read {path} as .npy: {error}") from None
     return np.asarray(array)
 
@@ -67,17 +69,20 @@ def read_npz(path: Path) -> sparse.csr_array:
             check_sides(tuple(arrays["shape"].tolist()))
         matrix = sparse.load_npz(path)
         _check_kind(matrix.dtype)
-        if hasattr(matrix, "indptr"):  # SciPy's kernels would read and write wherever bad indices point
-            matrix.check_format(full_check=True)
-            if (matrix.indptr[1:] < matrix.indptr[:-1]).any():
-                raise ValueError("indptr must not decrease")
-        matrix = sparse.csr_array(matrix)
-        matrix.sum_duplicates()
+        return trusted(matrix)
     except zipfile.BadZipFile as error:
         raise ValueError(f"{path} is truncated or damaged: {error}") from None
-    except _DAMAGE as error:
+    except DAMAGE as error:
         raise ValueError(f"cannot read {path} as a SciPy sparse matrix: {error}") from None
-    return matrix
+
+
+def trusted(matrix: sparse.sparray) -> sparse.csr_array:
+    """A sparse matrix from a file as CSR. SciPy's kernels would read and write wherever bad indices point."""
+    if hasattr(matrix, "indptr"):
+        matrix.check_format(full_check=True)
+        if (matrix.indptr[1:] < matrix.indptr[:-1]).any():
+            raise ValueError("indptr must not decrease")
+    return canonical(matrix)
 
 
 def _check_header(file: IO[bytes], size: int) -> None:

@@ -5,19 +5,24 @@ Left to itself it reads `1,5` as 1, allocates whatever a header claims, and can 
 
 import io
 import re
+from itertools import islice
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 from scipy import io as scipy_io
 from scipy import sparse
 
+from ..codes.inputs import canonical
 from .arrays import check_sides
 from .text import read_text
 
 MAX_BYTES = 2 * 10**9
 
 _INDEX, _WHOLE = r"\d++", r"[-+]?+\d++"
-_REAL = r"[-+]?+(?:\d++\.?+\d*+|\.\d++)(?:[eE][-+]?+\d++)?+"
+_REAL = r"[-+]?+(?:\d++\.?+\d*+|\.\d++)(?:[eEdD][-+]?+\d++)?+"
+_EXPONENTS = bytes.maketrans(b"dD", b"ee")
 _FIELDS = {
     "pattern": ([], ""),
     "integer": ([_WHOLE], "a whole number"),
@@ -34,11 +39,14 @@ _HEAD = re.compile(
 
 
 def read_market(path: Path) -> NDArray | sparse.csr_array:
-    text = read_text(path, MAX_BYTES)
+    return parse_market(read_text(path, MAX_BYTES), path)
+
+
+def parse_market(text: str, name: object) -> NDArray | sparse.csr_array:
     try:
         return _parse(text)
     except (ValueError, OverflowError) as error:
-        raise ValueError(f"cannot read {path} as Matrix Market: {error}") from None
+        raise ValueError(f"cannot read {name} as Matrix Market: {error}") from None
 
 
 def _parse(text: str) -> NDArray | sparse.csr_array:
@@ -65,16 +73,43 @@ def _parse(text: str) -> NDArray | sparse.csr_array:
         verdict = "it is truncated: " * (found < claimed)
         raise ValueError(f"{verdict}line {line} claims {claimed:,} entries, but {found:,} follow")
 
-    # The padding keeps the line numbers in SciPy's messages right. It takes no plus signs.
+    # The padding keeps the line numbers in SciPy's messages right. It takes no plus signs, nor Fortran's 1D0.
     banner = f"%%MatrixMarket matrix {layout} {field} {symmetry}\n" + "%\n" * (line - 2)
-    clean = banner + " ".join(sizes.split()) + body.replace("+", "")
-    read = scipy_io.mmread(io.BytesIO(clean.encode()), spmatrix=False)
+    clean = (banner + " ".join(sizes.split())).encode() + body.encode().translate(_EXPONENTS, b"+")
+    read = scipy_io.mmread(io.BytesIO(clean), spmatrix=False)
+    if fault := _fault(read, symmetry, claimed):
+        entry, problem = fault
+        found_at = next(islice(re.finditer(r"\S.*", body), entry, None))
+        line += body.count("\n", 0, found_at.start())
+        raise ValueError(f"line {line}, {found_at[0][:60]!r}, {problem}")
     if dense:
         return read
-    matrix = sparse.csr_array(read, dtype="int64" if field == "pattern" else None)
+    matrix = canonical(read).astype("int64" if field == "pattern" else read.dtype, copy=False)
     if symmetry != "general" and matrix.nnz < read.nnz:
         raise ValueError(f"it is {symmetry} but lists an entry twice. List one triangle, or call it general.")
+    if not np.isfinite(matrix.data).all():
+        raise ValueError("its repeated entries add up to more than double precision holds")
     return matrix
+
+
+def _fault(read: Any, symmetry: str, count: int) -> tuple[int, str] | None:
+    """An entry that is well formed but cannot be what it says: its place among the file's `count`, and why."""
+    skew = symmetry == "skew-symmetric"
+    if sparse.issparse(read):  # SciPy puts the mirrored entries last
+        values, diagonal = read.data[:count], (read.row == read.col)[:count]
+    elif symmetry == "general":
+        values, diagonal = read.ravel("F"), False
+    else:
+        listed = ~np.tri(len(read), k=skew - 1, dtype=bool)
+        values, diagonal = read.T[listed], np.eye(len(read), dtype=bool)[listed]
+    faults = {"holds a number too large for double precision": ~np.isfinite(values)}
+    if skew:
+        faults["is on the diagonal, which is zero in a skew-symmetric matrix"] = diagonal & (values != 0)
+        if values.dtype.kind in "iu":
+            faults[f"has no negative in {values.dtype}"] = (values != 0) & ((values < 0) == (-values < 0))
+    elif symmetry == "hermitian":
+        faults["is on the diagonal, which is real in a Hermitian matrix"] = diagonal & (values.imag != 0)
+    return min(((int(bad.argmax()), problem) for problem, bad in faults.items() if bad.any()), default=None)
 
 
 def _count_entries(body: str, line: int, dense: bool, field: str) -> int:

@@ -1,6 +1,7 @@
 """Matrices and vectors from users' files. A file's content, not its name, says which format it is in."""
 
 import os
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,14 +9,17 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
+from .archives import is_tar, read_archive
 from .arrays import NPY, NPZ, check_memory, map_npy, read_npz
 from .market import read_market
+from .matlab import is_matlab, read_matlab
+from .parquet import PARQUET, is_parquet, read_parquet
 from .tables import read_table
-from .text import open_bytes
+from .text import decompressor, is_binary, open_bytes
 
 
 def read_matrix(path: str | os.PathLike[str]) -> NDArray | sparse.csr_array:
-    """Read Matrix Market, `.npy`, SciPy's `.npz`, or a table of numbers such as CSV.
+    """Read Matrix Market (also in SuiteSparse's `.tar.gz`), `.npy`, `.npz`, `.mat`, Parquet or a table such as CSV.
 
     A sparse format gives a `scipy.sparse.csr_array`, and the others a NumPy array. Integers stay integers.
     A file that is damaged, ambiguous or too large raises ValueError.
@@ -40,25 +44,38 @@ def read_part(path: str | os.PathLike[str]) -> NDArray | sparse.csr_array:
     with path.open("rb") as file:
         start = file.read(len(NPY))
     if not start.startswith((NPY, NPZ)):
-        raise ValueError(f"{path} is not from numpy.save or scipy.sparse.save_npz, as a row part must be")
+        raise ValueError(
+            f"{path} is not from numpy.save or scipy.sparse.save_npz, nor Parquet, as a row part must be"
+        )
     return _two_dimensional(map_npy(path) if start == NPY else read_npz(path), path)
 
 
 def _read(path: Path, vector: bool) -> NDArray | sparse.csr_array:
-    start = open_bytes(path, 1024)
-    if start.startswith((NPY, NPZ)) and path.suffix.lower() == ".gz":
-        raise ValueError(f"{path} must be decompressed first: only text files are read through gzip")
-    if start.startswith(NPY) or path.suffix.lower() == ".npy":
+    if is_parquet(path) or path.is_dir():
+        return read_parquet(path)
+    start, suffix = open_bytes(path, 1024), path.suffix.lower()
+    if (start.startswith((NPY, NPZ, PARQUET)) or is_matlab(start)) and decompressor(path):
+        raise ValueError(f"{path} must be decompressed first: only text and tar archives are read compressed")
+    if start.startswith(NPY) or suffix == ".npy":
         mapped = map_npy(path)
         check_memory(path, mapped.nbytes)
         return np.array(mapped, dtype=mapped.dtype.newbyteorder("="))
-    if start.startswith(NPZ) and path.suffix.lower() in (".xlsx", ".ods"):
+    if start.startswith(NPZ) and suffix in (".xlsx", ".ods"):
         raise ValueError(f"{path} is a spreadsheet. Save it as CSV.")
-    if start.startswith(NPZ) or path.suffix.lower() == ".npz":
+    if start.startswith(NPZ) or suffix == ".npz":
         return read_npz(path)
+    if is_tar(start):
+        return read_archive(path, vector)
+    # Version 4 has no mark of its own, and both MATLAB and Octave can save text under this name.
+    if is_matlab(start) or (suffix == ".mat" and is_binary(start)):
+        return read_matlab(path, vector)
     # Without its banner such a file would pass for a table of three columns.
-    if b"%matrixmarket" in start.lower() or path.name.lower().endswith((".mtx", ".mtx.gz")):
+    if b"%matrixmarket" in start.lower() or re.search(r"\.mtx(\.(gz|bz2|xz))?$", path.name.lower()):
         return read_market(path)
+    if re.search(
+        rb"(?m)^# type: (?!(complex )?(matrix|scalar)\s)|^# ndims:|(?s:^# name: .*^# name: )", start
+    ):
+        raise ValueError(f"{path} is in Octave's text format, and is not one plain matrix. Save it with -v7.")
     return _from_table(path, vector)
 
 

@@ -10,9 +10,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..codes.frames import require_columns
+import numpy as np
 
-MAGIC = b"PAR1"
+from ..codes.frames import column_labels, frame_numbers, require_columns, require_same_columns
+from ..errors import CodedExecError
+from .arrays import check_memory
+
+PARQUET = b"PAR1\x15"  # with the first byte of the first page, since a line of text may begin PAR1
 SUFFIXES = (".parquet", ".parq", ".pq")
 
 
@@ -26,12 +30,16 @@ class Segment(NamedTuple):
     keys: dict[str, Any]
 
 
+class MissingPackage(CodedExecError, ImportError):
+    """An optional package is needed, and is not installed."""
+
+
 def optional(module: str, purpose: str) -> Any:
     try:
         return importlib.import_module(module)
     except ImportError as error:
         package = module.partition(".")[0]
-        raise ImportError(f"{purpose} needs {package}. Install it with: pip install {package}") from error
+        raise MissingPackage(f"{purpose} needs {package}. Install it with: pip install {package}") from error
 
 
 def is_parquet(path: str | os.PathLike[str]) -> bool:
@@ -44,7 +52,7 @@ def is_parquet(path: str | os.PathLike[str]) -> bool:
             return any(is_parquet(entry) for entry in entries if entry.is_file() or "=" in entry.name)
         if os.path.isfile(path):
             with open(path, "rb") as file:
-                return file.read(len(MAGIC) + 1) == MAGIC + b"\x15"  # a header that begins PAR1 is text
+                return file.read(len(PARQUET)) == PARQUET
     return False
 
 
@@ -136,6 +144,26 @@ def read_segment(segment: Segment, columns: list[Any] | None = None) -> Any:
                 name, optional("pyarrow", "Reading Parquet").repeat(value, segment.rows)
             )
     return table
+
+
+def read_parquet(path: Path) -> np.ndarray:
+    found = [segment for segment in segments(str(path)) if segment.rows]
+    if not found:
+        raise ValueError(f"{path} is empty: it has no rows")
+    check_memory(path, 3 * 8 * sum(segment.cells for segment in found))  # as tables, as arrays, and joined
+    tables = [read_segment(segment) for segment in found]
+    for segment, table in zip(found, tables, strict=True):
+        require_same_columns(found[0].path, column_labels(tables[0]), segment.path, column_labels(table))
+    arrow = optional("pyarrow", "Reading Parquet")
+    try:
+        matrix = frame_numbers(arrow.concat_tables(tables, promote_options="permissive"), str(path))
+    except arrow.ArrowException as error:
+        raise ValueError(f"the files of {path} hold columns of unlike types: {error}") from None
+    except TypeError as error:
+        raise ValueError(str(error)) from None
+    if not matrix.size:
+        raise ValueError(f"{path} is empty: it has no columns")
+    return np.ascontiguousarray(matrix)
 
 
 def segment_digest(segment: Segment) -> bytes:

@@ -70,6 +70,8 @@ def read_table(path: Path) -> Table:
         if start == len(top):
             raise ValueError(f"{path} holds no numbers" + (f" in its first {TOP} rows" * (start == TOP)))
         names = _header(lines, top[:start], top[start][0], separator, width)
+        if start and _has_row_labels(path, lines, top[start - 1], top[start:], separator, width, names):
+            names = ["", *_trim(top[start - 1][1])]
         width = len(names) if names else width
         cells: list[str] = []
         numbers = []
@@ -146,15 +148,55 @@ def _first_data_row(top: list[Row], width: int) -> int:
     return len(top) if candidate is None else candidate
 
 
+def _names(row: list[str], separator: str, width: int) -> list[str]:
+    """Between spaces, a unit in brackets belongs to the name before it."""
+    if separator != " ":
+        return _trim(row)
+    joined = " ".join(filter(None, _trim(row)))
+    unnamed = [""] * (not row[0]) if row else []
+    return [joined] if width == 1 else unnamed + re.findall(r"\S+(?: [(\[]\S+[)\]])?", joined)
+
+
+def _has_row_labels(
+    path: Path,
+    lines: list[str],
+    above: Row,
+    data: list[Row],
+    separator: str,
+    width: int,
+    names: list[str] | None,
+) -> bool:
+    """R writes a label before each row, and no name above the labels. A title can look just the same."""
+    (number, header), first = above, lines[data[0][0] - 1].strip()
+    labels = [row[0].strip() for _, row in data]
+    if width - 1 not in (len(header), len(_names(header, separator, width))) or number + 1 < data[0][0]:
+        return False
+    distinct = len(set(labels)) == len(labels)
+    counted, worded = distinct and all(map(str.isdecimal, labels)), not any(map(VALUE.fullmatch, labels))
+    if len(header) == width - 1 == len(_trim(header)):
+        quoted = lines[number - 1].startswith('"') and first.startswith('"') and not first.endswith('"')
+        if quoted and (counted or not any(map(NUMBER.fullmatch, labels))):
+            return True
+        if worded and distinct and separator != " " and names is None and len(header) > 1:
+            return True
+    elif separator != " ":
+        return False
+    sentence = len(header) == 1 and " " in header[0].strip()
+    if counted and not sentence and names != _names(header, separator, width):
+        raise ValueError(
+            f"{path}, line {number}: this line has one name fewer than the rows have cells, so the first column "
+            f'may be row labels. If it is, put an empty name, "", before the others. If the line is a title, '
+            "start it with #."
+        )
+    return False
+
+
 def _header(lines: list[str], above: list[Row], first: int, separator: str, width: int) -> list[str] | None:
     """The last row above the data that names every column. NumPy writes it as a comment."""
     comments = [line.lstrip("#% ") for line in lines[: first - 1] if COMMENT.match(line)][-1:]
     candidates = [next(csv.reader([line], delimiter=separator), []) for line in comments]
     for row in reversed(candidates + [row for _, row in above]):
-        names = _trim(row)
-        if separator == " ":
-            joined = " ".join(filter(None, names))
-            names = [joined] if width == 1 else re.findall(r"\S+(?: [(\[]\S+[)\]])?", joined)
+        names = _names(row, separator, width)
         # A header may be longer than the data, whose last columns are then empty.
         if len(names) == width or width < len(names) <= lines[first - 1].count(separator.strip() or "\n") + 1:
             return names

@@ -9,7 +9,7 @@ import numpy as np
 from scipy import sparse
 
 from ..codes.encoding import Matrix, Scheme, Survey, check_matrix, survey
-from ..codes.frames import Labels, column_labels, is_frame, listed, pick, row_labels
+from ..codes.frames import Labels, column_labels, is_frame, pick, require_same_columns, row_labels
 from ..codes.inputs import stacked
 from ..codes.shard import assemble
 from ..runtime.objects import Nodes, store
@@ -52,8 +52,8 @@ class RowParts:
                 continue
             if self.labels is None:
                 self.labels, labelled = labels, name
-            elif labels is not None and labels != self.labels:
-                raise _other_labels(labelled, self.labels, name, labels)
+            elif labels is not None:
+                require_same_columns(labelled, self.labels, name, labels)
             if parts and found.shape[1] != parts[0].survey.shape[1]:
                 raise ValueError(
                     f"row parts must have the same number of columns, but {first} has "
@@ -89,14 +89,6 @@ class RowParts:
 def _joined_index(origins: list[Origin]) -> Labels:
     first, *rest = indexes = [row_labels(origin.value) for origin in origins] or [None]
     return None if any(index is None for index in indexes) else first.append(rest)
-
-
-def _other_labels(first: str, ours: list[Any], other: str, theirs: list[Any]) -> ValueError:
-    start = next((i for i, (a, b) in enumerate(zip(ours, theirs, strict=False)) if a != b), 0)
-    return ValueError(
-        f"row parts must have the same columns in the same order, but {other} has {listed(theirs[start:])} "
-        f"where {first} has {listed(ours[start:])}. Choose them with columns=."
-    )
 
 
 def runs(batches: Iterable[Batch], enough: float) -> Iterator[list[Batch]]:
