@@ -1,9 +1,12 @@
+import os
 from itertools import combinations
 
 import galois
 import numpy as np
 import pytest
+from support import python
 
+from coded_exec.codes.fields import general
 from coded_exec.codes.fields.prime import PrimeField
 
 
@@ -82,3 +85,53 @@ def test_options_for_real_numbers_are_refused(coded):
     for option, value in ("dtype", np.float32), ("tolerance", 1e-3), ("precision", 30):
         with pytest.raises(ValueError, match=f"{option}= does not apply"):
             coded(matrix, 3, 2, **{option: value})
+
+
+def slow_field(p, m):
+    """galois takes many seconds to search for a large field's primitive element, which nothing here uses."""
+    modulus = {1048573: "x^2 + 2", 1048583: "x^2 + 1"}.get(p)
+    known = {"irreducible_poly": modulus, "primitive_element": "x + 1", "verify": False} if modulus else {}
+    return galois.GF(p, m, compile="python-calculate", **known)
+
+
+# With and without a table of digits, around the largest digits that go in floats, and around the end of int64.
+@pytest.mark.parametrize(
+    ("p", "m"),
+    [(3, 5), (5, 8), (1048573, 2), (1048583, 2), (3, 39), (3, 41), (2, 40), (2**61 - 1, 1), (2**89 - 1, 1)],
+)
+def test_other_fields_agree_with_galois(p, m, monkeypatch):
+    field, order = slow_field(p, m), p**m
+    ours = general.GeneralField(field)
+    monkeypatch.setattr(general, "_AT_ONCE", 6 * m * m)  # so that these take several blocks
+    for rows, terms, columns in (1, 1, 1), (2, 7, 9), (9, 7, 2):
+        a, b = field.Random((rows, terms), seed=1), field.Random((terms, columns), seed=2)
+        a[0, 0] = b[0, 0] = order - 1
+        assert np.array_equal(ours.mix(a.view(np.ndarray), b.view(np.ndarray)), a @ b)
+    points, targets, polynomial = [0, 2, 7, 11], [1, 8, 200], galois.Poly.Random(3, seed=1, field=field)
+    assert np.array_equal(
+        field(ours.interpolation(points, targets)) @ polynomial(points), polynomial(targets)
+    )
+
+
+def test_long_sums_in_other_fields_stay_exact():
+    field, terms = slow_field(1048573, 2), 50_001
+    large = field(field.order - 2)
+    row = np.full((1, terms), int(large), field.dtypes[0])
+    assert general.GeneralField(field).mix(row, row.T)[0, 0] == large * large * terms
+
+
+def test_decoding_is_safe_while_the_user_multiplies_galois_arrays():
+    script = """
+import threading, galois, numpy as np
+from coded_exec.codes.fields.general import GeneralField
+field = galois.GF(3**5)
+a, ours, found = field.Random((100, 100), seed=1), GeneralField(field), []
+plain, expected = a.view(np.ndarray), a @ a
+master = threading.Thread(target=lambda: found.extend(ours.mix(plain, plain) for _ in range(40)))
+master.start()
+while master.is_alive():
+    a @ a
+print(len(found), all(np.array_equal(each, expected) for each in found))
+"""
+    done = python("-c", script, env=os.environ | {"NUMBA_THREADING_LAYER": "workqueue"})
+    assert done.stdout == "40 True\n", done.stderr
