@@ -1,10 +1,13 @@
 """One private Ray serves all the tests. The product starts it, so it is on loopback with or without a wrapper."""
 
+import os
+
 import pytest
 from hypothesis import settings
 
 import coded_exec as ce
 
+os.environ.pop("RAY_ADDRESS", None)  # or the tests would join the developer's own cluster
 settings.register_profile("quick", derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
 
