@@ -4,6 +4,7 @@ import contextlib
 import datetime
 import ipaddress
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -12,9 +13,10 @@ import sys
 import psutil
 import pytest
 import ray
-from support import eventually, python, running
+from support import ROOT, eventually, python, running
 
 import coded_exec as ce
+from coded_exec.runtime.session import connection
 
 DRIVER = """
 import ray, numpy as np, coded_exec as ce  # Ray first, so that it has read its settings already
@@ -140,12 +142,115 @@ with ce.Cluster(1, address=sys.argv[1], timeout=30) as cluster:
 
 
 def test_a_wrong_address_is_a_prompt_error():
+    script = """
+import os, sys, coded_exec as ce
+for address, variable in (sys.argv[1], ""), (None, sys.argv[1]), ("auto", "http://" + sys.argv[1]):
+    os.environ["RAY_ADDRESS"] = variable
+    try:
+        ce.Cluster(1, address=address)
+    except (ce.CodedExecError, ValueError) as error:
+        print(repr(error))
+"""
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
-        done = python(
-            "-c", f"import coded_exec as ce; ce.Cluster(1, address='127.0.0.1:{unused.getsockname()[1]}')"
-        )
-    assert "CodedExecError: cannot join a Ray at" in done.stderr
+        given, inherited, dashboard = python(
+            "-c", script, f"127.0.0.1:{unused.getsockname()[1]}"
+        ).stdout.splitlines()
+    assert re.match("CodedExecError.*cannot join a Ray at '127", given)
+    assert re.match("CodedExecError.*cannot join a Ray at RAY_ADDRESS=127.*address='local'", inherited)
+    assert re.match("ValueError.*RAY_ADDRESS=http.*ray job submit", dashboard)
+
+
+def test_an_address_must_be_that_of_the_ray_already_joined(ray_session):
+    port = int(ray.get_runtime_context().gcs_address.rpartition(":")[2])
+    with connection(f"localhost:{port}") as private:
+        assert private
+    for other in f"127.0.0.1:{port + 1}", "nonsense":
+        with pytest.raises(ValueError, match="already connected"), connection(other):
+            pass
+
+
+def test_a_call_that_loses_the_race_with_shutdown_starts_no_ray(ray_session):
+    script = """
+import sys, ray, coded_exec as ce
+from coded_exec.runtime.session import connection
+with connection(sys.argv[1]):
+    ray.shutdown()
+    try:
+        exec("ray.put(1)", {"ray": ray, "__name__": "coded_exec.runtime.late"})
+    except ce.CodedExecError:
+        print(ray.is_initialized(), end=" ")
+    ray.put(1)  # the user's own call connects, as ever
+    print(ray.is_initialized())
+"""
+    address = ray.get_runtime_context().gcs_address  # a bare ray.init() then joins, and starts nothing
+    done = python("-c", script, address, env=os.environ | {"RAY_ADDRESS": address})
+    assert done.stdout == "False True\n", done.stderr
+
+
+def test_only_the_private_ray_touches_rays_private_modules():
+    files = (ROOT / "src").rglob("*.py")
+    touching = [
+        file.name for file in files if re.search(r"\bray(\.\w+)*(\.| import )_[a-z]", file.read_text())
+    ]
+    assert touching == ["private_ray.py"]
+
+
+def test_a_ray_whose_private_parts_have_changed_is_not_started():
+    script = """
+import os, pathlib, ray, coded_exec as ce
+from pytest import MonkeyPatch
+from ray._private import ray_constants
+read, before = pathlib.Path.read_text, dict(os.environ)
+ray.init = lambda **options: print("started") or os._exit(0)  # so that a missed change starts nothing either
+for change in [
+    lambda patch: patch.delattr(ray_constants, "ENABLE_RAY_CLUSTER"),
+    lambda patch: patch.delattr(ray._raylet, "AuthenticationTokenLoader"),
+    lambda patch: patch.setattr(ray.util, "get_node_ip_address", lambda: "192.0.2.1"),
+    lambda patch: patch.setattr(pathlib.Path, "read_text", lambda *given: read(*given).replace("bootstrap", "")),
+]:
+    with MonkeyPatch.context() as patch:
+        change(patch)
+        try:
+            ce.Cluster(1)
+        except ce.CodedExecError as error:
+            print(f"Ray {ray.__version__} has changed" in str(error), dict(os.environ) == before)
+"""
+    done = python("-c", script)
+    assert done.stdout == "True True\n" * 4, done.stderr
+
+
+def test_sigterm_is_the_users_again_on_whichever_thread_a_connection_ends(ray_session):
+    script = """
+import signal, sys, threading
+from coded_exec.runtime.session import connection
+
+def elsewhere(function, *arguments):
+    thread = threading.Thread(target=function, args=arguments)
+    thread.start()
+    thread.join()
+
+def here(function, *arguments):
+    function(*arguments)
+
+signal.signal(signal.SIGTERM, lambda *_: print("mine", end=" ", flush=True))
+for begin, end in (here, here), (here, elsewhere), (elsewhere, here):
+    begin((held := connection(sys.argv[1])).__enter__)
+    signal.raise_signal(signal.SIGTERM)
+    end(held.__exit__, None, None, None)
+    signal.raise_signal(signal.SIGTERM)
+signal.signal(signal.SIGTERM, signal.SIG_DFL)
+try:
+    with connection(sys.argv[1]):
+        signal.raise_signal(signal.SIGTERM)
+except SystemExit:
+    print("closed", signal.getsignal(signal.SIGTERM) is signal.SIG_DFL, flush=True)
+(held := connection(sys.argv[1])).__enter__()
+elsewhere(held.__exit__, None, None, None)
+signal.raise_signal(signal.SIGTERM)
+"""
+    done = python("-c", script, ray.get_runtime_context().gcs_address)
+    assert (done.stdout, done.returncode) == ("mine " * 6 + "closed True\n", -signal.SIGTERM), done.stderr
 
 
 @pytest.mark.parametrize(
