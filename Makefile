@@ -1,13 +1,29 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := -m pytest -q --numprocesses 2 --dist loadfile
+TESTS ?=
 
-.PHONY: demo test lint test-cluster bench soak
+# For test-versions. Each Python is a path, or a version that uv finds or downloads. Ray has no newer one.
+VERSIONS ?= .venv/versions
+LOWEST_PYTHON ?= 3.11
+NEWEST_PYTHON ?= 3.14
+UV := $(VERSIONS)/uv/bin/uv
+
+.PHONY: demo test test-versions test-lowest test-newest versions lint test-cluster bench soak
 
 demo: .venv/has-package
 	$(BIN)/coded-exec run
 
 test: .venv/has-test
-	$(BIN)/python -m pytest -q --numprocesses 2 --dist loadfile
+	$(BIN)/python $(PYTEST) $(TESTS)
+
+test-versions: test-lowest test-newest
+
+# PYTHONPATH, so that several checkouts can share one VERSIONS folder.
+test-lowest test-newest: test-%: $(VERSIONS)/%/installed
+	PYTHONPATH='$(CURDIR)/src' $(VERSIONS)/$*/bin/python $(PYTEST) $(TESTS)
+
+versions: $(VERSIONS)/lowest/installed $(VERSIONS)/newest/installed
 
 lint: .venv/has-lint
 	$(BIN)/ruff check .
@@ -40,4 +56,17 @@ $(BIN)/python:
 
 .venv/has-%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable '.[$*]'
+	touch $@
+
+$(UV):
+	$(PYTHON) -m venv $(VERSIONS)/uv
+	$(VERSIONS)/uv/bin/python -m pip install --quiet uv
+
+$(VERSIONS)/lowest/installed: WANTED := $(LOWEST_PYTHON)
+$(VERSIONS)/lowest/installed: RESOLUTION := lowest-direct
+$(VERSIONS)/newest/installed: WANTED := $(NEWEST_PYTHON)
+$(VERSIONS)/newest/installed: RESOLUTION := highest
+$(VERSIONS)/%/installed: pyproject.toml | $(UV)
+	test -x $(@D)/bin/python || $(UV) venv --quiet --no-project --python $(WANTED) $(@D)
+	$(UV) pip install --quiet --python $(@D) --upgrade --resolution $(RESOLUTION) --compile-bytecode --editable '.[test]'
 	touch $@
