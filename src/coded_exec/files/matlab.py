@@ -24,7 +24,7 @@ def is_matlab(start: bytes) -> bool:
 def read_matlab(path: Path, vector: bool) -> NDArray | sparse.csr_array:
     try:
         with path.open("rb") as file, warnings.catch_warnings():
-            warnings.filterwarnings("error", "Unreadable variable")  # or SciPy would leave it out
+            warnings.filterwarnings("error", "Unreadable variable|invalid value")  # or SciPy would go on
             listing = scipy_io.whosmat(file)
             check_memory(path, sum(8 * math.prod(shape) for _, shape, kind in listing if kind not in _THIN))
             # mat_dtype=True would restore the doubles that are saved as small integers, but drops imaginary parts.
@@ -36,7 +36,7 @@ def read_matlab(path: Path, vector: bool) -> NDArray | sparse.csr_array:
             return trusted(matrix)
     except NotImplementedError:
         raise ValueError(f"{path} is a .mat file of version 7.3, which is HDF5. Save it with -v7.") from None
-    except (*DAMAGE, scipy_io.matlab.MatReadError, Warning) as error:
+    except (*DAMAGE, scipy_io.matlab.MatReadError, NameError, Warning) as error:
         raise ValueError(f"cannot read {path} as .mat: {error}") from None
     double = (name, matrix.shape, "double") in listing
     return np.ascontiguousarray(
