@@ -1,3 +1,4 @@
+import galois
 import numpy as np
 import pytest
 from scipy import sparse
@@ -45,6 +46,43 @@ def test_a_read_only_csr_matrix_with_unsorted_and_repeated_indices_is_left_alone
     assert matrix.indices.tolist() == [2, 0, 2, 1]
 
 
+def repeated(form, dtype, entry):
+    """300 entries in the first column of the second row."""
+    data, zeros = np.full(300, entry, dtype), np.zeros(300, int)
+    return {
+        "coo": sparse.coo_array((data, (zeros + 1, zeros)), (2, 2)),
+        "csr": sparse.csr_array((data, zeros, [0, 0, 300]), (2, 2)),
+        "csc": sparse.csc_matrix((data, zeros + 1, [0, 300, 300]), (2, 2)),
+        "bsr": sparse.bsr_array((data[:, None, None], zeros, [0, 0, 300]), (2, 2)),
+    }[form]
+
+
+@both_kinds
+@pytest.mark.parametrize("form", ["coo", "csr", "csc", "bsr"])
+@pytest.mark.parametrize(("dtype", "entry"), [("u1", 1), ("i4", -(2**30)), (bool, 1), ("f4", 1 + 2.0**-23)])
+def test_repeated_entries_are_widened_before_they_are_added(coded, code, form, dtype, entry):
+    matrix, expected = repeated(form, dtype, entry), [[0, 0], [300 * entry, 0]]
+    for value in coded(matrix, 3, 2, code) @ np.eye(2, dtype=int), coded(np.eye(2), 2, 2, code) @ matrix:
+        np.testing.assert_allclose(value, expected, rtol=1e-12)
+    assert matrix.nnz == 300
+
+
+def test_signed_and_unsigned_integers_in_one_list_stay_exact(coded):
+    assert (coded([[1, -1, 0]], 3, 2, "reed-solomon") @ [2**63 + 1, 2**63, 1]).tolist() == [1]
+    assert (coded([[2**63 + 1, 2**63, 1]], 3, 2, "reed-solomon") @ [1, -1, 0]).tolist() == [1]
+    rows = [np.array([2**60 + 1], np.uint64), np.array([-(2**60) - 1])]
+    assert (coded(rows, 3, 2, "reed-solomon") @ [1]).tolist() == [2**60 + 1, -(2**60) - 1]
+
+
+def test_lists_keep_their_field_and_fields_refuse_masks(coded):
+    GF = galois.GF(7)
+    encoded = coded(list(GF([[3, 4], [5, 6]])), 3, 2)
+    assert repr(encoded @ list(GF([1, 2]))) == repr(GF([4, 3]))
+    for x, words in (np.ma.masked_equal([1, 2], 2), "masked"), (list(galois.GF(2)([1, 1])), "another field"):
+        with pytest.raises((TypeError, ValueError), match=words):
+            encoded @ x
+
+
 @pytest.mark.parametrize("code", ["gaussian", "sparse", "reed-solomon"])
 def test_a_sparse_matrix_is_never_made_dense(coded, code):
     x = np.arange(300_000.0)
@@ -65,6 +103,10 @@ def test_a_sparse_matrix_is_never_made_dense(coded, code):
         ([[2**70]], TypeError, "64-bit"),
         (None, TypeError, "NoneType"),
         (np.ma.masked_equal(MATRIX, 0), ValueError, "masked"),
+        (list(np.ma.masked_equal(MATRIX, 0)), ValueError, "masked"),
+        ([[1, np.ma.masked]], ValueError, "masked"),
+        ([[-1, 2**63]], ValueError, "no 64-bit integer type"),
+        (sparse.coo_array(([2**62] * 2, ([0, 0], [1, 1]))), ValueError, "column 1 .* add up to more"),
         ([[1, np.nan]], ValueError, "NaN"),
         ([[1, complex(0, np.inf)]], ValueError, "NaN"),
         (sparse.csr_array([[0, -np.inf]]), ValueError, "NaN"),
@@ -88,7 +130,9 @@ def test_bad_matrices_are_refused(coded, code, matrix, error, words):
         (2.0, ValueError, "shape"),
         (["a", "b", "c"], TypeError, "floats"),
         (np.ma.masked_equal([0, 1, 2], 0), ValueError, "masked"),
-        ([1, np.nan, 2], ValueError, "x holds NaN"),
+        (list(np.ma.masked_equal(np.eye(3), 0)), ValueError, "masked"),
+        ([-1, 2**63, 0], ValueError, "no 64-bit integer type"),
+        ([1, np.nan, 2], ValueError, "x holds NaN.* the solver has broken down"),
         ([[1, 1], [1, np.inf], [1, 1]], ValueError, "x holds NaN"),
         ([[1, 1], [1, complex(1, np.nan)], [1, 1]], ValueError, "x holds NaN"),
     ],

@@ -90,6 +90,35 @@ def test_the_bound_holds_for_long_rows_that_point_along_x(coded, rng, form, dtyp
 
 
 @pytest.mark.parametrize("form", [np.array, sparse.csr_array])
+@pytest.mark.parametrize("dtype", [np.float64, np.float32, np.complex64])
+@pytest.mark.parametrize("terms", [63, 300, 4000, 100_003])
+def test_the_bound_holds_for_long_sums_of_equal_terms(coded, form, dtype, terms):
+    matrix = np.full((9, terms), 0.1)
+    matrix[4], matrix[7, 5:] = 0, 0
+    exact = np.array([math.fsum(row) for row in matrix])[:, None]
+    scale = np.linalg.norm(matrix, axis=1, keepdims=True) * math.sqrt(terms)
+    for n, k in (3, 3), (12, 9):
+        encoded = coded(form(matrix), n, k, dtype=dtype)
+        for columns in 1, 4:
+            decode = encoded.run(np.ones((terms, columns)))
+            for pieces in combinations(range(n), k):
+                value, bound = decode(pieces)
+                assert value.dtype == dtype and (abs(value - exact) <= bound * scale).all()
+
+
+@pytest.mark.parametrize("form", [np.array, sparse.csr_array])
+@pytest.mark.parametrize("dtype", [np.float64, np.complex128, np.float32, np.complex64])
+def test_long_rows_meet_the_right_entries_of_x(coded, rng, form, dtype):
+    matrix = (
+        rng.integers(-3, 4, (40, 20_011))
+        * (rng.random((40, 1)) < 0.8)
+        * (1j if np.dtype(dtype).kind == "c" else 1)
+    )
+    for x in rng.integers(-3, 4, 20_011), rng.integers(-3, 4, (20_011, 3)):
+        assert np.array_equal(coded(form(matrix), 2, 2, dtype=dtype) @ x, matrix @ x)
+
+
+@pytest.mark.parametrize("form", [np.array, sparse.csr_array])
 @pytest.mark.parametrize("code", ["gaussian", "repetition", "reed-solomon"])
 @pytest.mark.parametrize(
     ("rows", "columns"),

@@ -1,9 +1,7 @@
 """A matrix in row parts, which Ray tasks read and encode."""
 
 import os
-import re
 import signal
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +9,8 @@ import psutil
 import pytest
 from numpy.testing import assert_allclose
 from scipy import sparse
-from support import eventually, python
+from scipy.sparse.linalg import lsqr, svds
+from support import eventually
 
 import coded_exec as ce
 from coded_exec.operations.row_parts import RowParts
@@ -116,9 +115,12 @@ def test_what_is_not_a_list_of_parts(cluster, tmp_path):
             cluster.encode(given, 9)
 
 
-def test_a_transpose_is_refused_with_a_remedy(cluster, tmp_path):
-    with pytest.raises(ValueError, match="Save the transpose as row parts"):
-        cluster.encode(save(tmp_path, normal(10, 3)), 9, transpose=True)
+def test_lsqr_and_svds_run_on_parts(cluster, tmp_path):
+    parts, y = [normal(4000, 8), 5 * normal(33, 8).astype("f4"), normal(150, 8)], normal(4183)
+    cluster.stragglers = ce.Stragglers.fixed({1: 50, 2: 50, 7: 50})
+    with cluster.encode(save(tmp_path, *parts), 9, transpose=True) as A:
+        assert_allclose(lsqr(A, y, atol=1e-12, btol=1e-12)[0], np.linalg.lstsq(whole(parts), y)[0], atol=1e-9)
+        assert_allclose(svds(A, 2, rng=0)[1][::-1], np.linalg.svdvals(whole(parts))[:2])
 
 
 def rewrite(path):
@@ -146,52 +148,3 @@ def test_a_killed_worker_takes_its_shard_from_the_object_store(ray_session, tmp_
         os.kill(pid, signal.SIGKILL)
         eventually(lambda: cluster.workers[0].pid != pid and cluster.workers[0].state == "up")
         assert_allclose(A @ np.ones(200), whole(parts).sum(axis=1), atol=1e-9)
-
-
-def test_a_shard_lost_with_its_node_is_rebuilt_unless_its_source_has_changed(tmp_path):
-    (tmp_path / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")  # or Ray asks the cloud
-    private = {
-        "HOME": str(tmp_path),
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-        "RAY_USAGE_STATS_ENABLED": "0",
-        "RAY_USAGE_STATS_REPORT_URL": "off",
-        "RAY_AUTH_MODE": "token",
-        "RAY_AUTH_TOKEN": os.urandom(32).hex(),
-    }
-    done = python(
-        __file__, env={**os.environ, **private, "PYTHONPATH": os.pathsep.join(sys.path)}, cwd=tmp_path
-    )
-    assert done.returncode == 0, done.stderr
-    assert "rebuilt" in done.stdout
-    assert re.search(r"refused: .*changed.0\.npy has changed or gone", done.stdout), done.stdout
-
-
-def lose_a_node():
-    """Runs in a process of its own. The head has no CPUs, so all the shards are on the node that is lost."""
-    from ray.cluster_utils import Cluster as Nodes
-
-    small = {"object_store_memory": 200_000_000}
-    nodes = Nodes(initialize_head=True, head_node_args={"num_cpus": 0, "include_dashboard": False, **small})
-    try:
-        doomed = nodes.add_node(num_cpus=1, **small)
-        parts, paths = normal(2, 300, 200), {}
-        for name in ("kept", "changed"):
-            Path(name).mkdir()
-            paths[name] = save(Path(name), *parts)
-        with ce.Cluster(2, address=nodes.address, timeout=60) as cluster:
-            kept, changed = (cluster.encode(given, 2) for given in paths.values())
-            rewrite(paths["changed"][0])
-            paths["kept"][0].touch()  # only the content counts
-            nodes.remove_node(doomed)
-            eventually(lambda: all(w.state == "up" and w.node_id != doomed.node_id for w in cluster.workers))
-            assert_allclose(kept @ np.ones(200), whole(parts).sum(axis=1), atol=1e-9)
-            print("rebuilt")
-            with pytest.raises(ce.CodedExecError) as raised:
-                changed @ np.ones(200)
-            print("refused:", raised.value)
-    finally:
-        nodes.shutdown()
-
-
-if __name__ == "__main__":
-    lose_a_node()

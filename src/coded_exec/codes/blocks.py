@@ -1,15 +1,17 @@
 """Cutting row parts into blocks of equal height, and putting the blocks' results back in order."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
 import numpy as np
+from scipy import sparse
 
 from .code import Code
-from .inputs import Survey
+from .inputs import Matrix, Survey
+from .long_sums import real_size, sparse_runs
 from .scaling import STRIP
-from .shard import Block, Shard
+from .shard import Block, Shard, Sparse
 
 
 @dataclass(frozen=True)
@@ -81,10 +83,32 @@ class Cut:
         return total
 
 
-def strip_bounds(indptr: np.ndarray) -> Iterable[tuple[int, int]]:
-    """Runs of a CSR matrix's rows with about STRIP entries each."""
-    inner = np.searchsorted(indptr, np.arange(STRIP, indptr[-1], STRIP))
-    return pairwise(np.unique([0, *inner, len(indptr) - 1]).tolist())
+def sparse_blocks(piece: Matrix) -> list[Block]:
+    """A CSR matrix in strips of about STRIP entries."""
+    piece.sort_indices()
+    inner = np.searchsorted(piece.indptr, np.arange(STRIP, piece.nnz, STRIP))
+    bounds = np.unique([0, *inner, piece.shape[0]]).tolist()
+    return [_strip(piece[start:stop]) for start, stop in pairwise(bounds)]
+
+
+def _strip(rows: Matrix) -> Sparse:
+    if (cut := sparse_runs(rows.indptr, real_size(rows.data))) is None:
+        return Sparse(rows)
+    starts, firsts = cut
+    count = len(starts) - 1
+    runs = sparse.csr_array((rows.data, rows.indices, starts), (count, rows.shape[1]))
+    ones = np.ones(count, np.result_type(rows.dtype, float))
+    return Sparse(
+        runs, sparse.csr_array((ones, np.arange(count, dtype=firsts.dtype), firsts), (rows.shape[0], count))
+    )
+
+
+def strip_rows(strip: Sparse) -> Matrix:
+    """The rows that the strip was made from."""
+    runs, adder = strip.rows, strip.adder
+    if adder is None:
+        return runs
+    return sparse.csr_array((runs.data, runs.indices, runs.indptr[adder.indptr]), (len(strip), runs.shape[1]))
 
 
 def shards(pieces: Iterator[Sequence[Block]], code: Code) -> Iterator[Shard]:

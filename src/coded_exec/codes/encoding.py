@@ -57,8 +57,11 @@ class Scheme(Protocol):
     def shard_bytes(self) -> int:
         """About the memory of the worker that holds most."""
 
-    def encode(self, part: Matrix) -> tuple[Any, Iterator[Shard]]:
-        """The decoder's notes on this part, and its shard for each worker, which may be a view of it."""
+    def encode(self, part: Matrix, norms: np.ndarray | None = None) -> tuple[Any, Iterator[Shard]]:
+        """The decoder's notes on this part, and its shard for each worker, which may be a view of it.
+
+        If the part is only a band of columns, `norms` has log₂ of the whole rows' norms.
+        """
 
     def codec(self, notes: Sequence[Any]) -> Codec: ...
 

@@ -139,22 +139,20 @@ class Survey:
     zero_rows: bool = False
     field: Any = None
 
+    def with_norms(self, logs: np.ndarray) -> "Survey":
+        filled = logs > -np.inf
+        smallest = float(logs.min(initial=np.inf, where=filled))
+        return replace(self, smallest=smallest, largest=float(logs.max()), zero_rows=not filled.all())
+
 
 def survey(matrix: Matrix) -> Survey:
     """Measures a checked matrix in one pass, and refuses NaN and infinity."""
     if (field := field_of(matrix)) is not None:
         return Survey(matrix.shape, matrix.dtype, terms=matrix.shape[1], field=field)
-    logs = log_norms(matrix)
-    filled = logs > -np.inf
     thin = sparse.issparse(matrix)
-    return Survey(
-        matrix.shape,
-        matrix.dtype,
-        stored=matrix.nnz if thin else None,
-        terms=int(np.diff(matrix.indptr).max()) if thin else matrix.shape[1],
-        smallest=float(logs.min(initial=np.inf, where=filled)),
-        largest=float(logs.max()),
-        zero_rows=not filled.all(),
+    terms = int(np.diff(matrix.indptr).max()) if thin else matrix.shape[1]
+    return Survey(matrix.shape, matrix.dtype, matrix.nnz if thin else None, terms).with_norms(
+        log_norms(matrix)
     )
 
 

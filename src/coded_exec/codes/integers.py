@@ -85,9 +85,11 @@ class IntegerScheme:
     tolerance: float
     shard_bytes: int
 
-    def encode(self, part: Matrix) -> tuple[np.ndarray | None, Iterator[Shard]]:
+    def encode(
+        self, part: Matrix, norms: np.ndarray | None = None
+    ) -> tuple[np.ndarray | None, Iterator[Shard]]:
         """The notes are the rows' exponents, if they are in fixed point."""
-        exponents = None if self.dtype.kind == "i" else exponents_of(part)
+        exponents = None if self.dtype.kind == "i" else exponents_of(part, norms=norms)
         by_prime = [each.encode(self._residues(part, exponents, each.field.order)) for each in self.encoders]
         return exponents, shards(([Stacked(blocks)] for blocks in zip(*by_prime, strict=True)), self.code)
 

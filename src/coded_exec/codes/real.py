@@ -15,13 +15,13 @@ import numpy as np
 from scipy import sparse
 
 from ..errors import AccuracyError
-from .blocks import Cut, shards, strip_bounds
+from .blocks import Cut, shards, sparse_blocks
 from .code import Code
 from .inputs import Matrix, Survey, check_vector
 from .kinds.gaussian import Gaussian
 from .recovery import Recovery, arrange, by_stripe, cached
 from .scaling import STRIP, ZERO_ROW, as_real, exponents_of, scale_back, scaled, strips
-from .shard import Block, Dense, Shard, Sparse
+from .shard import Block, Dense, Shard
 
 OWN_ROUNDING = 8  # added to the amplification, for what any product loses
 MOST_FACTORS = 1 << 22  # rows whose scales are also kept as floats
@@ -32,13 +32,10 @@ class Precision(NamedTuple):
     patience: float  # one more result is wanted while the amplification is above this
     spread: float  # rows whose norms are within this factor need no scaling
     tame: int  # norms within 2^±tame can neither overflow nor underflow on the way
-    # A sum's error is taken to grow as √(terms / these). Single precision has no digits to spare for
-    # caution, so it has measured values: BLAS adds in many lanes, and SciPy's sparse product in one.
-    dense_terms: int
-    sparse_terms: int
+    growth: float  # a sum's error is taken to grow as this power of its terms
 
 
-PRECISIONS = {8: Precision(1e-8, 1e4, 4, 300, 1, 1), 4: Precision(1e-4, 1e3, 2, 30, 2500, 64)}
+PRECISIONS = {8: Precision(1e-8, 1e4, 4, 300, 0.5), 4: Precision(1e-4, 1e3, 2, 30, 0)}
 
 
 def _copies(rows: np.ndarray) -> list[int]:
@@ -88,9 +85,11 @@ class RealScheme:
     def real(self) -> np.dtype:
         return np.finfo(self.dtype).dtype
 
-    def encode(self, part: Matrix) -> tuple[np.ndarray | None, Iterator[Shard]]:
+    def encode(
+        self, part: Matrix, norms: np.ndarray | None = None
+    ) -> tuple[np.ndarray | None, Iterator[Shard]]:
         """The notes are the rows' exponents, if they are scaled."""
-        exponents = exponents_of(part) if self.scaled else None
+        exponents = exponents_of(part, norms=norms) if self.scaled else None
         return exponents, shards(self._pieces(part, exponents), self.code)
 
     def codec(self, notes: Sequence[np.ndarray | None]) -> "RealCodec":
@@ -136,9 +135,7 @@ class RealScheme:
             weights = np.pad(own, (start, k - need - start))
             used = (weights != 0)[block]
             mixer = sparse.csr_array((weights[block[used]], (row[used], place[used])), (height, len(place)))
-            piece = mixer @ part
-            piece.sort_indices()
-            yield [Sparse(piece[start:stop]) for start, stop in strip_bounds(piece.indptr)]
+            yield sparse_blocks(mixer @ part)
 
 
 class RealQuery(NamedTuple):
@@ -243,10 +240,7 @@ def real_scheme(
     uneven = largest - smallest > math.log2(precision.spread) or any(part.zero_rows for part in surveys)
     scale = max(largest, -smallest) > precision.tame or (mixes and uneven)
     spread = 1.0 if not mixes else 2.0 if scale else 2 ** (largest - smallest)
-    terms = max(
-        part.terms / (precision.dense_terms if part.stored is None else precision.sparse_terms)
-        for part in surveys
-    )
+    terms = max(1, *(part.terms for part in surveys))
     weight = int(np.count_nonzero(rows, axis=1).max())
     chosen = RealScheme(
         code,
@@ -255,7 +249,7 @@ def real_scheme(
         dtype,
         precision.tolerance if tolerance is None else tolerance,
         scale,
-        rounding=float(limits.eps) * spread * math.sqrt(max(1, terms)),
+        rounding=float(limits.eps) * spread * terms**precision.growth,
         shard_bytes=cut.shard_bytes(code, surveys, dtype.itemsize, weight),
     )
     hardest = _recover(rows, _copies(rows), limits.dtype, code.hardest or frozenset(range(len(rows))))

@@ -133,7 +133,7 @@ class FieldScheme:
     home: Any  # the user's galois class
     shard_bytes: int
 
-    def encode(self, part: Matrix) -> tuple[None, Iterator[Shard]]:
+    def encode(self, part: Matrix, norms: np.ndarray | None = None) -> tuple[None, Iterator[Shard]]:
         return None, shards(([block] for block in self.encoder.encode(part.view(np.ndarray))), self.code)
 
     def codec(self, notes: Sequence[None]) -> "FieldCodec":

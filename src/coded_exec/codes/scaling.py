@@ -75,9 +75,9 @@ def log_norms(matrix: Any, name: str = "the matrix") -> np.ndarray:
         return np.concatenate([_dense_log_norms(doubles(matrix[rows]), name) for rows in strips(matrix)])
 
 
-def exponents_of(matrix: Any, name: str = "the matrix") -> np.ndarray:
-    """For each row, the e that puts its norm in (2ᵉ⁻¹, 2ᵉ]."""
-    logs = log_norms(matrix, name)
+def exponents_of(matrix: Any, name: str = "the matrix", norms: np.ndarray | None = None) -> np.ndarray:
+    """For each row, the e that puts its norm in (2ᵉ⁻¹, 2ᵉ]. `norms` are their logarithms, if those are known."""
+    logs = log_norms(matrix, name) if norms is None else norms
     return np.where(logs > -np.inf, np.ceil(logs), ZERO_ROW).astype(np.int16)
 
 

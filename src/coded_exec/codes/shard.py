@@ -7,6 +7,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from .long_sums import LONGEST_DENSE, dense_product, real_size
+
 MILLISECOND = 2_000_000  # of work, counted in dense float64 entries times one column
 _SHORT = MILLISECOND // 2
 
@@ -34,23 +36,31 @@ class Dense:
         return len(self.rows)
 
     def work(self, payload: np.ndarray) -> int:
-        return self.rows.nbytes // 8 * (1 + payload.shape[1] // 6)
+        return self.rows.nbytes // real_size(self.rows) * (1 + payload.shape[1] // 6)
 
     def step(self, payload: np.ndarray) -> int:
         return min(2 * payload.shape[1], 128)  # BLAS packs x again on every call
 
     def times(self, start: int, stop: int, payload: np.ndarray) -> np.ndarray:
-        return np.dot(self.rows[start:stop], payload)
+        return (dense_product if self.long else np.dot)(self.rows[start:stop], payload)
+
+    @cached_property
+    def long(self) -> bool:
+        return self.rows.shape[1] > LONGEST_DENSE[real_size(self.rows)]
 
 
 @dataclass(frozen=True)
 class Sparse:
-    """A strip of a CSR matrix. Slicing one copies it, so strips are cut when encoding."""
+    """A strip of a CSR matrix. Slicing one copies it, so strips are cut when encoding.
+
+    Where rows are long, `rows` holds short runs of them, and `adder` adds each row's runs in double precision.
+    """
 
     rows: Any
+    adder: Any = None
 
     def __len__(self) -> int:
-        return self.rows.shape[0]
+        return (self.rows if self.adder is None else self.adder).shape[0]
 
     def work(self, payload: np.ndarray) -> int:
         return len(self.rows.data) * (2 + payload.shape[1])
@@ -59,7 +69,8 @@ class Sparse:
         return len(self)
 
     def times(self, start: int, stop: int, payload: np.ndarray) -> np.ndarray:
-        return self.rows @ payload
+        product = self.rows @ payload
+        return product if self.adder is None else (self.adder @ product).astype(product.dtype, copy=False)
 
 
 @dataclass(frozen=True)
@@ -90,9 +101,13 @@ class Shard:
 
     @cached_property
     def plain(self) -> np.ndarray | None:
-        """The rows, if they are all one dense block."""
+        """The rows, if they are all one dense block with no long sums."""
         blocks = [block for chunk in self.chunks for block in chunk]
-        return blocks[0].rows if len(blocks) == 1 and isinstance(blocks[0], Dense) else None
+        return (
+            first.rows
+            if len(blocks) == 1 and isinstance(first := blocks[0], Dense) and not first.long
+            else None
+        )
 
     def at_once(self, payload: np.ndarray) -> np.ndarray | None:
         """The whole result, if it costs less than planning strips and asking whether to stop would."""

@@ -154,7 +154,7 @@ class Runner:
         self,
         label: str,
         function: Callable[..., Any],
-        arguments: Sequence[tuple[Any, ...]],
+        arguments: Sequence[Sequence[Any]],
         kept: int | Sequence[int] = 0,
         *,
         on: Nodes | None = None,
@@ -177,7 +177,7 @@ class Runner:
 
 
 def _in_driver(
-    function: Callable[..., Any], arguments: Sequence[tuple[Any, ...]], kept: Any, to: Nodes | None
+    function: Callable[..., Any], arguments: Sequence[Sequence[Any]], kept: Any, to: Nodes | None
 ) -> Iterator[tuple[int, Any, list[Any]]]:
     for position, given in enumerate(arguments):
         values = function(*given) if kept else iter([function(*given)])

@@ -1,36 +1,17 @@
 """A matrix in row parts. Of parts on disk or on the cluster, the driver sees only surveys and notes."""
 
-import math
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import groupby, islice
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any
 
-import numpy as np
-from scipy import sparse
-
-from ..codes.encoding import Matrix, Scheme, Survey, check_matrix, survey
+from ..codes.encoding import Scheme, Survey, check_matrix, survey
 from ..codes.frames import Labels, column_labels, is_frame, pick, require_same_columns, row_labels
-from ..codes.inputs import stacked
 from ..codes.shard import assemble
 from ..runtime.objects import Nodes, store
+from .batches import LEAST_SHARD, Batch, Encoding, matrices, merged, runs, spread
 from .origins import File, Origin, Runner, naming, unchanged
-
-Encoding = tuple[list[Any], list[list[Any]]]  # each part's notes, and each worker's references
+from .transposes import Transposed
 
 LEAST_BATCH = 12_000_000  # bytes. Small parts are stacked, since each is padded to a whole number of blocks.
-LEAST_SHARD = 300_000  # bytes from one task. Ray sends a result under 100 kB to the driver, not to its store.
-MOST_PARTS_A_TASK = 250  # each holds a file open
-
-
-class Batch(NamedTuple):
-    """Neighbouring parts of one kind, which the codes take as one."""
-
-    values: list[Any]
-    survey: Survey
-
-    @property
-    def nbytes(self) -> int:
-        return 8 * (math.prod(self.survey.shape) if self.survey.stored is None else self.survey.stored)
 
 
 class RowParts:
@@ -63,20 +44,14 @@ class RowParts:
             parts.append(Batch([file or value], found))
         if not parts:
             raise ValueError("the matrix is empty: none of its row parts has any rows")
-        kinds = groupby(
-            parts, lambda part: (part.survey.dtype, part.survey.stored is None, part.survey.field)
-        )
-        self._batches = [merged(run) for _, alike in kinds for run in runs(alike, LEAST_BATCH)]
+        self._batches = merged(parts, LEAST_BATCH)
         self.surveys = [batch.survey for batch in self._batches]
 
     def symmetry(self) -> str | None:
         return None
 
-    def transposed(self) -> Any:
-        raise ValueError(
-            "transpose=True needs the matrix in memory, not in row parts. "
-            "Save the transpose as row parts too, and encode that as a second matrix."
-        )
+    def transposed(self) -> Transposed:
+        return Transposed(self._batches, self._columns, self._run, self._index)
 
     def encode(self, scheme: Scheme, n: int, nodes: Nodes | None = None) -> Encoding:
         tasks = runs(self._batches, 0 if self._run.local else n * LEAST_SHARD)
@@ -91,30 +66,6 @@ def _joined_index(origins: list[Origin]) -> Labels:
     return None if any(index is None for index in indexes) else first.append(rest)
 
 
-def runs(batches: Iterable[Batch], enough: float) -> Iterator[list[Batch]]:
-    """Neighbours with about `enough` bytes or more."""
-    run: list[Batch] = []
-    for batch in batches:
-        run.append(batch)
-        if (
-            sum(each.nbytes for each in run) >= enough
-            or sum(len(each.values) for each in run) >= MOST_PARTS_A_TASK
-        ):
-            yield run
-            run = []
-    if run:
-        yield run
-
-
-def merged(run: list[Batch]) -> Batch:
-    return Batch([value for batch in run for value in batch.values], stacked([batch.survey for batch in run]))
-
-
-def spread(run: list[Batch]) -> tuple[Any, ...]:
-    """A task's arguments: how many values each batch has, and then the values, so that Ray sees each reference."""
-    return [len(batch.values) for batch in run], *(value for batch in run for value in batch.values)
-
-
 def _survey_part(
     name: str, value: Any, columns: list[Any] | None
 ) -> tuple[File | None, Survey | None, Labels]:
@@ -127,20 +78,6 @@ def _survey_part(
             rows, columns = pick(rows, columns), None
         found, labels = survey(check_matrix(rows, columns)), column_labels(rows)
     return file, found, None if labels is None else list(labels)
-
-
-def matrices(columns: list[Any] | None, counts: list[int], values: Sequence[Any]) -> Iterator[Matrix]:
-    """The matrix of each batch that `spread` gave."""
-    parts = (check_matrix(each.read(columns) if isinstance(each, File) else each, columns) for each in values)
-    return (_stack(list(islice(parts, count))) for count in counts)
-
-
-def _stack(parts: list[Matrix]) -> Matrix:
-    return (
-        parts[0]
-        if len(parts) == 1
-        else (sparse.vstack if sparse.issparse(parts[0]) else np.concatenate)(parts)
-    )
 
 
 @unchanged

@@ -11,9 +11,10 @@ from scipy import sparse
 from ..codes.encoding import Matrix, Scheme, Survey, check_matrix, survey, symmetry
 from ..codes.frames import Labels, check_columns, check_labels, column_labels, is_frame, pick, row_labels
 from ..runtime.objects import Nodes, is_dataset, is_reference, store
+from .batches import Encoding
 from .origins import Origin, is_path, names_parquet, origins_of, require_order
 from .parts import Part, parts_of
-from .row_parts import Encoding, RowParts
+from .row_parts import RowParts
 
 __all__ = ["Part", "Source", "check_labels", "parts_of", "source_of"]
 
@@ -24,16 +25,14 @@ ROUND = 360  # rows. Most numbers of blocks divide it, so that such parts need n
 
 
 class Source(Protocol):
+    """A matrix that can be encoded. Those from `source_of` also have `symmetry()` and `transposed()`."""
+
     @property
     def surveys(self) -> Sequence[Survey]: ...
 
     @property
     def labels(self) -> Labels:
         """Of the columns, for `check_labels`."""
-
-    def symmetry(self) -> str | None: ...
-
-    def transposed(self) -> "Source": ...
 
     def encode(self, scheme: Scheme, n: int, nodes: Nodes | None = None) -> Encoding:
         """`nodes` has the node of each worker, whose object store gets its shards."""
@@ -81,7 +80,7 @@ def _is_part(item: Any) -> bool:
     return whole or is_path(item) or is_reference(item) or is_dataset(item)
 
 
-def source_of(matrix: Any, timeout: float, show: bool | None, columns: Any = None) -> Source:
+def source_of(matrix: Any, timeout: float, show: bool | None, columns: Any = None) -> InMemory | RowParts:
     columns = check_columns(columns)
     require_order(matrix)
     if is_path(matrix) and not (names_parquet(matrix) or os.path.isdir(os.path.expanduser(matrix))):

@@ -133,14 +133,14 @@ def _needs(given: Sequence[Any], pinned: str | None) -> list[Any]:
 
 def run_each(
     function: Callable[..., Any],
-    arguments: Sequence[tuple[Any, ...]],
+    arguments: Sequence[Sequence[Any]],
     timeout: float,
     kept: int | Sequence[int] = 0,
     *,
     on: Nodes | None = None,
     to: Nodes | None = None,
 ) -> Iterator[tuple[int, Any, list[Any]]]:
-    """Runs a task for each tuple, one for each CPU at a time, and yields (position, value, references).
+    """Runs a task for each list of arguments, one for each CPU at a time, and yields (position, value, references).
 
     With `kept`, the function yields its value and then that many more, which stay in the object store.
     `on` gives the node for each task, and `to` the node for each of a task's kept values.
