@@ -112,6 +112,11 @@ def test_a_killed_driver_loses_no_finished_job(driver, tmp_path):
     assert jobs == list(range(len(jobs))) and len(jobs) > finished
 
 
+def printed(done):
+    """Without Ray's notice of many workers, which every driver on the shared Ray gets."""
+    return re.sub(r".*\(raylet\).*\n", "", done.stdout)
+
+
 def test_a_ray_at_an_address_is_joined_and_left_running(ray_session):
     script = """
 import sys, ray, numpy as np, coded_exec as ce
@@ -121,7 +126,7 @@ for _ in range(2):
     assert not ray.is_initialized()
 """
     done = python("-c", script, ray.get_runtime_context().gcs_address)
-    assert done.stdout == f"[3. 4.] {ray.get_runtime_context().get_node_id()}\n" * 2, done.stderr
+    assert printed(done) == f"[3. 4.] {ray.get_runtime_context().get_node_id()}\n" * 2, done.stderr
     assert ray.get(ray.put(1)) == 1
 
 
@@ -138,7 +143,7 @@ with ce.Cluster(1, address=sys.argv[1], timeout=30) as cluster:
         print(ray.is_initialized())
 """
     done = python("-c", script, ray.get_runtime_context().gcs_address)
-    assert done.stdout == "False\n", done.stderr
+    assert printed(done) == "False\n", done.stderr
 
 
 def test_a_wrong_address_is_a_prompt_error():
@@ -185,7 +190,7 @@ with connection(sys.argv[1]):
 """
     address = ray.get_runtime_context().gcs_address  # a bare ray.init() then joins, and starts nothing
     done = python("-c", script, address, env=os.environ | {"RAY_ADDRESS": address})
-    assert done.stdout == "False True\n", done.stderr
+    assert printed(done) == "False True\n", done.stderr
 
 
 def test_only_the_private_ray_touches_rays_private_modules():
@@ -217,7 +222,7 @@ for change in [
             print(f"Ray {ray.__version__} has changed" in str(error), dict(os.environ) == before)
 """
     done = python("-c", script)
-    assert done.stdout == "True True\n" * 4, done.stderr
+    assert printed(done) == "True True\n" * 4, done.stderr
 
 
 def test_sigterm_is_the_users_again_on_whichever_thread_a_connection_ends(ray_session):
@@ -250,7 +255,7 @@ elsewhere(held.__exit__, None, None, None)
 signal.raise_signal(signal.SIGTERM)
 """
     done = python("-c", script, ray.get_runtime_context().gcs_address)
-    assert (done.stdout, done.returncode) == ("mine " * 6 + "closed True\n", -signal.SIGTERM), done.stderr
+    assert (printed(done), done.returncode) == ("mine " * 6 + "closed True\n", -signal.SIGTERM), done.stderr
 
 
 @pytest.mark.parametrize(
