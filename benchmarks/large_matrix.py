@@ -1,9 +1,11 @@
 """A matrix in row parts, at 400 MB and at 4 GB: the driver's memory, and how time and total memory grow.
 
-It needs 4 GB in the temporary folder and 8 GB of memory, and runs on Linux.
+The parts are .npy files, and then Parquet files that are encoded with their transpose. To run one of the two, give
+`npy` or `parquet`. It needs 4 GB in the temporary folder and 20 GB of memory, and runs on Linux.
 """
 
 import contextlib
+import sys
 import tempfile
 import threading
 import time
@@ -12,6 +14,8 @@ from typing import NamedTuple
 
 import numpy as np
 import psutil
+import pyarrow as pa
+import pyarrow.parquet as pq
 from rows import show
 
 import coded_exec as ce
@@ -19,6 +23,7 @@ import coded_exec as ce
 N, K = 12, 9
 PART = (2500, 2000)  # 40 MB
 SMALL, LARGE = 10, 100  # parts
+KINDS = "npy", "parquet"
 SLACK = 1.3  # growth counts as linear up to this factor
 
 
@@ -61,16 +66,21 @@ def watched():
         samples.append(memory())
 
 
-def cost(paths, x, expected):
-    """Each size has a Ray of its own, so that neither reuses the other's pages."""
+def cost(paths, x, expected, transpose):
+    """Each size has a Ray of its own, so that neither reuses the other's pages.
+
+    `expected` has each part's P·x and, for the transpose, Pᵀ·P·x.
+    """
+    forward, back = np.concatenate([each for each, _ in expected]), sum(each for _, each in expected)
     with ce.Cluster(N) as cluster:
         cluster.encode([paths[0]], K).close()  # starts the tasks' processes, which would flatter the growth
         cluster.stragglers = ce.Stragglers.fixed(dict.fromkeys(range(N - K), 60))  # so all parity is used
         with watched() as samples:
             began = time.perf_counter()
-            A = cluster.encode(paths, K)
+            A = cluster.encode(paths, K, transpose=transpose)
             encoding = time.perf_counter() - began
-            error = np.linalg.norm(A @ x - expected) / np.linalg.norm(expected)
+            pairs = [(A @ x, forward), *([(forward @ A, back)] if transpose else [])]
+            error = max(np.linalg.norm(found - true) / np.linalg.norm(true) for found, true in pairs)
         product = np.median([A.run(x).record.elapsed for _ in range(9)])
     return Cost(encoding, product, *(np.max(samples, axis=0) - samples[0]), error)
 
@@ -81,25 +91,40 @@ def linear(case, small, large, unit):
     return f"{case}, 400 MB to 4 GB", measured, f"≤ {limit:g}×", bool(large <= limit * small)
 
 
-def measure():
-    """(case, measured, target, whether it is met) for each comparison."""
-    rng = np.random.default_rng(0)
+def save(path, part):
+    if path.suffix == ".npy":
+        np.save(path, part)
+    else:
+        columns = {f"c{index}": column for index, column in enumerate(np.ascontiguousarray(part.T))}
+        pq.write_table(pa.table(columns), path, use_dictionary=False)
+
+
+def rows_for(kind):
+    rng, transpose = np.random.default_rng(0), kind == "parquet"
     x, expected = rng.standard_normal(PART[1]), []
     with tempfile.TemporaryDirectory() as folder:
-        paths = [Path(folder, f"{index}.npy") for index in range(LARGE)]
+        paths = [Path(folder, f"{index}.{kind}") for index in range(LARGE)]
         for path in paths:
-            np.save(path, part := rng.random(PART) - 0.5)
-            expected.append(part @ x)
-        small, large = (cost(paths[:count], x, np.concatenate(expected[:count])) for count in (SMALL, LARGE))
-    error = max(small.error, large.error)
-    return [
+            save(path, part := rng.random(PART) - 0.5)
+            expected.append((part @ x, part @ x @ part))
+        small, large = (cost(paths[:count], x, expected[:count], transpose) for count in (SMALL, LARGE))
+    error, name = max(small.error, large.error), "Parquet with the transpose" if transpose else ".npy"
+    rows = [
         ("the driver's growth, 4 GB", f"{large.driver / 1e6:.0f} MB", "< 200 MB", bool(large.driver < 200e6)),
         linear("encoding time", small.encoding, large.encoding, "s"),
         linear("a product's time", small.product, large.product, "s"),
         linear("total memory", small.total / 1e9, large.total / 1e9, "GB"),
         ("relative error against NumPy", f"{error:.1e}", "≤ 1e-10", bool(error <= 1e-10)),
     ]
+    return [(f"{name}: {case}", *rest) for case, *rest in rows]
+
+
+def measure(kinds=KINDS):
+    """(case, measured, target, whether it is met) for each comparison."""
+    return [row for kind in kinds for row in rows_for(kind)]
 
 
 if __name__ == "__main__":
-    show(measure())
+    if not set(sys.argv[1:]) <= set(KINDS):
+        sys.exit(f"usage: large_matrix.py [{' | '.join(KINDS)}]")
+    show(measure(sys.argv[1:] or KINDS))

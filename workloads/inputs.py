@@ -6,11 +6,17 @@ from scipy import sparse
 import coded_exec as ce
 
 GRAPH = "an edge list with two node numbers a line, or a sparse adjacency matrix (default: a random graph)"
+UNDIRECTED = "let every edge run both ways (default: from the first node to the second)"
 TABLE = "a table of numbers, with a sample in each row and the target in the last column"
 
 
-def graph(path):
+def graph(path, undirected=False):
     """The nodes' numbers, and the adjacency matrix: 1 at (i, j) for an edge from the i-th to the j-th."""
+    nodes, adjacency = _directed(path)
+    return nodes, adjacency.maximum(adjacency.T).tocsr() if undirected else adjacency
+
+
+def _directed(path):
     edges = _random_edges() if path is None else _read(path)
     if sparse.issparse(edges):
         if edges.shape[0] != edges.shape[1]:

@@ -21,8 +21,10 @@ def pagerank(links, dangling):
 
 @common.plain_errors()
 def main(argv=None):
-    args = common.options(__doc__, inputs.GRAPH).parse_args(argv)
-    nodes, adjacency = inputs.graph(args.file)
+    parser = common.options(__doc__, inputs.GRAPH)
+    parser.add_argument("--undirected", action="store_true", help=inputs.UNDIRECTED)
+    args = parser.parse_args(argv)
+    nodes, adjacency = inputs.graph(args.file, args.undirected)
     degrees = adjacency.sum(axis=1)
     links = sparse.csr_array(adjacency.T @ sparse.diags_array(1 / np.maximum(degrees, 1)))
     print(f"{len(nodes):,} nodes, {(degrees == 0).sum():,} of them dangling, and {adjacency.nnz:,} edges")

@@ -34,8 +34,9 @@ def count_in_python(graph, longest):
 def main(argv=None):
     parser = common.options(__doc__, inputs.GRAPH)
     parser.add_argument("--length", type=common.count, default=30, help="the longest walk (default: 30)")
+    parser.add_argument("--undirected", action="store_true", help=inputs.UNDIRECTED)
     args = parser.parse_args(argv)
-    nodes, adjacency = inputs.graph(args.file)
+    nodes, adjacency = inputs.graph(args.file, args.undirected)
     print(f"{len(nodes):,} nodes and {adjacency.nnz:,} edges")
 
     answers = common.race(args, adjacency, lambda A: count_walks(A, args.length), code="reed-solomon")

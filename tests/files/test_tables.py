@@ -103,6 +103,7 @@ def test_what_numpy_saves_comes_back_bit_for_bit(tmp_path, separator, unit):
         ("1\n2\n3\n", [1, 2, 3]),
         ("1,2,3\n", [1, 2, 3]),
         ('"x"\n"1" 0.5\n"2" 4\n', [0.5, 4]),
+        ('Report\n""\nvalue\n1\n2\n', [1, 2]),
         ("7", [7]),
         ("1 2\n3 4\n", [[1, 2], [3, 4]]),
         ("1+2i\n-3j\n", [1 + 2j, -3j]),

@@ -87,6 +87,15 @@ def test_walks_in_a_complete_graph_end_where_int64_does(run, tmp_path):
     assert "longer than 22 steps do not fit" in out
 
 
+def test_undirected_edges_run_both_ways_and_count_once(run, tmp_path):
+    edges = [(1, 2), (2, 1), (2, 3), (4, 2), (3, 3)]
+    np.savetxt(path := tmp_path / "edges", edges, "%d")
+    rank = nx.pagerank(graph := nx.Graph(edges), tol=1e-13, max_iter=1000)
+    assert f"node 2: {rank[2]:.6f}" in run("pagerank", path, "--undirected")
+    walks = np.linalg.matrix_power(nx.to_numpy_array(graph, dtype=int), 5).sum()
+    assert f"{walks} walks of 5 steps" in run("walks", path, "--undirected", "--length", 5)
+
+
 def test_regression_on_a_table_with_a_constant_and_a_repeated_column(run, tmp_path):
     rows = [f"{x};0.1;{x};{2 * x + 5}" for x in (-1, 1) * 10]
     (tmp_path / "table.csv").write_text("\n".join(["a;b;c;target", *rows]))

@@ -137,6 +137,9 @@ def _first_data_row(top: list[Row], width: int) -> int:
     for index, (_, row) in enumerate(top):
         values = [bool(VALUE.fullmatch(cell)) for cell in _trim(row) if cell]
         filled = len(_trim(row))
+        after = top[min(index + 1, len(top) - 1)][1][0].strip()
+        if not values and after[:1].isalpha() and not VALUE.fullmatch(after):
+            continue  # an empty row of one column, between a title and the header
         if not values or values[0]:
             return index if candidate is None else candidate
         if not any(values) and filled >= width and index < 10:
