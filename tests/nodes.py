@@ -11,6 +11,7 @@ import json
 import os
 import secrets
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -116,7 +117,9 @@ def _keep():
     cluster = Cluster(shutdown_at_exit=False)
     try:
         for line in sys.stdin:
-            node = cluster.add_node(**json.loads(line), dashboard_port=0, dashboard_agent_listen_port=0)
+            with socket.create_server(("127.0.0.1", 0)) as free:  # given 0, Ray 2.52 cannot find a job's logs
+                port = free.getsockname()[1]
+            node = cluster.add_node(**json.loads(line), dashboard_port=0, dashboard_agent_listen_port=port)
             pids = [info.process.pid for infos in node.all_processes.values() for info in infos]
             answer = node.node_id, pids, cluster.address, cluster.webui_url
             print(json.dumps(answer), file=answers, flush=True)
