@@ -1,36 +1,37 @@
 """`Cluster`, which ties the rest together."""
 
-import atexit
 import contextlib
 import itertools
 import os
 from collections.abc import Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, Self
 
-from .codes.layout import LinearCode, layout
-from .errors import real, time_limit, whole
+from .codes.layout import LinearCode
+from .errors import time_limit, whole
 from .functions.calls import Mapper
 from .models.stragglers import Stragglers
-from .operations.products import Context
-from .records import Journal
+from .operations.resident import unsendable
+from .records import Journal, Record
 from .runtime import nodes as ray_nodes
-from .runtime.calls import RayTransport
-from .runtime.direct import DirectTransport
-from .runtime.master import Master
-from .runtime.pool import Pool, WorkerInfo
+from .runtime.context import Closer, Context, Injection
+from .runtime.master import Master, WorkerInfo
 from .runtime.session import connection
 from .scheduling.policies import Policy, Speculative, policy
 
 if TYPE_CHECKING:
     from .operations.operator import CodedMatrix
+    from .operations.sums import Scattered
+    from .planning.planner import Plan
 
 MOST_WORKERS = 4096
+MOST_IN_FLIGHT = 1024
 _SPECULATIVE = Speculative()
 
 
 class Cluster:
-    """n Ray actors, and a master that serves one job at a time, in order of arrival.
+    """n Ray actors that hold data, and a master that serves jobs on it in order of arrival.
 
+    It is closed by `close`, by its `with` block, or once nothing refers to it, its data or its jobs.
     It joins a Ray that is already initialised or is at `address`, and leaves that running. Otherwise it
     starts a private Ray on loopback, which ends with it.
 
@@ -47,6 +48,7 @@ class Cluster:
         port: The direct channel's port on the master. By default any free one.
         restarts: How many times each worker is restarted after it dies. 0 switches that off.
         ray_options: Ray's actor options for each worker, such as {"num_cpus": 1}.
+        in_flight: How many jobs are in service at once.
     """
 
     def __init__(
@@ -63,56 +65,58 @@ class Cluster:
         port: int | None = None,
         restarts: int = 100,
         ray_options: Mapping[str, Any] | None = None,
+        in_flight: int = 1,
     ) -> None:
         n = whole("workers", workers, 1, MOST_WORKERS)
         if transport not in ("direct", "ray"):
             raise ValueError(f"transport must be 'direct' or 'ray', not {transport!r}")
-        injection, timeout = _injection(stragglers), time_limit("timeout", timeout)
+        stragglers, timeout = _checked(stragglers), time_limit("timeout", timeout)
         patience = 60.0 + 2 * n if start_timeout is None else time_limit("start_timeout", start_timeout)
         nodes = 1 if nodes is None else whole("nodes", nodes)
         port, restarts = whole("port", port or 0, 0, 65535), whole("restarts", restarts, 0)
         options = ray_nodes.checked_options(ray_options)
-        with contextlib.ExitStack() as undo:
-            journal = undo.enter_context(contextlib.closing(Journal(log)))
-            if undo.enter_context(connection(address)):
+        in_flight = whole("in_flight", in_flight, 1, MOST_IN_FLIGHT)
+        with contextlib.ExitStack() as session, contextlib.ExitStack() as undo:
+            journal = session.enter_context(contextlib.closing(Journal(log)))
+            if session.enter_context(connection(address)):
                 if nodes > 1:
                     raise ValueError(f"nodes={nodes} needs the address= of a Ray cluster, such as 'auto'")
                 ray_nodes.check_processes_fit(n)
             undo.enter_context(ray_nodes.enough_nodes(nodes, patience))
             if start_timeout is None:
                 ray_nodes.check_room(options, n)
-            self._pool = Pool(
-                n, DirectTransport(n, port) if transport == "direct" else RayTransport(), options, restarts
-            )
-            master = Master(self._pool)
-            self._context = Context(master, timeout, journal.write, injection, journal.run)
             self._mapper = Mapper(n, journal, patience, check_room=start_timeout is None)
-            undo.callback(self._pool.close)
             undo.callback(self._mapper.close)
+            master = Master(n, transport, port, options, restarts, in_flight, timeout)
             undo.callback(master.close)
-            self._pool.start(patience)
-            self._undo = undo.pop_all()
+            master.start(patience)
+            closer = Closer(undo.pop_all(), session.pop_all())
+        self._context = Context(master, journal, closer, timeout, stragglers)
         self._numbers = itertools.count(1)
-        atexit.register(self.close)
 
     @property
     def workers(self) -> list[WorkerInfo]:
         """Each worker's `index`, `pid`, `node`, `node_id` and `state`: "up", "restarting" or "dead"."""
-        return self._pool.info()
+        return self._context.master.workers()
+
+    @property
+    def records(self) -> list[Record]:
+        """The records of the latest 10,000 jobs. A job's is here, and in the log, before its result is delivered."""
+        return list(self._context.journal.records.copy())
 
     @property
     def stragglers(self) -> Stragglers | None:
         """The injected times. After an assignment, every matrix counts its jobs from 0 again."""
-        return self._context.injection[0]
+        return self._context.injection.stragglers
 
     @stragglers.setter
     def stragglers(self, stragglers: Stragglers | None) -> None:
-        self._context.injection = _injection(stragglers)
+        self._context.injection = Injection(_checked(stragglers), self._context.injection.epoch + 1)
 
     def encode(
         self,
         matrix: Any,
-        k: int | Literal["auto"],
+        k: int | Literal["auto"] | None = None,
         *,
         code: str | LinearCode | None = None,
         backup: Policy | None = None,
@@ -125,58 +129,74 @@ class Cluster:
         probe: float | None = None,
         name: str | None = None,
         progress: bool | None = None,
+        columns: Iterable[Any] | None = None,
+        plan: "Plan | None" = None,
     ) -> "CodedMatrix":
         """Encodes a matrix into n shards, any k of which give a product, and leaves them on the workers.
 
         Args:
-            matrix: A NumPy, SciPy sparse or galois array, or a list of .npy or .npz files of row parts.
-            k: From 1 (replication) to n (splitting), or "auto" to probe the workers and plan.
+            matrix: A NumPy, SciPy sparse or galois array or a data frame; or row parts, as a list of those, of
+                files or of `ObjectRef`s, as Parquet or as a Ray Dataset.
+            k: With none, each worker computes its share of the plain rows, and parity only when another is late.
+                Otherwise from 1 (replication) to n (splitting), or "auto" to probe the workers and plan.
             code: "gaussian", "reed-solomon", "vandermonde", "repetition", "sparse" or a `LinearCode`.
                 By default Reed–Solomon for a galois array, and otherwise Gaussian.
-            backup: When the redundant tasks start. By default `Immediately()`.
-            chunks: Pieces that each shard is sent back in, so that slow workers contribute too.
+            backup: With a k, when the redundant tasks start. By default `Immediately()`.
+            chunks: With a k, the pieces that each shard is sent back in, so that slow workers contribute too.
             transpose: Encode a second copy, for `A.T`, `A.H` and `x @ A`.
             dtype: float32 for single precision.
             tolerance: The largest error, as a share of ‖row‖·‖x‖, before `AccuracyError`. By default 1e-8.
             precision: Bits of the fixed point in which Reed–Solomon takes floats. By default 45.
-            tolerate: With k="auto", the number of workers to keep spare. By default 1.
+            tolerate: How many workers may be lost. With no k, by default a quarter of them, or all those of the
+                fullest host if that is at most half. With k="auto", by default 1.
             probe: With k="auto", the seconds of probing. By default 10.
             name: What the records call this matrix.
             progress: Whether to show progress over row parts. By default, in a terminal or notebook.
+            columns: The columns to take, by name or by number.
+            plan: Takes k, the code, `backup`, `chunks` and `tolerate` from what `ce.plan` has chosen.
         """
-        # SciPy is slow to import, and a program that only maps does not need it.
-        from .operations.loading import Recipe, check_dense_fit, load, warn_if_crowded
-        from .operations.operator import CodedMatrix
-        from .operations.sources import source_of
-
-        context, n, chosen = self._context, len(self._pool.workers), policy(backup)
-        context.master.require_open()
-        auto = isinstance(k, str) and k == "auto"
-        if auto:
-            tolerate = whole("tolerate", min(1, n - 1) if tolerate is None else tolerate, 0, n - 1)
-            probe = real("probe", 10 if probe is None else probe, positive=True)
-        elif tolerate is not None or probe is not None:
-            raise ValueError("tolerate= and probe= go with k='auto'. A given k tolerates n−k lost workers.")
-        shape = layout(code, n, n if auto else k, chunks)  # type: ignore[arg-type]
-        if auto:
-            from .operations import probing
-
-            probing.check_plannable(shape, chosen)
-        check_dense_fit(self._pool, matrix, shape)
-        source = source_of(matrix, context.timeout, progress)
-        symmetry = source.symmetry()
-        recipe = Recipe(
-            f"matrix {next(self._numbers)}" if name is None else str(name),
-            [source, source.transposed()] if transpose and not symmetry else [source],
-            {"default_code": code is None, "dtype": dtype, "tolerance": tolerance, "precision": precision},
+        from .operations import (
+            encoding,  # SciPy is slow to import, and a program that only maps does not need it
         )
-        plan = None
-        if tolerate is not None and probe is not None:
-            plan = probing.choose(context, recipe, shape, tolerate, probe)
-            shape = layout(code, n, plan.k, chunks)
-        products = load(context, recipe, shape, chosen)
-        warn_if_crowded(self._pool, shape)
-        return CodedMatrix(products, symmetry, plan)
+
+        setting = encoding.Setting(k, code, backup, chunks, tolerate, probe, plan)
+        options = {"dtype": dtype, "tolerance": tolerance, "precision": precision}
+        name = f"matrix {next(self._numbers)}" if name is None else str(name)
+        with self._context.loading():
+            return encoding.encode(
+                self._context, matrix, setting, options, name, transpose, progress, columns
+            )
+
+    def scatter(
+        self,
+        data: Any,
+        *,
+        tolerate: int = 1,
+        load: Callable[[Any], Any] | None = None,
+        columns: Iterable[Any] | None = None,
+        name: str | None = None,
+    ) -> "Scattered":
+        """Leaves the parts of some data on the workers, for exact sums of any function over them.
+
+        Args:
+            data: An array, a sparse matrix, a data frame or a tuple of them, which is cut by rows into four parts
+                a worker; Parquet or a Ray Dataset; or a list of the parts themselves: any objects, or `ObjectRef`s.
+            tolerate: How many workers may be lost. One more than this holds each part. A lone worker tolerates 0.
+            load: Runs once on each worker for each part that it holds, and gives what functions are called with.
+            columns: The columns to take, by name or by number.
+            name: What the records call this data.
+        """
+        from .operations.parts import parts_of
+        from .operations.sums import PARTS_EACH, Scattered
+
+        context, n = self._context, self._context.master.n
+        tolerate = whole("tolerate", tolerate, 0, max(n - 1, 1))
+        if load is not None and not callable(load):
+            raise TypeError(f"load must be a function of a part, not {load!r:.60}")
+        name = f"data {next(self._numbers)}" if name is None else str(name)
+        with context.loading():
+            parts = parts_of(data, PARTS_EACH * n, context.timeout, columns, read=load is None)
+            return Scattered(context, parts, min(tolerate, n - 1), load, name)
 
     def map(
         self,
@@ -227,8 +247,7 @@ class Cluster:
 
     def close(self) -> None:
         """Stops the workers, and Ray too if it is ours. Unfinished jobs end with an error."""
-        atexit.unregister(self.close)
-        self._undo.close()
+        self._context.closer.close()
 
     def __enter__(self) -> Self:
         return self
@@ -236,12 +255,15 @@ class Cluster:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def __reduce__(self) -> NoReturn:
+        unsendable("Cluster")
+
     def __repr__(self) -> str:
         up = sum(worker.state == "up" for worker in self.workers)
-        return f"<Cluster, {up} of {len(self.workers)} workers up, {self._pool.transport.name} transport>"
+        return f"<Cluster, {up} of {len(self.workers)} workers up, {self._context.master.transport.name} transport>"
 
 
-def _injection(stragglers: Any) -> tuple[Stragglers | None]:
+def _checked(stragglers: Any) -> Stragglers | None:
     if stragglers is not None and not isinstance(stragglers, Stragglers):
         raise TypeError(f"stragglers must be None or Stragglers(model, unit=...), not {stragglers!r}")
-    return (stragglers,)
+    return stragglers

@@ -45,7 +45,7 @@ class Record:
     """What happened in one job, on a cluster or in the simulator. docs/log.md describes each field."""
 
     version: int = VERSION
-    kind: Literal["product", "map", "probe"] = "product"
+    kind: Literal["product", "sum", "map", "probe"] = "product"
     run: str = ""
     name: str = ""
     job: int = 0
@@ -239,4 +239,6 @@ def _record(fields: Any, bulky: dict[str, Any], where: str) -> Record:
         record = msgspec.convert(fields, Record)
     except msgspec.ValidationError as error:
         raise ValueError(f"{where} is not a valid record: {error}") from None
+    if min(record.n, record.k, record.chunks) < 1:
+        raise ValueError(f"{where} is not a valid record: n, k and chunks must be at least 1")
     return replace(record, **shared) if shared else record

@@ -1,12 +1,16 @@
 """Strangers and bad frames on the direct channel of a cluster that the test starts."""
 
 import contextlib
+import ctypes
+import gc
 import os
 import pickle
 import socket
 import struct
+import sys
 from dataclasses import replace
 
+import msgspec
 import numpy as np
 import pytest
 from hypothesis import given
@@ -14,9 +18,8 @@ from hypothesis import strategies as st
 from support import eventually
 
 import coded_exec as ce
-from coded_exec.channel import wire
-from coded_exec.channel.handshake import Door, dial
-from coded_exec.channel.messages import LAST
+from coded_exec.channel import frames
+from coded_exec.channel.handshake import Acceptor, dial
 
 M = np.arange(12.0).reshape(4, 3)
 
@@ -45,7 +48,11 @@ def test_strangers_are_refused_and_nothing_is_unpickled(listening, tmp_path):
 
     cluster, address = listening
     A = cluster.encode(M, 2)
-    for noise in (pickle.dumps(Touch()).ljust(100), b"\xff" * 5_000_000, wire.pack(LAST, 1, 0, M)[0]):
+    for noise in (
+        pickle.dumps(Touch()).ljust(100),
+        b"\xff" * 5_000_000,
+        frames.pack(frames.Pieces(1, 0, 1, 0.0, 9, M.shape), M)[0],
+    ):
         with socket.create_connection(address, 30) as peer:
             with contextlib.suppress(ConnectionError):
                 peer.sendall(noise)
@@ -71,8 +78,8 @@ def test_a_port_in_use_is_an_error_that_names_the_other_transport(listening):
 
 def test_an_invitation_needs_its_secret_and_works_once():
     admitted = []
-    with contextlib.closing(Door("127.0.0.1", 0, room=4)) as door:
-        invitation = door.invite(admitted.append)
+    with contextlib.closing(Acceptor("127.0.0.1", 0, room=4, silence=10)) as acceptor:
+        invitation = acceptor.invite(admitted.append, near=True)
         with pytest.raises(ConnectionError):
             dial(replace(invitation, secret=b"a guess"))
         with dial(invitation):
@@ -83,40 +90,80 @@ def test_an_invitation_needs_its_secret_and_works_once():
     assert not admitted
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="needs socket filters")
+@pytest.mark.parametrize("when", ["before the task", "before the reply"])
+def test_a_connection_that_a_firewall_drops_is_made_again_within_the_timeout(ray_session, when):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    with ce.Cluster(1, port=port, timeout=20) as cluster:
+        A, pid = cluster.encode(M, 1), cluster.workers[0].pid
+        (ours,) = [
+            each
+            for each in gc.get_objects()
+            if type(each) is socket.socket
+            and each.fileno() >= 0
+            and each.family == socket.AF_INET
+            and each.getsockname()[1] == port
+            and not each.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN)
+        ]
+        discard_all = ctypes.create_string_buffer(struct.pack("HBBI", 6, 0, 0, 0))  # BPF: return 0
+        if when == "before the reply":
+            cluster.stragglers = ce.Stragglers.fixed({0: 2})
+            future = A.submit(np.ones(3))
+            eventually(
+                lambda: future.running() and not struct.unpack_from("24xI", ours.getsockopt(6, 11, 28))[0]
+            )
+        ours.setsockopt(socket.SOL_SOCKET, 26, struct.pack("HP", 1, ctypes.addressof(discard_all)))
+        result = future.result() if when == "before the reply" else A.run(np.ones(3))
+        assert np.array_equal(result.value, M.sum(axis=1))
+        assert [attempt.outcome for attempt in result.record.attempts] == ["failed", "done"]
+        assert cluster.workers[0].pid == pid
+
+
 @pytest.mark.parametrize(
-    "header",
+    ("fields", "size"),
     [
-        (200, 9, 1, 8, 0),
-        (LAST, 99, 1, 8, 0),
-        (LAST, 9, 9, 8, 0),
-        (LAST, 9, 1, 2**60, 0),
-        (LAST, 9, 2, 2**30, 2**30),
+        ([200, 1], 0),
+        ([2, 1, 0, 1, 0.0, 99, [1]], 8),
+        ([2, 1, 0, 1, 0.0, 9, [1] * 99], 8),
+        ([2, 1, 0, 1, 0.0, 9, [2]], 8),
+        ([2, 1, 0, 1, 0.0, 9, [2**30, 2**30]], 2**20),
+        ([2, 1, 0, 1, 0.0, 9, [2**57]], 2**60),
+        ([3, 1, 0], 8),
+        ("text", 0),
     ],
-    ids=["kind", "dtype", "dimensions", "side", "size"],
+    ids=["kind", "dtype", "dimensions", "short", "shape", "size", "body", "no frame"],
 )
-def test_a_malformed_or_oversized_frame_ends_the_link(header):
-    kind, dtype, dimensions, rows, columns = header
-    ours, theirs = socket.socketpair()
-    with ours, theirs, pytest.raises(ConnectionError, match=r"malformed|oversized"):
-        theirs.sendall(
-            struct.pack("<QBBB?HHQ4Q", 1, kind, dtype, dimensions, True, 0, 0, 0, rows, columns, 0, 0)
-        )
-        wire.Link(ours).receive()
+def test_a_malformed_or_oversized_frame_ends_the_link(fields, size):
+    encoded = msgspec.msgpack.encode(fields)
+    with pytest.raises(ConnectionError, match=r"malformed|oversized"):
+        frames.Parser().feed(struct.pack("<QQ", len(encoded), size) + encoded + bytes(40))
 
 
-@given(st.lists(st.sampled_from([0, 1, 7, 8191, 8192, 30_000]), max_size=5), st.integers(1000, 90_000))
+@given(st.lists(st.sampled_from([0, 1, 7, 8191, 8192, 8193, 30_000]), max_size=5), st.integers(50, 90_000))
 def test_frames_survive_any_cutting_of_the_stream(lengths, cut):
-    arrays = [np.arange(length, dtype=float).reshape(-1, 1) for length in lengths]
-    stream = b"".join(b"".join(wire.pack(LAST, job, 0, a, delays=[0.5])) for job, a in enumerate(arrays))
-    ours, theirs = socket.socketpair()
-    with ours, theirs:
-        link, sender, frames = wire.Link(ours), wire.Link(theirs), []
-        for start in range(0, len(stream), cut):
-            sender.send([stream[start : start + cut]])
-            for _ in range(40):
-                frames += link.receive()
-                sender.send()
-    assert [(job, delays) for _, job, _, _, delays, _ in frames] == [
-        (job, (0.5,)) for job in range(len(arrays))
+    sent = [
+        (
+            frames.Run(job, 0, 1, 5, 9, (length, 1), delays=(0.5,)),
+            np.arange(length, dtype=float).reshape(-1, 1),
+        )
+        if length
+        else (frames.Stop(job, 3), None)
+        for job, length in enumerate(lengths)
     ]
-    assert all(np.array_equal(frame[-1], array) for frame, array in zip(frames, arrays, strict=True))
+    stream, parser, got = (
+        memoryview(b"".join(b"".join(frames.pack(*each)) for each in sent)),
+        frames.Parser(),
+        [],
+    )
+    while stream:
+        count = min(cut, len(stream), len(parser.gap or stream))
+        if parser.gap is None:
+            got += parser.feed(bytes(stream[:count]))
+        else:
+            parser.gap[:count] = stream[:count]
+            got += parser.filled(count)
+        stream = stream[count:]
+    assert [frame for frame, _ in got] == [frame for frame, _ in sent]
+    for (_, array), (_, original) in zip(got, sent, strict=True):
+        assert np.array_equal(array, original) and (array is None or array.flags.aligned)

@@ -161,18 +161,17 @@ def test_queued_jobs_can_be_cancelled_time_out_or_lose_their_matrix(small):
         A @ X[0]
 
 
-def test_a_callback_that_waits_for_a_job_gets_an_error_not_a_deadlock(small):
-    A, errors = small.encode(M, 4), []
+def test_a_callback_may_wait_for_a_job(small):
+    A, values = small.encode(M, 4), []
     small.stragglers = ce.Stragglers.fixed({0: 0.3})
 
     def callback(_):
         assert threading.current_thread() is not threading.main_thread()
-        with pytest.raises(ce.CodedExecError, match="callback") as caught:
-            A @ X[0]
-        errors.append(caught)
+        values.append(A @ X[1])
 
     A.submit(X[0]).add_done_callback(callback)
-    eventually(lambda: errors)
+    eventually(lambda: values)
+    np.testing.assert_allclose(values[0], M @ X[1])
 
 
 def test_shards_that_cannot_fit_are_refused(small):

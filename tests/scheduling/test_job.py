@@ -1,4 +1,5 @@
 import math
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -7,15 +8,49 @@ from hypothesis import strategies as st
 
 import coded_exec as ce
 from coded_exec.codes.layout import layout
-from coded_exec.scheduling.job import Job
+from coded_exec.scheduling.fixed import FixedJob
+from coded_exec.scheduling.job import Workers
 
 POLICIES = [ce.Immediately(), ce.After(1), ce.Speculative(quantile=0.5, minimum=0, fallback=3)]
 PARITY = np.vstack([np.eye(2), [1, 1]])
 PRODUCT = np.kron(PARITY, PARITY)
 
 
+class Job(FixedJob):
+    """Each event returns the workers that it starts and stops. `accurate` answers the wait rule at once."""
+
+    def __init__(self, code, policy, timeout=math.inf, accurate=None):
+        super().__init__(policy, code, Workers([""] * code.n, [0.0] * code.n), 0.0, timeout, bool(accurate))
+        self.accurate = accurate
+
+    def answers(self, now):
+        while self.question:
+            asked, self.question = self.question, ()
+            self.judged(self.accurate(asked), now)
+        start, stop = ([task.worker for task in tasks] for tasks in (self.starts, self.stops))
+        self.starts, self.stops = [], []
+        return SimpleNamespace(start=start, stop=stop)
+
+    def begin(self, down=()):
+        return self.answers(super().begin(down))
+
+    def result(self, worker, chunk, now):
+        if (task := self.running.get(worker)) and task.next == chunk:
+            super().result(task, 1, 0.0, now)
+        return self.answers(now)
+
+    def lost(self, worker, now, **options):
+        return self.answers(super().lost(worker, now, **options))
+
+    def back(self, worker, now):
+        return self.answers(super().back(worker, now))
+
+    def tick(self, now):
+        return self.answers(super().tick(now))
+
+
 def job_of(n, k, policy=POLICIES[0], code=None, chunks=1, **options):
-    return Job(layout(code, n, k, chunks), policy, [""] * n, **options)
+    return Job(layout(code, n, k, chunks), policy, **options)
 
 
 @st.composite
@@ -33,7 +68,7 @@ def codes(draw):
 
 
 EVENTS = st.tuples(
-    st.sampled_from(["result"] * 4 + ["stale", "lost", "gone", "back", "tick"]),
+    st.sampled_from(["result"] * 4 + ["lost", "gone", "back", "tick"]),
     st.integers(0, 99),
     st.floats(0, 1),
 )
@@ -50,9 +85,7 @@ EVENTS = st.tuples(
 def test_a_job_ends_once_and_only_on_a_set_that_decodes(code, policy, events, fussy, absent):
     plan, generator = code
     n, chunks = plan.n, plan.chunks
-    job = Job(
-        plan, policy, [""] * n, 100.0, (lambda pieces: len(pieces) > plan.k * chunks) if fussy else None
-    )
+    job = Job(plan, policy, 100.0, (lambda pieces: len(pieces) > plan.k * chunks) if fussy else None)
     working, sent, down, gone, now = {}, set(), {w for w in absent if w < n}, set(), 0.0
 
     def decodes(pieces):
@@ -78,8 +111,6 @@ def test_a_job_ends_once_and_only_on_a_set_that_decodes(code, policy, events, fu
         ended, task = job.outcome, choice % n
         if kind == "result" and working:
             reply(sorted(working)[choice % len(working)])
-        elif kind == "stale" and task not in working:
-            obey(job.result(task, 0, now))
         elif kind in ("lost", "gone"):
             working.pop(task, None)
             down.add(task)

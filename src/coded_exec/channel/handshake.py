@@ -21,7 +21,8 @@ class Invitation:
 
     host: str
     port: int
-    local: str  # a Unix socket, which only the master's own host can reach
+    local: str  # a Unix socket, for a worker on the master's own node
+    silence: float  # seconds after which a connection counts as lost
     name: bytes = field(default_factory=lambda: secrets.token_bytes(_NAME))
     secret: bytes = field(default_factory=lambda: secrets.token_bytes(32), repr=False)
 
@@ -33,7 +34,7 @@ def dial(invitation: Invitation) -> socket.socket:
     """The worker's side."""
     with contextlib.ExitStack() as undo:
         peer = undo.enter_context(_reach(invitation))
-        _tune(peer)
+        _tune(peer, invitation.silence)
         if context := _tls(ssl.PROTOCOL_TLS_CLIENT):
             peer = undo.enter_context(context.wrap_socket(peer))
         ours = secrets.token_bytes(_NONCE)
@@ -55,17 +56,22 @@ def _reach(invitation: Invitation) -> socket.socket:
     return socket.create_connection((invitation.host, invitation.port), PATIENCE)
 
 
-def _tune(peer: socket.socket) -> None:
+def _tune(peer: socket.socket, silence: float) -> None:
     if peer.family == socket.AF_UNIX:
         peer.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 22)  # unlike TCP's, it does not grow
     else:
         peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        peer.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        step = max(1, int(silence / 4))
+        for name, value in ("TCP_KEEPIDLE", step), ("TCP_KEEPINTVL", step), ("TCP_KEEPCNT", 3):
+            if hasattr(socket, name):
+                peer.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
 
 
-class Door:
+class Acceptor:
     """The master's listening sockets. Handshakes run on threads of their own, so no stranger delays a job."""
 
-    def __init__(self, host: str, port: int, room: int) -> None:
+    def __init__(self, host: str, port: int, room: int, silence: float) -> None:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         self._context = _tls(ssl.PROTOCOL_TLS_SERVER)
         self._listeners = [socket.create_server((host, port), family=family, backlog=1024)]
@@ -73,18 +79,18 @@ class Door:
         if sys.platform == "linux" and not port:  # a port that the user chose is the only way in
             self._local = f"\0coded-exec-{secrets.token_hex(16)}"
             self._listeners.append(socket.create_server(self._local, family=socket.AF_UNIX, backlog=1024))
-        self._room = room
+        self._room, self._silence = room, silence
         self._lock = threading.Lock()
         self._invited: dict[bytes, tuple[Invitation, Callable[[socket.socket], None]]] = {}
         self._waiting: dict[socket.socket, None] = {}
         for listener in self._listeners:
             listener.settimeout(1)  # on some systems, closing a socket does not wake its accept()
             threading.Thread(
-                target=self._accept, args=[listener], name="coded-exec door", daemon=True
+                target=self._accept, args=[listener], name="coded-exec acceptor", daemon=True
             ).start()
 
-    def invite(self, admitted: Callable[[socket.socket], None]) -> Invitation:
-        invitation = Invitation(self.host, self.port, self._local)
+    def invite(self, admitted: Callable[[socket.socket], None], near: bool) -> Invitation:
+        invitation = Invitation(self.host, self.port, self._local if near else "", self._silence)
         self._invited[invitation.name] = invitation, admitted
         return invitation
 
@@ -115,7 +121,7 @@ class Door:
             try:
                 peer = undo.enter_context(arrival.dup())  # TLS takes over the socket that it is given
                 peer.settimeout(PATIENCE)
-                _tune(peer)
+                _tune(peer, self._silence)
                 if self._context:
                     peer = undo.enter_context(self._context.wrap_socket(peer, server_side=True))
                 ours = secrets.token_bytes(_NONCE)

@@ -2,7 +2,8 @@
 
 import itertools
 import warnings
-from collections import defaultdict
+from collections import Counter
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,82 +11,94 @@ import numpy as np
 
 from ..codes.code import Code
 from ..codes.encoding import Codec, Scheme, scheme
-from ..errors import CodedExecError
-from ..runtime.pool import Pool, Stored
-from ..scheduling.policies import Policy
-from .products import Context, Copy, Products
+from ..runtime.context import Context
+from ..runtime.nodes import capacities
+from ..worker.kernels import ShardRecipe
+from .products import Product
+from .resident import Copy, Resident
 from .sources import Source
 
 MOST_REHEARSED = 12  # workers, for at most 924 sets
 
 
 @dataclass(frozen=True)
-class Recipe:
+class Material:
     """All that `encode` was told, apart from k. `sources` holds the matrix, and then perhaps its transpose."""
 
-    name: str
     sources: list[Source]
     options: dict[str, Any]
 
-    def schemes(self, layout: Code) -> list[Scheme]:
-        return [scheme(layout, source.surveys, **self.options) for source in self.sources]
+    def schemes(self, code: Code) -> list[Scheme]:
+        return [scheme(code, source.surveys, **self.options) for source in self.sources]
 
-    def bytes_each(self, layout: Code) -> int:
-        return sum(chosen.shard_bytes for chosen in self.schemes(layout))
+    def bytes_each(self, code: Code) -> int:
+        return sum(chosen.shard_bytes for chosen in self.schemes(code))
 
 
-def load(context: Context, recipe: Recipe, layout: Code, policy: Policy) -> Products:
-    pool, schemes = context.master.pool, recipe.schemes(layout)
-    layout = schemes[0].code
-    check_fit(pool, sum(chosen.shard_bytes for chosen in schemes), layout.n, layout.k)
-    copies: list[Copy] = []
+def load(
+    resident: Resident,
+    material: Material,
+    code: Code,
+    kind: str = "product",
+    enough: Callable[[Collection[int]], bool] | None = None,
+) -> list[Product]:
+    """`enough` says which workers' shards are worth going on with. By default, those that decode."""
+    context, schemes, products = resident.context, material.schemes(code), []
+    check_fit(context, size := sum(chosen.shard_bytes for chosen in schemes), code)
+    remedy = "Raise tolerate=" if code.adaptive else "Use a smaller k"
+    nodes = [worker.node_id if worker.state == "up" else None for worker in context.master.workers()]
     try:
-        for source, chosen in zip(recipe.sources, schemes, strict=True):
-            notes, shards = source.encode(chosen, layout.n)
-            codec = chosen.codec(notes)
-            _rehearse(codec, layout)
-            key = pool.load(Stored(shards, chosen.shard_bytes), layout, context.timeout)
-            copies.append(Copy(key, codec, "transpose" if copies else "forward"))
+        context.held[resident] = size
+        for source, chosen, direction in zip(
+            material.sources, schemes, ("forward", "transpose"), strict=False
+        ):
+            notes, shards = source.encode(chosen, code.n, nodes)
+            codec, lease = chosen.codec(notes), resident.lease()
+            _rehearse(codec, chosen.code)
+            recipes = [ShardRecipe(references) for references in shards]
+            context.master.load(
+                lease.key, recipes, enough or chosen.code.decodable_by, context.timeout, remedy
+            )
+            fields = {"kind": kind, "direction": direction, "shape": codec.shape}
+            products.append(Product(Copy(lease, chosen.code, fields), codec, source.labels))
     except BaseException:
-        for copy in copies:
-            pool.unload(copy.key)
+        resident.close()
         raise
-    return Products(context, recipe.name, layout, policy, copies)
+    return products
 
 
-def _rehearse(codec: Codec, layout: Code) -> None:
+def _rehearse(codec: Codec, code: Code) -> None:
     """A set of results not seen before adds 0.3 ms to its job. Where there are few sets, all are solved now."""
-    if layout.mds and layout.chunks == 1 and layout.n <= MOST_REHEARSED:
-        for pieces in itertools.combinations(range(layout.n), layout.k):
+    if code.mds and code.chunks == 1 and code.n <= MOST_REHEARSED:
+        for pieces in itertools.combinations(range(code.n), code.k):
             codec.accurate(pieces)
 
 
-def check_dense_fit(pool: Pool, matrix: Any, layout: Code) -> None:
+def check_dense_fit(context: Context, matrix: Any, code: Code) -> None:
     """Refuses by shape alone, since reading a huge memory-mapped array to the end would take long."""
     if isinstance(matrix, np.ndarray):
         entry = 1 if hasattr(type(matrix), "characteristic") else 4  # the least that any code stores
-        check_fit(pool, matrix.size * entry / layout.k, layout.n, layout.k)
+        check_fit(context, matrix.size * entry / code.k, code)
 
 
-def check_fit(pool: Pool, bytes_each: float, n: int, k: int) -> None:
-    if bytes_each > (room := pool.room()):
-        raise CodedExecError(
-            f"the shards do not fit in memory: at k={k}, each of the {n} workers would hold at least "
-            f"{bytes_each / 1e6:,.0f} MB, and there is room for {max(room, 0) / 1e6:,.0f} MB each. "
-            "Raise k, close other matrices, or add nodes."
-        )
+def check_fit(context: Context, bytes_each: float, code: Code) -> None:
+    setting, remedy = (
+        (f"tolerate={code.n - code.k}", "Lower tolerate=") if code.adaptive else (f"k={code.k}", "Raise k")
+    )
+    context.check_fit(bytes_each, f"shards do not fit in memory: at {setting}", remedy)
 
 
-def warn_if_crowded(pool: Pool, layout: Code) -> None:
-    """On a single machine, or with no redundancy, there is nothing to learn from this warning."""
-    by_node = defaultdict(list)
-    for worker in pool.info():
-        by_node[worker.node].append(worker.index)
-    node, most = max(by_node.items(), key=lambda entry: len(entry[1]))
-    spare = layout.n - layout.k
-    if 0 < spare < len(most) and (len(by_node) > 1 or pool.has_other_nodes()):
+def fullest_host(context: Context) -> tuple[str, int]:
+    """The node with the most workers, and their number. On a single machine there is no such thing."""
+    by_node = Counter(worker.node for worker in context.master.workers())
+    return by_node.most_common(1)[0] if len(by_node) > 1 or len(capacities()) > 1 else ("", 0)
+
+
+def warn_if_crowded(context: Context, code: Code) -> None:
+    node, most = fullest_host(context)
+    if 0 < (spare := code.n - code.k) < most:
         warnings.warn(
-            f"node {node} holds {len(most)} of this matrix's {layout.n} workers, more than n−k = {spare}, so jobs "
-            "will wait if it is slow or lost. Add nodes, or lower k.",
-            stacklevel=3,
+            f"node {node} holds {most} of this matrix's {code.n} workers, more than n−k = {spare}, so jobs will wait "
+            f"if it is slow or lost. Add nodes, or {'raise tolerate=' if code.adaptive else 'lower k'}.",
+            stacklevel=4,
         )

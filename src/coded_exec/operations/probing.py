@@ -12,34 +12,43 @@ from ..codes.code import Code
 from ..errors import AccuracyError, CodedExecError, JobTimeout, NotEnoughWorkers
 from ..planning.planner import Plan, plan
 from ..records import Record
+from ..runtime.context import Context
 from ..scheduling.policies import Immediately, Policy
-from .loading import Recipe, check_fit, load
-from .products import Context
+from ..worker.kernels import RollCall
+from .loading import Material, check_fit, load
+from .resident import Lease, Resident
 
 MOST_JOBS = 400  # at each size
 MEMORY_SHARE = 0.8  # of what is free
 
 
-def check_plannable(layout: Code, policy: Policy) -> None:
-    if layout.repeats or not layout.counted or layout.chunks > 1 or policy != Immediately():
+def check_plannable(code: Code, policy: Policy) -> None:
+    if code.repeats or not code.counted or code.chunks > 1 or policy != Immediately():
         raise ValueError(
             "k='auto' plans for an MDS code whose tasks all start at once, in one chunk. To compare backups or "
             "chunks, log some jobs and give the records to ce.plan."
         )
 
 
-def choose(context: Context, recipe: Recipe, layout: Code, tolerate: int, seconds: float) -> Plan:
-    n = layout.n
-    alive = sum(worker.state != "dead" for worker in context.master.pool.workers)
+def choose(
+    context: Context, name: str, material: Material, code: Code, tolerate: int, seconds: float
+) -> Plan:
+    n, master = code.n, context.master
+    alive = sum(worker.state != "dead" for worker in master.workers())
     if alive <= tolerate:
         raise NotEnoughWorkers(
             f"only {alive} workers are left, so {tolerate} cannot be spare. Lower tolerate=."
         )
-    possible = _possible(context, recipe, layout, alive, tolerate)
+    lease = Lease(master)
+    alive = n - len(master.load(lease.key, [RollCall()] * n, bool, context.timeout, "Try again"))
+    tolerate = min(tolerate, alive - 1)  # a hung worker is itself one of those tolerated
+    possible = _possible(context, material, code, alive, tolerate)
     # A job that waits for every worker sees whole durations. One with larger tasks shows how they scale.
     sizes = dict.fromkeys([possible[-1], min(possible, key=lambda k: abs(k - alive / 2))])
-    forward = replace(recipe, sources=recipe.sources[:1])
-    records = [r for k in sizes for r in _probe(context, forward, replace(layout, k=k), seconds / len(sizes))]
+    forward = replace(material, sources=material.sources[:1])
+    records = [
+        r for k in sizes for r in _probe(context, name, forward, replace(code, k=k), seconds / len(sizes))
+    ]
     if not any(attempt.outcome == "done" for record in records for attempt in record.attempts):
         raise CodedExecError(f"no task finished in the {seconds:g} s of probing. Raise probe=, or give k.")
     # The attempts' durations already hold the channel's overhead.
@@ -48,37 +57,38 @@ def choose(context: Context, recipe: Recipe, layout: Code, tolerate: int, second
     return plan(records, n, tolerate=tolerate, strategies=["mds"], ks=ks, overhead=decoding)
 
 
-def _possible(context: Context, recipe: Recipe, layout: Code, alive: int, tolerate: int) -> list[int]:
+def _possible(context: Context, material: Material, code: Code, alive: int, tolerate: int) -> list[int]:
     """The values of k that fit in memory, and at which a job can run at all."""
-    pool, (stragglers,) = context.master.pool, context.injection
-    ks = [k for k in range(1, alive + 1) if stragglers is None or stragglers.allows(layout.n / k)]
-    most = max(k for k in ks if k <= alive - tolerate)
-    check_fit(pool, recipe.bytes_each(replace(layout, k=most)), layout.n, most)
-    room = MEMORY_SHARE * pool.room()
-    first = bisect_left(ks, True, key=lambda k: k >= most or recipe.bytes_each(replace(layout, k=k)) <= room)
+    stragglers = context.injection.stragglers
+    ks = [k for k in range(1, alive + 1) if stragglers is None or stragglers.allows(code.n / k)]
+    most = replace(code, k=max(k for k in ks if k <= alive - tolerate))
+    check_fit(context, material.bytes_each(most), most)
+    room = MEMORY_SHARE * context.room()
+    first = bisect_left(
+        ks, True, key=lambda k: k >= most.k or material.bytes_each(replace(code, k=k)) <= room
+    )
     return ks[first:]
 
 
-def _probe(context: Context, recipe: Recipe, layout: Code, seconds: float) -> list[Record]:
+def _probe(context: Context, name: str, material: Material, code: Code, seconds: float) -> list[Record]:
     records: list[Record] = []
 
     def keep(record: Record) -> None:
         records.append(record)
-        context.write(record)
+        context.journal.write(record)
 
-    products = load(context, recipe, layout, Immediately())
-    try:
-        products.kind, products.write = "probe", keep
-        codec = products.copies[0].codec
-        x = (codec.field or np.asarray)(np.ones(codec.shape[1], dtype=int))
+    with contextlib.closing(Resident(context, name, Immediately(), "matrix")) as resident:
+        resident.keep = keep
+        (product,) = load(
+            resident, material, code, "probe", enough=bool
+        )  # one may have hung since the roll call
+        x = (product.codec.field or np.asarray)(np.ones(product.codec.shape[1], dtype=int))
         end, patience = time.monotonic() + seconds, seconds
         while len(records) < MOST_JOBS and (left := end - time.monotonic()) > 0:
             with contextlib.suppress(JobTimeout, AccuracyError):  # such a job still shows its tasks' times
-                products.run(products.copies[0], x, min(left, patience))
+                resident.run(product.call(x), min(left, patience))
             if done := [attempt.end for attempt in records[-1].attempts if attempt.outcome == "done"]:
                 patience = max(
                     seconds / 4, 20 * statistics.median(done)
                 )  # one hung worker must not take it all
-    finally:
-        products.close()
     return records[1:] if len(records) > 3 else records  # the first job pays for paging the shards in

@@ -1,296 +1,327 @@
-"""The master: one thread that serves jobs in order of arrival, and does what their state machines answer.
+"""The master: one thread that feeds the dispatcher and the roster, and does what they answer.
 
-Callers only queue and wait, so a Ctrl-C can never leave a socket or a job half updated.
+It alone touches them and the sockets. Other threads only post to it and wait, so a Ctrl-C can never leave a frame
+or a job half done. docs/architecture.md shows the threads.
 """
 
-import math
+import contextlib
+import itertools
+import os
 import threading
-from collections import deque
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from time import perf_counter
 from typing import Any
 
-from ..channel.messages import FAILED, LAST, PIECE
-from ..channel.wire import Array
-from ..codes.code import Code
-from ..errors import CodedExecError, JobTimeout, NotEnoughWorkers
-from ..scheduling.job import NOTHING, Actions, Job, Outcome
-from ..scheduling.policies import Policy
-from .awaited import Awaited
-from .pool import Pool
-from .transport import Task
+import ray
 
-WINDOW = 2  # unanswered tasks per worker. With a bound, a paused worker costs no memory and has no backlog.
-# A new task stops the one before. So stops wait this long, in case the next job makes them needless.
-STOP_DELAY = 0.001
-STOP_FIRST_BYTES = 100_000  # with replies this large, decoding takes long enough to stop the others first
+from ..channel.calls import RayTransport
+from ..channel.direct import DirectTransport
+from ..channel.frames import Array, Failed, Frame, Missed, Pieces, Relayed, Stopped
+from ..channel.transport import Order, Transport
+from ..errors import CodedExecError
+from ..scheduling.dispatcher import Begin, Check, Dispatcher, Finish, Stop
+from ..scheduling.job import Job, Task, Workers
+from ..scheduling.roster import Connect, Kill, Load, Roster, Settled, Spawn, State
+from ..simulation.simulator import delays
+from ..worker.kernels import Recipe
+from . import explanations
+from .actors import Actors
+from .explanations import Raised
+from .lanes import Lane
+from .objects import store
+from .requests import Awaited, Request, forked
+
+LIGHT_BYTES, LIGHT_PIECES = (
+    100_000,
+    128,
+)  # up to these, a check or a decode takes about as long as handing it over
 
 
-@dataclass(eq=False)
-class Request:
-    """A job, from its arrival to its end. `finish` is called once, on the master's thread, to set `future`."""
+@dataclass(frozen=True)
+class WorkerInfo:
+    """A worker as it is now. `node` is its node's address and `node_id` Ray's name for that node."""
 
-    matrix: int
-    layout: Code
-    policy: Policy
-    x: Array
-    accurate: Callable[[Collection[int]], bool]
-    delays: list[list[float]] | None
-    timeout: float
-    deadline: float  # by perf_counter, so it counts the time in the queue too
-    finish: Callable[["Request", Job], None]
-    future: Future[Any] | Awaited
-    began: float = 0.0
-    results: dict[int, Array] = field(default_factory=dict)
-    error: BaseException | None = None
+    index: int
+    pid: int
+    node: str
+    node_id: str
+    state: State
 
 
 class Master:
-    def __init__(self, pool: Pool) -> None:
-        self.pool = pool
-        self._transport = pool.transport
-        self._transport.listener = self
-        pool.on_change = self._on_change
-        self._n = len(pool.workers)
-        self._nodes = [""] * self._n
-        self._queue: deque[Request] = deque()
-        self._admitting = threading.Lock()
+    def __init__(
+        self,
+        n: int,
+        transport: str,
+        port: int,
+        options: dict[str, Any],
+        restarts: int,
+        in_flight: int,
+        timeout: float,
+    ) -> None:
+        self.n, self.keys = n, itertools.count(1)
+        self.transport: Transport = (
+            DirectTransport(n, ray.util.get_node_ip_address(), port, silence=min(max(timeout / 5, 2), 10))
+            if transport == "direct"
+            else RayTransport(store, ray.is_initialized)
+        )
+        self.transport.listener = self
+        self._dispatcher = dispatcher = Dispatcher(n, in_flight, timeout)
+        self._roster = Roster(n, restarts, dispatcher.changed, dispatcher.is_stuck)
+        self._actors = Actors(self._roster, self.transport, options)
+        # With one job in flight, one thread decodes, so that results and records keep their order.
+        self._decoding, self._chores = Lane("decoding", in_flight), Lane("chores")
+        self.callbacks = Lane("callbacks")
+        self._recipes: dict[int, Sequence[Recipe]] = {}
+        self._waits: dict[int | None, tuple[Future[Any], Callable[[Settled], BaseException | None]]] = {}
+        self._unfinished: dict[Any, None] = {}  # requests and futures that callers wait for
+        self._admitting, self._pid = threading.Lock(), os.getpid()
         self._closed: CodedExecError | None = None
-        self._unanswered: dict[int, int] = {}  # has exactly the linked workers
-        self._held: set[int] = set()  # workers whose task waits for room in their window
-        self._unstopped: dict[int, int] = {}  # worker: the job that it may still be working on
-        self._stop_at = math.inf
-        self._failures: dict[int, str] = {}
-        self._serial = 0
-        self._current: tuple[Request, Job] | None = None
         self._thread = threading.Thread(target=self._run, name="coded-exec master", daemon=True)
         self._thread.start()
 
-    def submit(self, request: Request) -> None:
-        with self._admitting:
-            self.require_open()
-            self._queue.append(request)
-        self._transport.post(_nothing)
+    # For any thread
+
+    def workers(self) -> list[WorkerInfo]:
+        return [
+            WorkerInfo(m.index, m.pid, m.node, m.node_id, "dead" if self._closed else m.state)
+            for m in self._roster.members
+        ]
 
     def require_open(self) -> None:
+        if os.getpid() != self._pid:
+            raise forked()
         if self._closed:
             raise type(self._closed)(*self._closed.args) from self._closed.__cause__
 
-    @property
-    def is_calling(self) -> bool:
-        return threading.current_thread() is self._thread
+    def start(self, seconds: float) -> None:
+        explain = partial(explanations.of_start, members=self._roster.members, seconds=seconds)
+        self._wait(None, explain, lambda: self._roster.start(seconds, perf_counter()))
 
-    def abandon(self, request: Request, error: BaseException) -> None:
-        """Ends a job, queued or running, with this error."""
-        self._transport.post(partial(self._abandon, lambda other: other is request, error))
+    def load(
+        self,
+        key: int,
+        recipes: Sequence[Recipe],
+        enough: Callable[[Collection[int]], bool],
+        seconds: float,
+        remedy: str,
+        grace: float | None = None,
+    ) -> tuple[int, ...]:
+        """Has each worker hold what its recipe builds, until `release`. Returns those that do not have it yet."""
 
-    def release(self, matrix: int) -> None:
-        """Frees a matrix's shards and ends its jobs. Safe in a finalizer."""
-        self._transport.post(
-            partial(self._abandon, lambda request: request.matrix == matrix, _closed_matrix())
-        )
-        self._transport.post(partial(self.pool.unload, matrix))
+        def want() -> None:
+            self._recipes[key] = recipes
+            self._dispatcher.keys.add(key)
+            self._roster.want(key, enough, seconds, perf_counter(), grace)
+
+        explain = partial(explanations.of_load, members=self._roster.members, key=key, remedy=remedy)
+        return self._wait(key, explain, want)
+
+    def share(self, key: int, recipe: Recipe) -> None:
+        """Gives every worker something small, and does not wait."""
+
+        def want() -> None:
+            self._recipes[key] = [recipe] * self.n
+            self._roster.want(key, None, 0, perf_counter())
+
+        self.transport.post(want)
+
+    def release(self, keys: Sequence[int]) -> None:
+        """Frees what the workers hold under these keys, and ends its jobs. Safe in a finalizer, and to repeat."""
+        if not self._closed and os.getpid() == self._pid:
+            self.transport.post(partial(self._release, keys))
+
+    def submit(self, request: Request) -> None:
+        self._admit(request, lambda: self._dispatcher.submit(request, perf_counter()))
+
+    def cancel(self, request: Request, why: str) -> None:
+        self.transport.post(lambda: self._dispatcher.cancel(request, CodedExecError(why), perf_counter()))
 
     def close(self) -> None:
         self._refuse(
             CodedExecError("this cluster is closed. Use it inside its `with` block, or make a new one.")
         )
-        self._transport.post(_nothing)
-        if not self.is_calling:
-            self._thread.join()
+        self.transport.post(lambda: None)
+        self._thread.join()
+        self._actors.close()
+        for lane in self._chores, self._decoding, self.callbacks:
+            lane.close(60 if lane is self._decoding else 5)
 
     def _refuse(self, error: CodedExecError) -> None:
         with self._admitting:
             self._closed = self._closed or error
 
+    def _admit(self, waiting: Any, action: Callable[[], None]) -> None:
+        with self._admitting:
+            if self._closed:
+                self.require_open()
+            self._unfinished[waiting] = None
+        self.transport.post(action)
+
+    def _wait(self, key: int | None, explain: Callable[[Settled], Any], ask: Callable[[], None]) -> Any:
+        def begin() -> None:
+            self._waits[key] = future, explain
+            ask()
+
+        self._admit(future := Future[Any](), begin)
+        return future.result()
+
+    # The master's own thread
+
     def _run(self) -> None:
+        dispatcher, roster, poll = self._dispatcher, self._roster, self.transport.poll
         try:
             while not self._closed:
-                self._step()
+                now = perf_counter()
+                if now >= (alarm := min(dispatcher.alarm, roster.alarm)):
+                    poll(0)  # replies that are already here are not late
+                    dispatcher.tick(now)
+                    roster.tick(now)
+                else:
+                    poll(min(alarm - now, 1.0))
+                if dispatcher.actions or roster.actions:
+                    self._obey()
+                self.transport.flush()
+            dispatcher.cancel_all(lambda ticket: True, self._closed, perf_counter())
+            roster.actions.clear()
+            self._obey()
         except BaseException as error:  # nothing may be left waiting on a thread that has gone
             failure = CodedExecError(f"the master stopped ({error!r}). Make a new Cluster.")
             failure.__cause__ = error
             self._refuse(failure)
-        self._unanswered.clear()
-        self._abandon(lambda request: True, self._closed or CodedExecError())
-        self._transport.close()
-
-    def _step(self) -> None:
-        if self._current is None and self._queue:
-            self._begin(self._queue.popleft())
-            return
-        now = perf_counter()
-        if now >= self._stop_at:
-            self._send_stops()
-        wait = self._stop_at - now
-        if self._current:
-            request, job = self._current
-            wait = min(wait, request.began + job.alarm - now)
-        self._transport.poll(min(max(wait, 0), 3600))
-        if self._current:
-            request, job = self._current
-            self._act(job.tick(perf_counter() - request.began))
-
-    def _begin(self, request: Request) -> None:
-        now = request.began = perf_counter()
-        timeout = min(request.timeout, request.deadline - now)
-        job = Job(request.layout, request.policy, self._nodes, timeout, request.accurate)
-        if not request.future.set_running_or_notify_cancel():
-            return
-        self._serial += 1
-        self._current = request, job
-        self._failures = {}
-        if timeout <= 0:
-            self._act(job.end("timeout", 0.0))
-            return
-        matrix, linked = request.matrix, self._unanswered
-        try:
-            if matrix not in self.pool.matrices:
-                raise _closed_matrix()
-            self._transport.stage(Task(self._serial, matrix, request.x, request.layout.chunks))
-        except CodedExecError as error:
-            request.error = error
-        down = [w.index for w in self.pool.workers if matrix not in w.loaded or w.index not in linked]
-        gone = [worker for worker in down if self._is_gone(worker, request)]
-        self._act(job.end("failed", 0.0) if request.error else job.begin(down, gone))
-
-    def _is_gone(self, index: int, request: Request) -> bool:
-        worker = self.pool.workers[index]
-        error = worker.unloadable.get(request.matrix)
-        if isinstance(error, CodedExecError):  # the source of the shards has changed
-            request.error = CodedExecError(*error.args)
-        return worker.state == "dead" or error is not None
-
-    def on_link(self, worker: int, up: bool) -> None:
-        self._held.discard(worker)
-        self._unstopped.pop(worker, None)
-        if up:
-            self._unanswered[worker] = 0
-        else:
-            del self._unanswered[worker]
-        self.pool.workers[worker].linked = up
-        self.pool.workers[worker].wake.set()
-        self._on_change(worker)
-
-    def _on_change(self, index: int) -> None:
-        worker = self.pool.workers[index]
-        self._nodes[index] = worker.identity.node
-        if self._current is None:
-            return
-        request, job = self._current
-        now = perf_counter() - request.began
-        if request.matrix in worker.loaded and index in self._unanswered:
-            self._act(job.back(index, now))
-        else:
-            gone = self._is_gone(index, request)
-            self._act(job.end("failed", now) if request.error else job.lost(index, now, for_good=gone))
-
-    def on_reply(self, worker: int, job: int, kind: int, chunk: int, value: Array | None) -> None:
-        if kind != PIECE:
-            self._unanswered[worker] -= 1
-            if self._unstopped.get(worker) == job:
-                del self._unstopped[worker]
-            if worker in self._held:
-                self._held.remove(worker)
-                self._send(worker)
-        if self._current is None or job != self._serial or value is None:
-            return
-        request, machine = self._current
-        now = perf_counter() - request.began
-        if kind in (PIECE, LAST):
-            request.results[worker * request.layout.chunks + chunk] = value
-            self._act(machine.result(worker, chunk, now))
-        elif kind == FAILED:
-            self._failures[worker] = value.tobytes().decode(errors="replace")
-            self._act(machine.lost(worker, now, for_good=True))
-
-    def _act(self, actions: Actions) -> None:
-        if actions is NOTHING or self._current is None:
-            return
-        request, job = self._current
-        for worker in actions.start:
-            self._send(worker)
-        for worker in actions.stop:
-            if worker in self._held:
-                self._held.remove(worker)
+        with self._admitting:
+            left, self._unfinished = self._unfinished, {}
+        for waiting in left:
+            if isinstance(waiting, Future):
+                waiting.set_exception(self._closed)
             else:
-                self._unstopped[worker] = self._serial
-        if job.outcome is None:
-            self._send_stops()
-            return
-        self._current = None
-        self._held.clear()
+                (job := Job(waiting.code, Workers((), ()), perf_counter())).end("cancelled", job.began)
+                self._chores.put(partial(waiting.deliver, job, self._closed))
+        self._recipes.clear()
+        self.transport.close()
+
+    def on_frame(self, worker: int, frame: Frame, array: Array | None) -> None:
+        dispatcher, now = self._dispatcher, perf_counter()
+        if type(frame) is Pieces:
+            task = dispatcher.pieces(worker, frame.job, frame.first, frame.count, frame.duration, now)
+            if task:
+                task.job.ticket.replies.append((worker, frame.first, frame.count, array))
+                if (
+                    dispatcher.actions and type(dispatcher.actions[-1]) is Check
+                ):  # before further replies are read
+                    self._check(*dispatcher.actions.pop())  # type: ignore[misc]
+        elif type(frame) is Stopped:
+            dispatcher.stopped(worker, frame.job, frame.first, now)
+        elif type(frame) is Relayed:
+            dispatcher.relayed(worker, frame.job, now)
+        elif type(frame) is Missed:
+            dispatcher.missed(worker, frame.job, frame.first, now)
+        elif type(frame) is Failed:
+            dispatcher.failed(worker, frame.job, frame.first, Raised(worker, frame.text), now)
+
+    def on_unlinked(self, worker: int) -> None:
+        self._roster.unlinked(worker, perf_counter())
+
+    def is_owed(self, worker: int) -> bool:
+        return bool(self._dispatcher.sent[worker])
+
+    def _obey(self) -> None:
+        dispatcher, transport = self._dispatcher, self.transport
+        while dispatcher.actions or self._roster.actions:
+            actions: list[Any] = dispatcher.actions
+            dispatcher.actions, rest = [], []
+            for action in actions:
+                kind = type(action)
+                if kind is Task:
+                    request = action.job.ticket
+                    try:
+                        transport.run(
+                            request.order, action, delays(request.ends, action) if request.ends else ()
+                        )
+                    except CodedExecError as error:
+                        dispatcher.failed(action.worker, request.serial, action.first, error, perf_counter())
+                elif kind is Stop:
+                    transport.stop(action.task.worker, action.task.job.ticket.serial, action.task.first)
+                elif kind is Begin:
+                    request = action.ticket
+                    slot = request.argument.slot if request.argument else -1
+                    request.order = Order(
+                        request.serial, request.key, request.function, request.payload, slot
+                    )
+                    request.end.began = True
+                else:
+                    rest.append(action)
+            transport.flush()  # the workers go first
+            for action in rest:
+                if type(action) is Finish:
+                    self._finish(action.ticket, action.job)  # type: ignore[arg-type]
+                elif type(action) is Check:
+                    self._check(action.ticket, action.pieces)  # type: ignore[arg-type]
+                else:
+                    self._roster.replace(action.worker, perf_counter())
+            if self._roster.actions:
+                self._obey_roster()
+
+    def _obey_roster(self) -> None:
+        actions, self._roster.actions = self._roster.actions, []
+        for action in actions:
+            match action:
+                case Spawn():
+                    self._actors.spawn(action)
+                case Connect():
+                    self._actors.connect(action)
+                case Load():
+                    self._actors.load(action, self._recipes.get(action.key or 0))
+                case Kill():
+                    self.transport.drop(action.worker)
+                    self._actors.kill(action)
+                case Settled():
+                    future, explain = self._waits.pop(action.key)
+                    del self._unfinished[future]
+                    error = explain(action)
+                    future.set_result(action.missing) if error is None else future.set_exception(error)
+                case _:
+                    self._actors.survey()
+
+    def _release(self, keys: Sequence[int]) -> None:
+        for key in keys:
+            self._recipes.pop(key, None)
+            self._dispatcher.release(key, perf_counter())
+            self._roster.drop(key, perf_counter())
+
+    def _check(self, request: Request, pieces: tuple[int, ...]) -> None:
+        def verdict() -> Callable[[], None]:
+            accurate = True
+            with contextlib.suppress(Exception):  # decoding will meet it too, and report it
+                accurate = not request.accurate or request.accurate(pieces)
+            return lambda: self._dispatcher.judged(request, accurate, perf_counter())
+
+        if len(pieces) <= LIGHT_PIECES:
+            verdict()()
+        else:
+            self._chores.put(lambda: self.transport.post(verdict()))
+
+    def _finish(self, request: Request, job: Job) -> None:
+        del self._unfinished[request]
+        job.ticket, dispatcher, replies = request, self._dispatcher, request.replies
         if job.outcome != "done":
-            request.error = request.error or self._explain(request, job)
-        elif next(iter(request.results.values())).nbytes > STOP_FIRST_BYTES:
-            self._send_stops()
-        request.finish(request, job)
-        self._stop_at = perf_counter() + STOP_DELAY if self._unstopped else math.inf
-
-    def _send(self, worker: int) -> None:
-        assert self._current is not None
-        request = self._current[0]
-        if self._unanswered[worker] >= WINDOW:
-            self._held.add(worker)
-            return
-        self._unanswered[worker] += 1
-        self._unstopped.pop(worker, None)
-        self._transport.send(worker, request.delays[worker] if request.delays else ())
-
-    def _send_stops(self) -> None:
-        for worker, job in self._unstopped.items():
-            if worker in self._unanswered:
-                self._transport.stop(worker, job)
-        self._unstopped.clear()
-        self._stop_at = math.inf
-
-    def _abandon(self, chosen: Callable[[Request], bool], error: BaseException) -> None:
-        outcome: Outcome = "timeout" if isinstance(error, JobTimeout) else "cancelled"
-        if self._current and chosen(self._current[0]):
-            request, job = self._current
-            request.error = None if outcome == "timeout" else error  # a running job can say who is late
-            self._act(job.end(outcome, perf_counter() - request.began))
-        for request in [request for request in self._queue.copy() if chosen(request)]:
-            self._queue.remove(request)
-            if request.future.set_running_or_notify_cancel():
-                request.began, request.error = perf_counter(), error
-                job = Job(request.layout, request.policy, self._nodes)
-                job.end(outcome, 0.0)
-                request.finish(request, job)
-
-    def _explain(self, request: Request, job: Job) -> CodedExecError:
-        layout = request.layout
-        if job.outcome == "failed":
-            if self._failures:
-                worker, text = next(iter(self._failures.items()))
-                return CodedExecError(f"{self.pool.name(worker)} could not compute its task: {text}")
-            return NotEnoughWorkers(
-                f"too few of the {layout.n} workers are left for k={layout.k}, and their restarts are used up or "
-                f"switched off. Lost: {self.pool.names(job.down, request.matrix)}. "
-                "Encode with a smaller k, or make a new Cluster with more restarts=."
+            error = explanations.of_job(job, self._roster.members, perf_counter())
+            lane = self._decoding if request.order and dispatcher.in_flight == 1 else self._chores
+            if request.foreign and isinstance(job.reason, Raised):
+                lane, where = self._decoding, explanations.name(self._roster.members[job.reason.worker])
+                fetch = partial(self._actors.failure, job.reason.worker, request.serial, where)
+                lane.put(lambda: request.deliver(job, fetch() or error))
+            else:
+                lane.put(partial(request.deliver, job, error))
+        elif replies[0][3].nbytes > LIGHT_BYTES or len(job.pieces) > LIGHT_PIECES:
+            dispatcher.send_stops()  # the losers would take cores from the decoding
+            self._decoding.put(partial(request.deliver, job, None))
+        elif dispatcher.serving or self._decoding.unfinished or type(request.end) is not Awaited:
+            (self._decoding if dispatcher.in_flight == 1 else self._chores).put(
+                partial(request.deliver, job, None)
             )
-        late = job.down | {attempt.worker for attempt in job.attempts if attempt.outcome == "stopped"}
-        if not late:
-            return queued_too_long()
-        return JobTimeout(
-            f"the job had {len(job.pieces)} of the {layout.k * layout.chunks} results that it needs after "
-            f"{perf_counter() - request.began:.3g} s. No answer from {self.pool.names(late, request.matrix)}. "
-            "Raise timeout=, or encode with a smaller k."
-        )
-
-
-def _closed_matrix() -> CodedExecError:
-    return CodedExecError("the matrix was closed before this job ended. Wait for results before closing.")
-
-
-def queued_too_long() -> JobTimeout:
-    return JobTimeout(
-        "the job's time ran out while it waited behind earlier jobs. Raise timeout=, or queue fewer."
-    )
-
-
-def _nothing() -> None:
-    """Posted only to wake the master."""
+        else:  # there is no other job to hold up
+            request.deliver(job, None)

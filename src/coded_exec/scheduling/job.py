@@ -1,186 +1,292 @@
-"""One coded job as a state machine. Task i belongs to worker i, and times count from the job's start."""
+"""One job as a state machine: its tasks, its pieces and its end. A subclass says when spare pieces start."""
 
 import math
-from bisect import insort
-from collections.abc import Callable, Collection, Iterable, Sequence
-from typing import Literal, NamedTuple
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from itertools import islice
+from typing import Any, Literal, NamedTuple
 
 from ..codes.code import Code
 from ..records import Attempt
-from .policies import Policy
 
 Outcome = Literal["done", "timeout", "failed", "cancelled"]
 
 
-class Actions(NamedTuple):
-    """The tasks to start and to stop."""
+class Task:
+    """An order to one worker: to compute the pieces that it holds from place `first` to just before `end`.
 
-    start: Sequence[int] = ()
-    stop: Sequence[int] = ()
+    `next` is the first place not yet answered, and `start` when its turn came. For `hold`, see `is_due`.
+    """
+
+    __slots__ = (
+        "carries",
+        "end",
+        "first",
+        "hold",
+        "job",
+        "live",
+        "next",
+        "source",
+        "spent",
+        "start",
+        "worker",
+    )
+
+    def __init__(self, job: "Job", worker: int, first: int, end: int, hold: float, now: float) -> None:
+        self.job, self.worker, self.hold, self.start = job, worker, hold, now
+        self.first = self.next = first
+        self.end = end
+        self.live = True  # the job still wants it
+        self.spent = 0.0  # by the worker's own clock
+        self.source = -1  # where the worker finds the argument: see broadcast.py
+        self.carries = False  # it brings the argument to a relay
 
 
-NOTHING = Actions()
+def is_due(spent: float, done: int, total: int, hold: float) -> bool:
+    """Whether a worker sends what it has. One that is on course to end within `hold` sends a single reply."""
+    return done == total or spent * total >= hold * done
+
+
+class Workers(NamedTuple):
+    """What a job sees of the workers, kept current by its dispatcher."""
+
+    nodes: Sequence[str]
+    since: Sequence[float]  # from when each has owed an answer, or infinity
 
 
 class Job:
-    """Takes events and answers with actions, until `outcome` is set. After that it ignores every event.
+    """Takes events until `outcome` is set, and ignores them after that.
 
-    The caller must call `tick` once the time reaches `alarm`. `accurate(pieces)` is the wait rule: where it
-    says no to a set that decodes, the job waits for more results, but at most as long as it has already run.
+    It answers in `starts`, `stops` and `question`, which its driver empties. The driver must call `tick` once the
+    time reaches `alarm`. A `checked` job asks whether a set that decodes is accurate, and hears back in `judged`.
+    If it is not, the job waits for more results, but at most as long as it has already run.
     """
+
+    ticket: Any = None  # its driver's
+    reason: Any = None  # why it was ended from outside
+    crasher: int | None = None  # a piece that killed whoever computed it
+    question: tuple[int, ...] = ()
+    _decodable = _refused = False
+    _asked = 0
 
     def __init__(
         self,
-        layout: Code,
-        policy: Policy,
-        nodes: Sequence[str],
-        timeout: float = math.inf,
-        accurate: Callable[[Collection[int]], bool] | None = None,
+        code: Code,
+        workers: Workers,
+        now: float = 0.0,
+        deadline: float = math.inf,
+        checked: bool = False,
     ) -> None:
-        self.layout = layout
+        self.code, self.began = code, now
         self.outcome: Outcome | None = None
-        self.alarm = timeout
-        self.pieces: dict[int, None] = {}  # the results so far, in order of arrival
+        self.alarm = self._deadline = deadline
+        self.starts: list[Task] = []
+        self.stops: list[Task] = []
+        self.pieces: dict[int, int] = {}  # each result so far, in order of arrival, and its worker
         self.attempts: list[Attempt] = []
-        self.running: dict[int, tuple[int, float]] = {}  # task: its current chunk, and when that began
+        self.running: dict[int, Task] = {}
         self.down: set[int] = set()
-        self._gone: set[int] = set()
-        self._complete: set[int] = set()
-        self._durations: list[float] = []
-        self._policy, self._nodes, self._accurate = policy, nodes, accurate
-        self._deadline = timeout
-        self._size = layout.size / layout.chunks
-        self._copies = layout.groups > 1
-        self._late = False  # whether the redundant tasks have been released
-        self._decodable = False
+        self.gone: set[int] = set()
+        self._nodes, self._since = workers
+        self._checked, self._held, self._size = checked, code.held, code.piece_size
+        self._counts = [0] * code.groups if code.groups > 1 else None
+        self._lacking = code.groups * code.quota
+        self._crashes: dict[int, int] = {}
 
-    def begin(self, down: Iterable[int] = (), gone: Iterable[int] = ()) -> Actions:
+    def begin(self, down: Iterable[int] = (), gone: Iterable[int] = ()) -> None:
         """`down` workers may come back during the job, and `gone` ones will not."""
-        self._gone.update(gone)
-        self.down.update(down, self._gone)
+        self.gone.update(gone)
+        self.down.update(down, self.gone)
         if self._hopeless():
-            return self.end("failed", 0.0)
-        if self._patience() <= 0:
-            return self._release(0.0)
-        start = self._start(self.layout.originals, 0.0)
-        return Actions(start + self._cover(0.0) if self.down else start)
-
-    def result(self, task: int, chunk: int, now: float) -> Actions:
-        state = self.running.get(task)
-        if state is None or state[0] != chunk:
-            return NOTHING
-        layout = self.layout
-        self._close(task, now, "done")
-        self.pieces[task * layout.chunks + chunk] = None
-        stop: Sequence[int] = ()
-        if chunk + 1 < layout.chunks:
-            self.running[task] = chunk + 1, now
+            self.end("failed", self.began)
         else:
-            self._complete.add(task)
-            if self._copies:
-                twins = range(task % layout.k, layout.n, layout.k)
-                self._complete.update(twins)
-                stop = self._stop([twin for twin in twins if twin in self.running], now)
-            if not self._late:
-                insort(self._durations, now)
-                self._patience()
-        if not layout.decodable(self.pieces):
-            return Actions((), stop) if stop else NOTHING
-        if self._accurate is not None and not self._accurate(self.pieces):
-            if not self._decodable:
-                self._decodable = True
-                self._deadline = min(self._deadline, 2 * now)
-            start = self._release(now).start
-            if self.running:
-                return Actions(start, stop)
-        return Actions((), [*stop, *self.end("done", now).stop])
+            self._begin(self.began)
 
-    def lost(self, task: int, now: float, *, for_good: bool = False) -> Actions:
-        """The task's worker is down."""
+    def result(self, task: Task, count: int, duration: float, now: float) -> None:
+        """The task's next `count` pieces have come. They took the worker `duration`."""
+        worker, first, began, pieces = task.worker, task.next, self.began, self.pieces
+        held, since = self._held[worker], self._since[worker]
+        # Time spent behind other tasks is left out. A stall before an idle worker saw the task is not.
+        start = task.start if task.start > since else since
+        if start > now - duration:
+            start = max(now - duration, began)
+        name = held[first] if self.code.adaptive else worker
+        self.attempts.append(
+            Attempt(
+                name,
+                first,
+                worker,
+                self._nodes[worker],
+                self._size * count,
+                start - began,
+                now - began,
+                "done",
+            )
+        )
+        task.next, task.start = first + count, now
+        task.spent += now - start
+        if task.next == task.end:
+            task.live = False
+            del self.running[worker]
+        if self._counts is None:
+            for place in range(first, first + count):
+                pieces[held[place]] = worker
+            self._lacking = self.code.quota - len(pieces)
+        else:
+            self._tally(held[first : first + count], worker, now)
+        if self._lacking <= 0 and (self.code.counted or self.code.decodable(pieces)):
+            self._consider(now)
+        if self.outcome is None:
+            self._progress(task, first, now)
+
+    def judged(self, accurate: bool, now: float) -> None:
         if self.outcome:
-            return NOTHING
-        self.down.add(task)
+            return
+        asked, self._asked = self._asked, 0
+        if accurate:
+            if len(self.pieces) > asked:
+                self.pieces = dict(islice(self.pieces.items(), asked))
+            self.end("done", now)
+            return
+        if not self._refused:
+            self._refused, self._deadline = True, min(self._deadline, 2 * now - self.began)
+            self._release(now)
+        if len(self.pieces) > asked:
+            self._consider(now)
+        elif not self.running:
+            self.end("done", now)
+
+    def lost(self, worker: int, now: float, *, for_good: bool = False, crashed: bool = False) -> None:
+        """The worker is down. With `crashed`, this job's task may be what killed it."""
+        if self.outcome:
+            return
+        self.down.add(worker)
         if for_good:
-            self._gone.add(task)
-        if task in self.running:
+            self.gone.add(worker)
+        if task := self.running.get(worker):
             self._close(task, now, "failed")
+            if crashed:
+                self._blame(task)
         if self._decodable:
-            return NOTHING if self.running else self.end("done", now)
-        return self.end("failed", now) if self._hopeless() else Actions(self._cover(now))
+            if not self.running and not self._asked:
+                self.end("done", now)
+        elif self.crasher is not None or self._hopeless():
+            self.end("failed", now)
+        else:
+            self._cover(worker, now)
 
-    def back(self, task: int, now: float) -> Actions:
-        """The task's worker is up again, with its shard."""
-        if self.outcome or task not in self.down or task in self._gone:
-            return NOTHING
-        self.down.remove(task)
-        return Actions(self._start([task], now) if self._late else self._cover(now))
+    def back(self, worker: int, now: float) -> None:
+        """The worker is up again, with its pieces."""
+        if not self.outcome and worker in self.down and worker not in self.gone:
+            self.down.remove(worker)
+            self._rejoin(worker, now)
 
-    def tick(self, now: float) -> Actions:
-        if self.outcome or now < self.alarm:
-            return NOTHING
+    def tick(self, now: float) -> None:
         if now >= self._deadline:
-            return self.end("done" if self._decodable else "timeout", now)
-        return self._release(now)
+            self.end("done" if self._decodable else "timeout", now)
+        elif now >= self.alarm:
+            self._review(now)
 
-    def end(self, outcome: Outcome, now: float) -> Actions:
-        if self.outcome:
-            return NOTHING
-        self.outcome, self.alarm = outcome, math.inf
-        return Actions((), self._stop(list(self.running), now))
+    def end(self, outcome: Outcome, now: float, reason: Any = None) -> None:
+        if not self.outcome:
+            self.outcome, self.alarm, self.reason, self.question = outcome, math.inf, reason, ()
+            for task in list(self.running.values()):
+                self._stop(task, now)
 
     @property
     def used(self) -> tuple[int, ...]:
         """The workers to decode from."""
-        if self.outcome != "done":
-            return ()
-        chunks = self.layout.chunks
-        return tuple(sorted(self.pieces if chunks == 1 else {piece // chunks for piece in self.pieces}))
+        return tuple(sorted(set(self.pieces.values()))) if self.outcome == "done" else ()
 
-    def _patience(self) -> float:
-        patience = self._policy.patience(self._durations, self.layout.k)
-        self.alarm = min(self._deadline, patience)
-        return patience
+    def _begin(self, now: float) -> None:
+        raise NotImplementedError
 
-    def _release(self, now: float) -> Actions:
-        self._late, self.alarm = True, self._deadline
-        return Actions(self._start(range(self.layout.n), now))
+    def _progress(self, task: Task, first: int, now: float) -> None:
+        """The task has answered for its places from `first`, and the job goes on."""
 
-    def _cover(self, now: float) -> list[int]:
-        """Starts as few spare tasks as make up for the workers that are down."""
-        started: list[int] = []
-        if self._late:
-            return started
-        expected, k = self._pieces_with(self.running), self.layout.k
-        for task in range(self.layout.n):
-            if self.layout.decodable(expected):
-                break
-            covered = self._copies and any(twin in self.running for twin in range(task % k, self.layout.n, k))
-            if not covered and self._start([task], now):
-                started.append(task)
-                expected |= self._pieces_of([task])
-        return started
+    def _review(self, now: float) -> None:
+        """The alarm has rung."""
+
+    def _release(self, now: float) -> None:
+        """Every piece that has not come is now wanted."""
+
+    def _cover(self, worker: int, now: float) -> None:
+        """Makes up for a worker that is down."""
+
+    def _rejoin(self, worker: int, now: float) -> None:
+        """Gives work to a worker that is back."""
+
+    def _freed(self, worker: int, now: float) -> None:
+        """The worker's task was stopped, since others have done it."""
+
+    def _needless(self, piece: int) -> bool:
+        if piece in self.pieces:
+            return True
+        return bool(
+            self._counts and not self._refused and self._counts[self.code.group(piece)] >= self.code.quota
+        )
+
+    def _tally(self, pieces: Iterable[int], worker: int, now: float) -> None:
+        code, counts, filled = self.code, self._counts or [], []
+        for piece in pieces:
+            if piece not in self.pieces:
+                self.pieces[piece] = worker
+                counts[group := code.group(piece)] += 1
+                self._lacking -= counts[group] <= code.quota
+                if counts[group] == code.quota:
+                    filled.append(group)
+        if self._lacking <= 0:
+            return
+        for group in filled:
+            for holder in code.holders[group]:
+                task = self.running.get(holder)
+                if task and all(map(self._needless, self._held[holder][task.next : task.end])):
+                    self._stop(task, now)
+                    self._freed(holder, now)
+
+    def _consider(self, now: float) -> None:
+        self._decodable = True
+        if not self._checked or self.code.k == self.code.n:
+            self.end("done", now)
+        elif not self._asked:
+            self._asked, self.question = len(self.pieces), tuple(self.pieces)
+
+    def _blame(self, task: Task) -> None:
+        """A kill from outside looks the same, so a piece is condemned only once it has outnumbered its holders."""
+        suspects = self._held[task.worker][task.next : task.end if task.hold else task.next + 1]
+        self._crashes = Counter(self._crashes) + Counter(suspects)
+        if len(suspects) == 1 and self._crashes[suspects[0]] > len(
+            self.code.holders[self.code.group(suspects[0])]
+        ):
+            self.crasher = suspects[0]
 
     def _hopeless(self) -> bool:
-        left = (task for task in range(self.layout.n) if task not in self._gone)
-        return bool(self._gone) and not self.layout.decodable(self._pieces_with(left))
+        return bool(self.gone) and not self.code.decodable_by(
+            set(range(self.code.n)) - self.gone, self.pieces
+        )
 
-    def _pieces_with(self, tasks: Iterable[int]) -> set[int]:
-        return self._pieces_of(tasks).union(self.pieces)
+    def _start(self, worker: int, first: int, end: int, hold: float, now: float) -> None:
+        self.running[worker] = task = Task(self, worker, first, end, hold, now)
+        self.starts.append(task)
 
-    def _pieces_of(self, tasks: Iterable[int]) -> set[int]:
-        chunks = self.layout.chunks
-        return {task * chunks + chunk for task in tasks for chunk in range(chunks)}
+    def _stop(self, task: Task, now: float) -> None:
+        self._close(task, now, "stopped")
+        self.stops.append(task)
 
-    def _start(self, tasks: Iterable[int], now: float) -> list[int]:
-        idle = [t for t in tasks if t not in self.running and t not in self._complete and t not in self.down]
-        self.running.update(dict.fromkeys(idle, (0, now)))
-        return idle
-
-    def _stop(self, tasks: list[int], now: float) -> list[int]:
-        for task in tasks:
-            self._close(task, now, "stopped")
-        return tasks
-
-    def _close(self, task: int, now: float, outcome: Literal["done", "stopped", "failed"]) -> None:
-        chunk, since = self.running.pop(task)
-        self.attempts.append(Attempt(task, chunk, task, self._nodes[task], self._size, since, now, outcome))
+    def _close(self, task: Task, now: float, outcome: Literal["stopped", "failed"]) -> None:
+        worker, start, task.live = task.worker, min(task.start, now), False
+        del self.running[worker]
+        name = self._held[worker][task.next] if self.code.adaptive else worker
+        size = self._size * (task.end - task.next if now - start < task.hold else 1)
+        self.attempts.append(
+            Attempt(
+                name,
+                task.next,
+                worker,
+                self._nodes[worker],
+                size,
+                start - self.began,
+                now - self.began,
+                outcome,
+            )
+        )

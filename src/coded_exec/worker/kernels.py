@@ -1,0 +1,78 @@
+"""What a worker computes with: the seam, and the kernel of a coded matrix."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+import ray
+
+from ..channel.frames import Array, Run
+from ..codes.shard import Shard, assemble
+
+Stopped = Callable[
+    [float], bool
+]  # waits up to that many seconds for the task to be stopped, and says if it has
+
+
+class Work(Protocol):
+    """One task under way."""
+
+    def add(self, place: int) -> bool:
+        """Computes the piece at that place, unless it is stopped on the way."""
+
+    def take(self) -> Array:
+        """The reply for the pieces added since the last."""
+
+
+class Kernel(Protocol):
+    def at_once(self, argument: Array) -> Array | None:
+        """The reply to a whole task, if that takes less than planning it would."""
+
+    def start(self, run: Run, argument: Array, stopped: Stopped, held: Mapping[int, Any]) -> Work:
+        """`held` is all that the worker holds, by key."""
+
+
+class Recipe(Protocol):
+    """What the driver sends through Ray, for a worker to hold."""
+
+    def build(self) -> Any: ...
+
+
+class RollCall:
+    """Nothing to hold. Whoever takes it is awake."""
+
+    def build(self) -> None:
+        return None
+
+
+@dataclass(frozen=True)
+class ShardRecipe:
+    references: list[Any]  # one for each row part
+
+    def build(self) -> "ShardKernel":
+        return ShardKernel(assemble(ray.get(self.references)))
+
+
+class ShardKernel:
+    def __init__(self, shard: Shard) -> None:
+        self._shard, self.at_once = shard, shard.at_once
+
+    def start(self, run: Run, argument: Array, stopped: Stopped, held: Mapping[int, Any]) -> Work:
+        return _Product(self._shard, argument, lambda: stopped(0))
+
+
+class _Product:
+    def __init__(self, shard: Shard, x: Array, stopped: Callable[[], bool]) -> None:
+        self._shard, self._x, self._stopped = shard, x, stopped
+        self._values: list[Array] = []
+
+    def add(self, place: int) -> bool:
+        if (value := self._shard.multiply(place, self._x, self._stopped)) is not None:
+            self._values.append(value)
+        return value is not None
+
+    def take(self) -> Array:
+        """Several pieces are stacked along a new first axis."""
+        values, self._values = self._values, []
+        return values[0] if len(values) == 1 else np.array(values)

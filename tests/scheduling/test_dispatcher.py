@@ -1,0 +1,199 @@
+"""The dispatcher and the roster on a virtual clock. `make soak` runs many more seeds."""
+
+import math
+import re
+from collections import Counter
+from types import SimpleNamespace
+
+import pytest
+from virtual import AMPLE, PATIENCE, SHARE, Order, World, soak
+
+import coded_exec as ce
+from coded_exec.codes.copies import Copies
+from coded_exec.codes.layout import layout, tolerant
+from coded_exec.scheduling.adaptive import Memory
+from coded_exec.scheduling.broadcast import Broadcast
+from coded_exec.scheduling.dispatcher import Dispatcher
+
+SEEDS, JOBS = range(50), 120
+
+
+def test_the_invariants_hold_under_faults_in_any_order():
+    seen = Counter()
+    for seed in SEEDS:
+        world = soak(seed, JOBS)
+        seen += world.outcomes + world.seen
+    assert all(
+        seen[kind] for kind in ("done", "timeout", "failed", "cancelled", "kills", "relayed", "replaced")
+    )
+
+
+def a_slot_is_freed_with_its_job(patch):
+    route = Broadcast.route
+
+    def uncounted(self, argument, *rest):
+        source = route(self, argument, *rest)
+        self.free.add(argument.slot)
+        return source
+
+    patch.setattr(Broadcast, "route", uncounted)
+
+
+def a_late_reply_is_taken_for_the_newest_job(patch):
+    pieces = Dispatcher.pieces
+
+    def trusting(self, worker, serial, *rest):
+        return pieces(
+            self, worker, self.sent[worker][-1].job.ticket.serial if self.sent[worker] else 0, *rest
+        )
+
+    patch.setattr(Dispatcher, "pieces", trusting)
+
+
+def the_queue_has_no_deadlines(patch):
+    patch.setattr("coded_exec.scheduling.dispatcher.heapq", SimpleNamespace(heappush=lambda *_: None))
+
+
+def a_paused_relay_is_waited_for(patch):
+    patch.setattr("coded_exec.scheduling.broadcast.RELAY_PATIENCE", 100)
+
+
+@pytest.mark.parametrize(
+    ("plant", "symptom"),
+    [
+        (a_slot_is_freed_with_its_job, "a slot was written while"),
+        (a_late_reply_is_taken_for_the_newest_job, "another job's reply"),
+        (the_queue_has_no_deadlines, "outlived its deadline"),
+        (a_paused_relay_is_waited_for, "waited for tolerable faults"),
+    ],
+)
+def test_a_planted_bug_is_found_with_its_seed_and_events(monkeypatch, plant, symptom):
+    plant(monkeypatch)
+    for seed in range(300):
+        try:
+            soak(seed, JOBS)
+        except AssertionError as error:
+            if symptom in (told := str(error)):
+                break
+    else:
+        pytest.fail("it was not found")
+    assert f"seed {seed} " in told and re.search(r"^\d+\.\d{6} client", told, re.M)
+
+
+class Quiet(World):
+    """No faults but those of the test."""
+
+    def __init__(self, code, policy=None, **options):
+        super().__init__(0, code.n, noise=0, **options)
+        self.code, self.policy, self.key = code, policy or Memory(), self.load(code)
+        self.run(lambda: not self.waiting)
+
+    def start(self, **options):
+        options = {"timeout": AMPLE, "foreign": isinstance(self.code, Copies)} | options
+        self.submit(order := Order(self.key, self.code, self.policy, **options))
+        return order
+
+    def job(self, **options):
+        order = self.start(**options)
+        self.run(lambda: order.ended)
+        order.ended.elapsed = self.now - order.begun
+        return order.ended
+
+
+def hedged(job):
+    return any(attempt.chunk >= job.code.own[attempt.worker] for attempt in job.attempts)
+
+
+def sums(n=12, tolerate=1):
+    return Copies(n, n - tolerate, parts=4 * n, hosts=("",) * n)
+
+
+@pytest.mark.parametrize("code", [sums(), sums(tolerate=2), tolerant(None, 12, 3), tolerant("sparse", 12, 3)])
+def test_one_pause_does_not_leave_later_jobs_hedging(code):
+    world = Quiet(code)
+    before = [world.job() for _ in range(5)]
+    world.after(SHARE / 3, world.pause, 5, 10 * SHARE)
+    after = [world.job() for _ in range(200)]
+    assert not any(map(hedged, before)) and all(len(job.attempts) == 12 for job in before[1:])
+    assert hedged(after[0]) and not any(map(hedged, after[10:]))
+    assert max(job.elapsed for job in after) < 1.75 * SHARE
+
+
+def test_the_spares_of_a_worker_that_is_known_to_be_stuck_start_at_once():
+    world = Quiet(sums())
+    world.pause(5, 1.5)
+    assert [world.job().elapsed for _ in range(20)][-1] < 1.35 * SHARE
+
+
+def test_a_worker_that_ignores_the_stop_of_a_function_is_replaced_but_not_that_of_a_product():
+    for code, policy, lives in (sums(4), None, 1), (layout(None, 4, 3), ce.Immediately(), 0):
+        world = Quiet(code, policy)
+        world.pause(0, 100)
+        world.job()
+        world.after(PATIENCE + 1, int)
+        end = world.now + PATIENCE + 1
+        world.run(lambda world=world, end=end: world.now >= end)
+        assert world.roster.members[0].life == lives
+
+
+@pytest.mark.parametrize("tolerate", [0, 1, 2])
+def test_a_part_that_crashes_its_holders_is_named_after_a_few_restarts(tolerate):
+    world = Quiet(sums(6, tolerate))
+    world.job()
+    assert world.job(poison=6).crasher == 6
+    assert world.seen["kills"] <= 2 * (tolerate + 1)
+    assert world.job().outcome == "done"
+
+
+def test_a_large_argument_leaves_the_master_once_for_each_other_node():
+    world = Quiet(layout(None, 12, 12), ce.Immediately(), nodes=4)
+    assert [world.job(size=8_000_000).outcome for _ in range(10)] == ["done"] * 10
+    assert world.seen["copies"] == 3 * 10
+
+
+@pytest.mark.parametrize("fault", ["pause", "kill"])
+def test_a_lost_relay_costs_its_neighbours_a_short_delay(fault):
+    world = Quiet(layout(None, 12, 11), ce.Immediately(), nodes=4)
+    quiet = [world.job(size=8_000_000) for _ in range(3)][-1]
+    relay = min(worker for worker, process in world.processes.items() if process.node == "node 2")
+    world.run(lambda: not any(world.dispatcher.sent))
+    world.pause(relay, 100) if fault == "pause" else world.kill(relay)
+    first, second = world.job(size=8_000_000), world.job(size=8_000_000)
+    assert first.elapsed < quiet.elapsed + 0.03 and second.elapsed < 1.1 * quiet.elapsed
+
+
+def test_a_job_that_waits_for_a_hung_worker_takes_one_place_and_holds_up_no_other():
+    world = Quiet(layout(None, 4, 3), ce.Immediately(), in_flight=2)
+    key = world.load(split := layout(None, 4, 4))
+    world.run(lambda: not world.waiting)
+    world.pause(0, 100)
+    world.submit(hung := Order(key, split, ce.Immediately()))
+    world.job()
+    assert max(world.job().elapsed for _ in range(50)) < 1.5 * SHARE and not hung.ended
+
+
+def test_time_behind_other_jobs_is_no_part_of_an_attempt():
+    world = Quiet(layout(None, 2, 2), ce.Immediately(), in_flight=8)
+    orders = [world.start() for _ in range(8)]
+    world.run(lambda: not world.unfinished)
+    attempts = [attempt for order in orders for attempt in order.ended.attempts]
+    assert all(attempt.end - attempt.start == pytest.approx(SHARE, rel=0.06) for attempt in attempts)
+    assert attempts[-1].end > 7 * SHARE
+
+
+def test_loading_waits_only_once_for_a_paused_worker():
+    world, waits = Quiet(layout(None, 4, 3)), []
+    world.pause(0, math.inf)
+    for _ in range(3):
+        began = world.now
+        world.load(world.code)
+        world.run(lambda: not world.waiting)
+        waits.append(world.now - began)
+    assert waits[0] > 3 and max(waits[1:]) < 0.05
+
+
+def test_workers_move_to_a_node_that_joins():
+    world = Quiet(layout(None, 6, 3))
+    world.nodes.append("node 1")
+    world.run(lambda: world.now > 20)
+    assert Counter(process.node for process in world.processes.values()) == {"node 0": 3, "node 1": 3}

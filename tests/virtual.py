@@ -1,0 +1,545 @@
+"""The real dispatcher and roster, with model workers behind an in-memory channel, on a virtual clock.
+
+`soak(seed, jobs)` throws faults at them in any order, and checks the invariants after every event.
+"""
+
+import functools
+import heapq
+import itertools
+import math
+import random
+from collections import Counter, deque
+from dataclasses import dataclass, field
+
+import numpy as np
+
+import coded_exec as ce
+from coded_exec.codes.copies import Copies
+from coded_exec.codes.layout import layout, tolerant
+from coded_exec.scheduling.adaptive import Memory
+from coded_exec.scheduling.broadcast import IN_FRAME, MASTER
+from coded_exec.scheduling.dispatcher import Begin, Check, Dispatcher, Finish, Replace, Stop, Ticket
+from coded_exec.scheduling.job import Task, is_due
+from coded_exec.scheduling.roster import Connect, Kill, Load, Roster, Settled, Spawn, Survey
+
+SHARE = 0.01  # seconds for a worker's share of a job
+AMPLE = 4.0  # a timeout that only faults can use up
+PATIENCE = 2.0  # before a worker that ignores a stop is replaced
+
+
+@dataclass(eq=False, slots=True)
+class Order(Ticket):
+    begun: float = math.inf
+    troubled: set = field(
+        default_factory=set
+    )  # workers that something was wrong with while it was in service
+    replies: dict = field(default_factory=dict)
+    then: object = None
+    poison: int = -1  # a part that kills whoever computes it
+    ended: object = None
+
+
+class Run:
+    """A task as its worker has it."""
+
+    def __init__(self, task, memory):
+        self.order, self.first, self.end, self.hold = task.job.ticket, task.first, task.end, task.hold
+        self.memory = memory  # where its argument lies, or None if it has its own copy
+        self.done = self.sent = 0
+        self.stopped = False
+
+
+class Link:
+    """A connection. Each way delivers in order, or not at all."""
+
+    def __init__(self, process):
+        self.process, self.open, self.cut = process, True, False
+        self.memory = {}
+        self.clocks = [0.0, 0.0]
+        self.held = []
+
+
+class Process:
+    def __init__(self, worker, life, node):
+        self.worker, self.life, self.node = worker, life, node
+        self.alive, self.paused = True, 0
+        self.keys, self.queue, self.frozen = set(), deque(), []
+        self.link = self.current = None
+
+
+class World:
+    def __init__(self, seed, n, nodes=1, in_flight=1, restarts=10**6, noise=1.0):
+        self.random, self.n, self.noise = random.Random(seed), n, noise
+        self.now, self.story, self._events, self._order = 0.0, deque(maxlen=300), [], itertools.count()
+        self.dispatcher = Dispatcher(n, in_flight, PATIENCE)
+        self.roster = Roster(n, restarts, self.dispatcher.changed, self.dispatcher.is_stuck)
+        self.nodes = [f"node {index}" for index in range(nodes)]
+        self.processes, self.links, self.memory = {}, {}, {}
+        self.codes, self.waiting, self.unfinished = {}, set(), set()
+        self.outcomes, self.seen = Counter(), Counter()
+        self._keys = itertools.count(1)
+        self.waiting.add(None)
+        self.roster.start(60, 0.0)
+        self.run(lambda: not self.waiting)
+
+    def after(self, seconds, action, *arguments):
+        heapq.heappush(self._events, (self.now + seconds, next(self._order), action, arguments))
+
+    def run(self, until):
+        dispatcher, roster, events = self.dispatcher, self.roster, self._events
+        self.obey()
+        ticks = 0
+        while not until():
+            alarm = min(dispatcher.alarm, roster.alarm)
+            if events and events[0][0] <= alarm:
+                self.now, _, action, arguments = heapq.heappop(events)
+                self.story.append((self.now, action.__name__, arguments))
+                action(*arguments)
+                ticks = 0
+            else:
+                ticks += 1
+                assert alarm < 1e6 and ticks < 1000, "nothing more will happen"
+                self.now = max(self.now, alarm)
+                self.story.append((self.now, "tick", ()))
+                dispatcher.tick(self.now)
+                roster.tick(self.now)
+            self.obey()
+            self.check()
+
+    def check(self):
+        dispatcher, now = self.dispatcher, self.now
+        assert len(dispatcher.serving) <= dispatcher.in_flight
+        assert not dispatcher.queue or len(dispatcher.serving) == dispatcher.in_flight, "a place is idle"
+        assert max(map(len, dispatcher.sent)) <= dispatcher.in_flight + 1, "a window overflowed"
+        assert all(len(waiting) <= dispatcher.in_flight for waiting in dispatcher.unsent.values())
+        assert len(dispatcher._deadlines) <= 2 * len(dispatcher.queue) + 1
+        assert len(dispatcher.queue) + len(dispatcher.serving) == len(self.unfinished), "a job was lost"
+        for order in self.unfinished:
+            assert now <= order.deadline and now <= order.begun + order.timeout, "a job outlived its deadline"
+
+    # What users do
+
+    def load(self, code):
+        key = next(self._keys)
+        self.codes[key] = code
+        self.waiting.add(key)
+        self.dispatcher.keys.add(key)
+        self.roster.want(key, code.decodable_by, 10, self.now)
+        return key
+
+    def release(self, key):
+        self.codes.pop(key, None)
+        self.dispatcher.release(key, self.now)
+        self.roster.drop(key, self.now)
+
+    def submit(self, order):
+        self.unfinished.add(order)
+        self.dispatcher.submit(order, self.now)
+
+    def cancel(self, order):
+        self.dispatcher.cancel(order, "cancelled", self.now)
+
+    # The master's loop
+
+    def obey(self):
+        dispatcher, roster = self.dispatcher, self.roster
+        while dispatcher.actions or roster.actions:
+            actions = dispatcher.actions + roster.actions
+            dispatcher.actions, roster.actions = [], []
+            for action in actions:
+                _OBEY[type(action)](self, action)
+
+    def _begin(self, action):
+        order = action.ticket
+        order.begun = self.now
+        order.troubled = {worker for worker in range(self.n) if not self._is_well(worker, order.key)}
+        if order.argument:
+            self.memory[order.argument.slot] = order.serial
+
+    def _is_well(self, worker, key):
+        link = self.links.get(worker)
+        return (
+            link
+            and not link.cut
+            and link.process.alive
+            and not link.process.paused
+            and key in link.process.keys
+        )
+
+    def _trouble(self, worker):
+        for order in self.dispatcher.serving:
+            order.troubled.add(worker)
+
+    def _send(self, task):
+        if link := self.links.get(task.worker):
+            relay = task.source >= 0 and self.links.get(task.source)
+            assert not relay or relay.process.node == link.process.node, "memory was shared between nodes"
+            memory = self.memory if task.source == MASTER else relay.memory if relay else None
+            self.seen["copies"] += task.carries or task.source == IN_FRAME
+            self.seen["relayed"] += bool(relay) and not task.carries
+            self._transmit(link, 0, self.take, link, Run(task, memory), task.carries, relay)
+
+    def _stop(self, action):
+        if link := self.links.get(action.task.worker):
+            self._transmit(link, 0, self.halt, link, action.task.job.ticket, action.task.first)
+
+    def _check(self, action):
+        self.after(self.random.random() * SHARE, self.judge, action.ticket, self.random.random() < 0.7)
+
+    def judge(self, order, accurate):
+        self.dispatcher.judged(order, accurate, self.now)
+
+    def _finish(self, action):
+        order, job = action
+        assert order in self.unfinished, "a job ended twice"
+        self.unfinished.remove(order)
+        self.outcomes[job.outcome] += 1
+        order.ended, spare = job, order.code.n - order.code.k
+        if job.outcome == "done":
+            assert all(order.replies.get(piece) == order.serial for piece in job.pieces), (
+                "another job's reply"
+            )
+            assert decodes(order.code, frozenset(job.pieces)), "it ended on a set that does not decode"
+            assert order.poison < 0
+        elif job.outcome == "timeout" and order.timeout == AMPLE:
+            assert len(order.troubled) > tolerance(order.code) or order.poison >= 0, (
+                "it waited for tolerable faults"
+            )
+        elif job.outcome == "failed" and job.crasher is None:
+            assert len(job.gone) > min(spare, tolerance(order.code))
+        assert all(0 <= attempt.start <= attempt.end for attempt in job.attempts)
+        if order.then:
+            self.after(self.random.random() * 1e-4, order.then)
+
+    def _replace(self, action):
+        self.seen["replaced"] += 1
+        self.roster.replace(action.worker, self.now)
+
+    def _spawn(self, action):
+        self.after(0.1 + self.random.random() * 0.3, self.spawned, *action)
+
+    def spawned(self, worker, life):
+        load = Counter(p.node for p in self.processes.values() if p.alive)
+        self.processes[worker] = process = Process(worker, life, min(self.nodes, key=lambda node: load[node]))
+        self.roster.spawned(worker, life, 1, process.node, process.node, self.now)
+
+    def _connect(self, action):
+        self._call(action, self.connect)
+
+    def connect(self, process, action):
+        process.link, process.current = Link(process), None
+        process.queue.clear()
+        if self.roster.is_living(*action):
+            self.links[process.worker] = process.link
+            self.roster.connected(
+                *action, MASTER if process.node == self.nodes[0] else process.worker, self.now
+            )
+
+    def _load(self, action):
+        self._call(action, self.hold)
+
+    def hold(self, process, action):
+        process.keys = process.keys.difference(action.unwanted) | {action.key} - {None}
+        self.after(0.001, self.loaded, action)
+
+    def loaded(self, action):
+        self.roster.loaded(action, None, self.now)
+
+    def _call(self, action, step):
+        if (process := self.processes.get(action.worker)) and process.life == action.life:
+            self.after(self.random.random() * 0.02, self.on, process, step, process, action)
+
+    def _kill(self, action):
+        self._trouble(action.worker)
+        if (process := self.processes.get(action.worker)) and process.life == action.life:
+            process.alive = False
+        if link := self.links.pop(action.worker, None):
+            link.open = False
+
+    def _survey(self, action):
+        self.after(0.001, self.surveyed)
+
+    def surveyed(self):
+        self.roster.surveyed(self.nodes, self.now)
+
+    def _settled(self, action):
+        self.waiting.remove(action.key)
+
+    # The channel
+
+    def _transmit(self, link, way, action, *arguments):
+        late = 0.05 if self.random.random() < 0.002 * self.noise else 0
+        link.clocks[way] = max(
+            link.clocks[way], self.now + 1e-4 * (1 + self.noise * self.random.random()) + late
+        )
+        heapq.heappush(
+            self._events, (link.clocks[way], next(self._order), self.arrive, (link, way, action, arguments))
+        )
+
+    def arrive(self, link, way, action, arguments):
+        if link.cut:
+            link.held.append((link, way, action, arguments))
+        elif link.open and way:
+            action(link.process.worker, *arguments, self.now)
+        elif link.open:
+            self.on(link.process, action, *arguments)
+
+    def pieces(self, worker, order, first, values, duration, now):
+        if task := self.dispatcher.pieces(worker, order.serial, first, len(values), duration, now):
+            task.job.ticket.replies.update(zip(order.code.held[worker][first:], values, strict=False))
+
+    # A worker
+
+    def on(self, process, action, *arguments):
+        if process.paused:
+            process.frozen.append((action, arguments))
+        elif process.alive:
+            action(*arguments)
+
+    def take(self, link, run, carries, relay):
+        serial = run.order.serial
+        if carries:
+            link.memory[run.order.argument.slot] = serial
+            self._transmit(link, 1, self.dispatcher.relayed, serial)
+        elif relay and not relay.process.alive:
+            self._transmit(link, 1, self.dispatcher.missed, serial, run.first)
+            return
+        link.process.queue.append(run)
+        assert len(link.process.queue) <= self.dispatcher.window, "a worker has a backlog"
+        self._next(link)
+
+    def halt(self, link, order, first):
+        process = link.process
+        for run in [process.current, *process.queue]:
+            if run and (run.order, run.first) == (order, first):
+                run.stopped = True
+                if run is not process.current:
+                    process.queue.remove(run)
+                elif order.foreign:  # a user's function cannot be interrupted
+                    return
+                else:
+                    process.current = None
+                self._transmit(link, 1, self.dispatcher.stopped, order.serial, first)
+                self._next(link)
+                return
+
+    def _next(self, link):
+        process = link.process
+        if process.current is None and process.queue:
+            process.current = run = process.queue.popleft()
+            run.began = run.replied = self.now
+            run.values = []
+            self._compute(link, run)
+
+    def _compute(self, link, run):
+        luck = 1 + self.noise * self.random.expovariate(2) + 0.02 * self.random.random()
+        self.after(SHARE * run.order.code.piece_size * luck, self.on, link.process, self.computed, link, run)
+
+    def computed(self, link, run):
+        process, order = link.process, run.order
+        if process.current is not run:
+            return
+        if order.code.held[process.worker][run.first + run.done] == order.poison:
+            self.kill(process.worker)
+            return
+        read = order.serial if run.memory is None else run.memory.get(order.argument.slot)
+        assert read == order.serial or not link.open, "a slot was written while a task was reading it"
+        run.values.append(read)
+        run.done += 1
+        total = run.end - run.first
+        if run.sent or is_due(self.now - run.began, run.done, total, run.hold):
+            self._transmit(
+                link, 1, self.pieces, order, run.first + run.sent, run.values, self.now - run.replied
+            )
+            run.sent, run.values, run.replied = run.done, [], self.now
+        if run.done < total and not run.stopped:
+            self._compute(link, run)
+            return
+        if run.done < total:
+            self._transmit(link, 1, self.dispatcher.stopped, order.serial, run.first)
+        process.current = None
+        self._next(link)
+
+    # Faults
+
+    def kill(self, worker):
+        if (process := self.processes.get(worker)) and process.alive:
+            process.alive = False
+            self._trouble(worker)
+            self.seen["kills"] += 1
+            self.after(self.random.random() * 0.01, self.unlink, process.link)
+            self.after(self.random.random() * 0.01, self.died, process)
+
+    def died(self, process):
+        self.roster.died(process.worker, process.life, "killed", self.now)
+
+    def unlink(self, link):
+        if link and link.open:
+            link.open = False
+            if self.links.get(worker := link.process.worker) is link:
+                del self.links[worker]
+                self._trouble(worker)
+                self.roster.unlinked(worker, self.now)
+
+    def pause(self, worker, seconds):
+        if process := self.processes.get(worker):
+            process.paused += 1
+            self._trouble(worker)
+            self.after(seconds, self.resume, process)
+
+    def resume(self, process):
+        process.paused -= 1
+        frozen, process.frozen = process.frozen, []
+        for action, arguments in frozen:
+            self.on(process, action, *arguments)
+
+    def partition(self, node, seconds):
+        for link in self.links.values():
+            if link.process.node == node and not link.cut:
+                link.cut = True
+                self._trouble(link.process.worker)
+                self.after(seconds, self.heal if seconds < 1 else self.unlink, link)
+
+    def heal(self, link):
+        link.cut = False
+        held, link.held = link.held, []
+        for message in held:
+            self.arrive(*message)
+
+
+_OBEY = {
+    Begin: World._begin,
+    Task: World._send,
+    Stop: World._stop,
+    Check: World._check,
+    Finish: World._finish,
+    Replace: World._replace,
+    Spawn: World._spawn,
+    Connect: World._connect,
+    Load: World._load,
+    Kill: World._kill,
+    Survey: World._survey,
+    Settled: World._settled,
+}
+
+
+@functools.lru_cache(100_000)
+def decodes(code, pieces):
+    """By the rank of the generator, which the scheduler never sees."""
+    if isinstance(code, Copies):
+        return pieces == set(range(code.parts))
+    return np.linalg.matrix_rank(_generator(code)[sorted(pieces)]) == code.blocks
+
+
+@functools.cache
+def _generator(code):
+    return np.kron(np.eye(code.stripes), code.rows())
+
+
+@functools.cache
+def tolerance(code):
+    """The most workers that may always be lost."""
+    for lost in range(1, code.n + 1):
+        for left in itertools.combinations(code.held, code.n - lost):
+            if not (pieces := frozenset(itertools.chain(*left))) or not decodes(code, pieces):
+                return lost - 1
+
+
+@functools.cache
+def _code(kind, n, k):
+    if kind == "sum":
+        return Copies(n, k, parts=[1, n + 1, 2 * n][k % 3], hosts=("",) * n)
+    if kind in ("large", "striped"):
+        return tolerant(None if kind == "large" else "sparse", n, n - k)
+    return layout(None, n, k, 2) if kind == "chunks" else layout(kind, n, k)
+
+
+def soak(seed, jobs):
+    """Returns the world, once that many jobs have ended and it has recovered from every fault."""
+    luck = random.Random(seed)
+    n = luck.randint(1, 6)
+    world = World(seed, n, luck.randint(1, 3), luck.choice([1, 1, 2, 5]), luck.choice([10**6] * 9 + [1]))
+    try:
+        _soak(world, luck, jobs)
+    except Exception as error:
+        story = "\n".join(f"{time:.6f} {name} {_told(arguments)}" for time, name, arguments in world.story)
+        raise AssertionError(
+            f"{error!r}, at seed {seed} with {jobs} jobs. The last events:\n{story}"
+        ) from error
+    return world
+
+
+def _told(value):
+    if isinstance(value, tuple):
+        return " ".join(map(_told, value))
+    if isinstance(value, Link | Process):
+        return f"worker {getattr(value, 'process', value).worker}"
+    if isinstance(value, Run | Order):
+        return f"job {getattr(value, 'order', value).serial}"
+    return getattr(value, "__name__", str(value))
+
+
+def _soak(world, luck, jobs):
+    n, left, data = world.n, jobs, []
+
+    def new_data():
+        kind = luck.choice(["gaussian", "gaussian", "repetition", "chunks", "sum", "sum", "large", "striped"])
+        code = _code(kind, n, luck.randint(1, n))
+        policy = luck.choice([ce.Immediately(), ce.After(SHARE), ce.Speculative(minimum=0, fallback=0.1)])
+        data.append((world.load(code), code, Memory() if code.adaptive else policy))
+
+    def fault():
+        kind, worker, seconds = luck.random(), luck.randrange(n), luck.choice([0.005, 0.1, 0.1, 0.5, 6])
+        if kind < 0.2:
+            world.kill(worker)
+        elif kind < 0.5:
+            world.pause(worker, seconds)
+        elif kind < 0.6:
+            world.partition(luck.choice(world.nodes), seconds)
+        elif kind < 0.65:
+            world.unlink(world.links.get(worker))
+        elif kind < 0.66 and len(world.nodes) < 3:
+            world.nodes.append(f"node {len(world.nodes)}")
+        elif kind < 0.8:
+            new_data()
+        elif len(data) > 1:
+            world.release(data[0][0])
+            world.after(0.01, data.remove, data[0]) if data[0] not in closing else None
+            closing.append(data[0])
+
+    def client():
+        nonlocal left
+        if not left:
+            return
+        left -= 1
+        key, code, policy = luck.choice(data or closing)
+        foreign, short = isinstance(code, Copies), luck.random() < 0.1
+        order = Order(key, code, policy, luck.choice(sizes), foreign=foreign, then=client)
+        order.checked = not foreign and luck.random() < 0.3
+        if short:
+            order.deadline = world.now + luck.random() * 5 * SHARE
+        else:
+            order.timeout = AMPLE
+        if foreign and luck.random() < 0.005:
+            order.poison = luck.randrange(code.parts)
+        world.submit(order)
+        if luck.random() < 0.05:
+            world.after(luck.random() * 3 * SHARE, world.cancel, order)
+        if luck.random() < 0.1:
+            world.after(luck.random() * 3 * SHARE, fault)
+
+    closing, sizes = [], luck.choice([[8], [10**6], [8, 5000, 10**6]])
+    new_data()
+    for _ in range(luck.randint(1, 8)):
+        world.after(0, client)
+    world.run(lambda: world.outcomes.total() == jobs)
+
+    calm = world.now + 15
+    world.after(15, int)
+    world.run(lambda: world.now >= calm)
+    dispatcher = world.dispatcher
+    assert not any(dispatcher.sent) and not dispatcher.unsent and not world.waiting
+    assert len(dispatcher.broadcast.free) == dispatcher.window + 8, "a slot was never freed"
+    for member in world.roster.members:
+        if member.state != "dead" and not member.failed:
+            assert member.state == "up" and world.processes[member.index].keys == set(world.codes)
