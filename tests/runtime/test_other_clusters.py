@@ -163,6 +163,7 @@ def test_a_ray_job_joins_its_cluster_imports_its_folder_and_keeps_to_its_threads
         from coded_exec.runtime.settling import settled
         with ce.Cluster(2) as cluster:
             seen = [sorted(worker.node_id for worker in cluster.workers)]
+            seen += cluster.scatter([0], tolerate=0).map(look)
             for options in {}, {"num_cpus": 2}, {"runtime_env": {"env_vars": {"OMP_NUM_THREADS": "2"}}}:
                 seen += cluster.map(look, [0], backup=None, ray_options=options)
             seen.append(ray.get(ray.remote(settled(look)).remote()))
@@ -178,4 +179,4 @@ def test_a_ray_job_joins_its_cluster_imports_its_folder_and_keeps_to_its_threads
     workers, *looks = json.loads((tmp_path / "seen").read_text())
     assert workers == sorted(nodes.ids[1:])
     assert all(node in nodes.ids[1:] for node, *_ in looks)
-    assert [threads for _, *threads in looks] == [[1], [2], [2], [1]]
+    assert [threads for _, *threads in looks] == [[1], [1], [2], [2], [1]]
