@@ -5,6 +5,8 @@ from .errors import CodedExecError as CodedExecError
 from .errors import JobTimeout as JobTimeout
 from .errors import NotEnoughWorkers as NotEnoughWorkers
 from .files.matrices import read_matrix as read_matrix
+from .functions.executor import Executor as Executor
+from .functions.registration import register_joblib as register_joblib
 from .models.distributions import BiModal as BiModal
 from .models.distributions import Empirical as Empirical
 from .models.distributions import Exponential as Exponential
@@ -27,5 +29,6 @@ from .theory.jobs import job_time as job_time
 from .theory.optima import best_k as best_k
 from .theory.optima import closed_form_k as closed_form_k
 from .theory.optima import large_n_time as large_n_time
+from .worker.residents import per_process as per_process
 
 __version__: str

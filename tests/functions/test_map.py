@@ -20,22 +20,6 @@ def mapper(ray_session, tmp_path_factory):
         yield cluster
 
 
-@pytest.fixture
-def first_try(tmp_path):
-    """Says whether this is an item's first try, and notes the process that makes it."""
-
-    def first(item):
-        try:
-            with open(tmp_path / str(item), "x") as file:
-                file.write(str(os.getpid()))
-        except FileExistsError:
-            return False
-        return True
-
-    first.pid = lambda item: int((tmp_path / str(item)).read_text())
-    return first
-
-
 def test_closures_more_items_than_workers_and_the_record(mapper, capsys):
     offset = np.arange(3)
 
@@ -89,17 +73,19 @@ def test_copies_start_when_hung_originals_hold_every_cpu_and_the_cpus_come_back(
 
 
 def test_a_copy_that_fails_does_not_beat_a_healthy_original(mapper, first_try, tmp_path):
+    """The order in which the driver hears of the two is tested on a virtual clock. Here either must do."""
+
     def original_only(item):
         if not first_try(item):
             first_try("copy")
             raise OSError("the copy")
         while not (tmp_path / "copy").exists():
             time.sleep(0.01)
-        time.sleep(0.3)
         return "the original"
 
     assert mapper.map(original_only, [0], backup=ce.After(0.2)) == ["the original"]
-    assert [attempt.outcome for attempt in mapper.last().attempts] == ["failed", "done"]
+    original, copy = sorted(mapper.last().attempts, key=lambda attempt: attempt.start)
+    assert original.outcome == "done" and copy.outcome in ("failed", "stopped")
 
 
 def test_the_users_exception_comes_back_with_its_traceback_and_item(mapper):
@@ -132,7 +118,8 @@ def test_bad_items_do_not_cost_the_other_results(mapper, first_try):
         work, items, errors="return", retries=1, backup=None
     )
     assert (once, fine) == ("crash once", "fine")
-    assert "died on each try" in str(crash) and "Awkward: cannot be unpickled" in str(awkward)
+    assert "died on each try" in str(crash)
+    assert isinstance(awkward, Awkward) and str(awkward) == "cannot be unpickled"
     assert isinstance(lock, TypeError) and isinstance(unsent, TypeError)
     assert sum(attempt.task == 0 for attempt in mapper.last().attempts) == 2
     hang, fine = mapper.map(work, ["hang", "fine"], errors="return", timeout=1)
@@ -159,6 +146,53 @@ def test_injected_times_apply_to_map(mapper):
     finally:
         mapper.stragglers = None
     assert [attempt.outcome for attempt in mapper.last().attempts if attempt.task == 0] == ["done", "stopped"]
+
+
+@pytest.mark.parametrize("error", [SystemExit("why"), StopIteration("why")], ids=repr)
+def test_what_a_plain_loop_would_raise_is_raised_once(mapper, error):
+    def leave(item):
+        raise error
+
+    with pytest.raises(type(error), match="why"):
+        mapper.map(leave, [0], backup=None, name="leaving")
+    record = mapper.last()
+    assert (record.name, record.outcome, len(record.attempts)) == ("leaving", "failed", 1)
+
+
+def test_a_long_map_is_batched_and_its_log_is_planned_from(mapper):
+    assert mapper.map(abs, range(-20_000, 0), backup=None) == list(range(20_000, 0, -1))
+    record = mapper.last()
+    covered = [a.task + i for a in record.attempts for i in range(int(a.size))]
+    assert sorted(covered) == list(range(20_000)) and len(record.attempts) < 2_000 and record.k == 20_000
+    assert "cluster.map" in str(ce.plan([record], workers=3))
+
+
+def test_state_on_claimed_resources_lasts_until_another_map_wants_them(mapper):
+    class Model:
+        def __init__(self):
+            self.name = os.urandom(8)
+
+        def __call__(self, item):
+            return self.name
+
+    cpus = ray.cluster_resources()["CPU"]
+    options = {"backup": None, "ray_options": {"num_cpus": cpus}}
+    first, second = (mapper.map(ce.per_process(Model), [0], **options) for _ in range(2))
+    assert first == second
+    assert mapper.map(abs, [-1], backup=None, ray_options={"num_cpus": 1}) == [1]
+    eventually(lambda: ray.available_resources().get("CPU") == cpus)
+
+
+def test_closing_from_another_thread_ends_a_map(ray_session, first_try, tmp_path):
+    def close():
+        eventually(lambda: (tmp_path / "0").exists() and (tmp_path / "0").read_text())
+        cluster.close()
+
+    with ce.Cluster(1) as cluster:
+        threading.Thread(target=close).start()
+        with pytest.raises(ce.CodedExecError, match="closed during map"):
+            cluster.map(lambda item: first_try(item) and time.sleep(999), [0], backup=None, errors="return")
+    eventually(lambda: not running(first_try.pid(0)))
 
 
 def test_refusals(mapper):

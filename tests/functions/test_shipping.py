@@ -96,6 +96,19 @@ def test_the_digest_changes_with_each_thing_that_is_followed_and_with_nothing_el
     assert parcels[-1].content.buffers == parcels[2].content.buffers != parcels[1].content.buffers
 
 
+def test_a_function_of_constants_is_sent_as_it_is_now(there):
+    names = script("rate = 1\ndef helper(by=1): return by * rate\ndef price(): return helper()")
+    for change in (
+        "",
+        "rate = 2",
+        "helper.__defaults__ = (5,)",
+        "def helper(): return rate[0]\nrate = [7]",
+        "rate[0] = 8",
+    ):
+        exec(change, names)
+        assert there(names["price"]) == names["price"]()
+
+
 def test_the_folder_the_environment_and_home_follow(there, write, tmp_path, monkeypatch):
     def look():
         return os.getcwd(), os.environ.get("STUDY"), os.path.expanduser("~"), sys.path[0]
@@ -109,6 +122,17 @@ def test_the_folder_the_environment_and_home_follow(there, write, tmp_path, monk
     assert there(lambda: importlib.import_module("homely").home) == str(tmp_path)
     monkeypatch.delenv("STUDY")
     assert there(look) == look()
+
+
+def test_a_folder_that_is_removed_or_made_again(there, tmp_path, monkeypatch):
+    folder = tmp_path / "work"
+    for name in "first", "second":
+        (folder / name).mkdir(parents=True)
+        monkeypatch.chdir(folder)
+        assert there(os.listdir) == [name]
+        (folder / name).rmdir()
+        folder.rmdir()
+        assert there(os.listdir) == []
 
 
 def test_threads_devices_and_rays_settings_stay_the_processs_own(there, monkeypatch):

@@ -1,37 +1,32 @@
-"""`Cluster.map`: its arguments, its queue, its injected times and its record."""
+"""`Cluster.map`, on the same loop as the executor. Each set of `ray_options` has processes of its own."""
 
-import contextlib
 import itertools
 import threading
-import time
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from functools import cache
+from collections.abc import Callable, Iterable
 from typing import Any
 
-from ..errors import CodedExecError, JobTimeout
+from ..errors import CodedExecError
 from ..models.stragglers import Stragglers
 from ..progress import progress
-from ..records import Journal, Record
-from ..runtime.map_loop import MapCall
-from ..runtime.nodes import check_room
-from ..runtime.objects import store
-from ..runtime.processes import Runners
-from ..scheduling.items import MapJob, Try
-from ..scheduling.job import Outcome
+from ..records import Journal
+from ..runtime.function_call import Failure
+from ..runtime.function_loop import FunctionLoop
+from ..runtime.nodes import check_room, demands
+from ..runtime.shipping import pack
 from ..scheduling.policies import Policy
+from .catalog import Catalog, Terms
+from .streams import Stream
 
 MOST_ITEMS = 1_000_000
+FEW = 16  # items for each worker. Batches would save so few only milliseconds, and cost the log each one's time.
 
 
 class Mapper:
     def __init__(self, n: int, journal: Journal, start_timeout: float, check_room: bool) -> None:
         self._journal, self._n, self._start_timeout, self._check_room = journal, n, start_timeout, check_room
+        self._loops: list[tuple[dict[str, Any], FunctionLoop, Catalog]] = []
+        self._lock = threading.RLock()
         self._closed = False
-        self._runners = Runners()
-        self._line: deque[object] = deque()
-        self._moved = threading.Condition()
-        self._current: MapCall | None = None
 
     def map(
         self,
@@ -46,116 +41,53 @@ class Mapper:
         stragglers: Stragglers | None,
         name: str | None,
     ) -> list[Any]:
-        n = self._n
         items = list(itertools.islice(given, MOST_ITEMS + 1))
         if len(items) > MOST_ITEMS:
-            raise ValueError(
-                f"map takes at most {MOST_ITEMS:,} items. Give each call of the function a batch."
-            )
+            raise ValueError(f"map takes at most {MOST_ITEMS:,} items. For more, use an Executor's imap.")
         if not items:
             return []
-        try:
-            stored = store(function)
-        except TypeError as error:
-            raise TypeError(
-                f"the function cannot be pickled, so it cannot be sent to workers: {error}"
-            ) from None
+        parcel, terms = pack(function), Terms(policy, timeout, retries, stragglers)
         if self._check_room:
             check_room(options, 1)
-        name = name or str(getattr(function, "__name__", type(function).__name__))
-        arrived, queued = time.time(), time.perf_counter()
-        job, injected = MapJob(len(items), n, policy, timeout, retries), _injection(stragglers, n)
-        errors: list[BaseException] = []
+        loop, catalog = self._loop_for(options)
+        entry = catalog.entry(function, terms)
+        name = name or entry.name
+        chunk = 1 if len(items) <= FEW * self._n else None
+        ledger, fields = catalog.ledger(name, terms, len(items)), catalog.fields(entry, terms, chunk)
+        stream = Stream(loop, self._n, lazy=False, parcel=parcel, style="one", ledger=ledger, **fields)
+        results: list[Any] = [None] * len(items)
+        try:
+            with progress(name, len(items), show) as advance:
+                stream.start(items)
+                for number, result in stream.arrivals(ordered=False, raising=raising):
+                    if type(result) is Failure:  # raised here, since a generator cannot raise StopIteration
+                        raise result.error
+                    results[number] = result
+                    advance()
+        except BaseException as error:
+            stream.cancel(error, wait=True)
+            raise
+        return results
 
-        def ended(item: int, error: Exception | None) -> None:
-            advance()
-            if error is not None:
-                errors.append(error)
-                if raising:
-                    raise error
-
-        with self._turn(), progress(name, len(items), show) as advance:
+    def _loop_for(self, options: dict[str, Any]) -> tuple[FunctionLoop, Catalog]:
+        with self._lock:
             if self._closed:
                 raise CodedExecError("the cluster was closed during map")
-            call = self._current = MapCall(self._runners, job, stored, items, options, injected, ended)
-            try:
-                call.run(spares=1 if policy else 0, start_timeout=self._start_timeout)
-            except BaseException as error:
-                errors.insert(0, error)
-                raise
-            finally:
-                self._current = None
-                record = Record(
-                    kind="map",
-                    run=self._journal.run,
-                    name=name,
-                    shape=(len(items),),
-                    transport="ray",
-                    n=n,
-                    k=len(items),
-                    code=None,
-                    policy=policy.describe() if policy else {"name": "never"},
-                    stragglers=stragglers.description if stragglers else None,
-                    seed=stragglers.seed if stragglers else None,
-                    arrived=arrived,
-                    waited=call.began - queued,
-                    elapsed=time.perf_counter() - call.began,
-                    outcome=_outcome(errors),
-                    error=f"{type(errors[0]).__name__}: {errors[0]}" if errors else None,
-                    used=tuple(
-                        sorted({attempt.worker for attempt in job.attempts if attempt.outcome == "done"})
-                    ),
-                    drawn=None,
-                    limit=None,
-                    attempts=tuple(job.attempts),
-                )
-                self._journal.write(record)
-        return call.results
+            self._loops = [known for known in self._loops if not known[1].error]
+            for other, loop, _ in self._loops:
+                if other != options and demands(other) and demands(options):
+                    loop.release()  # it may be keeping state on the very resources that are wanted
+            for other, loop, catalog in self._loops:
+                if other == options:
+                    return loop, catalog
+            loop = FunctionLoop(self._n, options, self._start_timeout, thrifty=bool(demands(options)))
+            self._loops.append((options, loop, Catalog(self._n, self._journal)))
+            return self._loops[-1][1:]
 
     def close(self) -> None:
-        self._closed = True
-        if call := self._current:
-            call.interrupted = CodedExecError("the cluster was closed during map")
-        with self._moved:
-            self._moved.wait_for(lambda: not self._line, 5)
-        self._runners.close()
-
-    @contextlib.contextmanager
-    def _turn(self) -> Iterator[None]:
-        """Calls from several threads are served in order of arrival."""
-        ticket = object()
-        try:
-            with self._moved:
-                self._line.append(ticket)
-                self._moved.wait_for(lambda: self._line[0] is ticket)
-            yield
-        finally:
-            with self._moved:
-                self._line.remove(ticket)
-                self._moved.notify_all()
-
-
-def _outcome(errors: list[BaseException]) -> Outcome:
-    if not errors:
-        return "done"
-    if not isinstance(errors[0], Exception):
-        return "cancelled"
-    return "timeout" if isinstance(errors[0], JobTimeout) else "failed"
-
-
-def _injection(stragglers: Stragglers | None, n: int) -> Callable[[Try, int], float]:
-    """Luck belongs to the item, not to the process that happens to be free, so that policies are paired.
-
-    Each n items take the draws of one job, and their copies those of the next, shifted by one worker.
-    Only `Stragglers.fixed` is about particular workers, so it goes by the process.
-    """
-    if stragglers is None:
-        return lambda begun, slot: 0.0
-
-    @cache
-    def times(job: int) -> list[float]:
-        return stragglers.times(job, n, 1.0)[:, 0].tolist()
-
-    if stragglers.description["kind"] == "fixed":
-        return lambda begun, slot: times(0)[slot] if slot < n else 0.0
-    return lambda begun, slot: times(2 * (begun.item // n) + begun.copy)[(begun.item + begun.copy) % n]
+        with self._lock:
+            self._closed, loops, self._loops = True, self._loops, []
+        for _, loop, _ in loops:
+            loop.abort(CodedExecError("the cluster was closed during map"))
+        for _, loop, _ in loops:
+            loop.join(5)

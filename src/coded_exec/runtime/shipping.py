@@ -1,6 +1,7 @@
 """How functions and their arguments leave the driver. A large buffer is stored once, however often it is sent."""
 
 import hashlib
+import operator
 import os
 import sys
 import warnings
@@ -21,6 +22,7 @@ from .surroundings import surroundings
 
 _STEP = 2**20
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
+_latest: tuple[list[Any], int, Parcel | None] = [], 0, None  # of a function that captures only constants
 
 
 class _Stored:
@@ -82,12 +84,12 @@ class Packer(pickling.Pickler):
         parts += [repr(reference).encode() for reference in self.references]
         return hashlib.sha256(b"".join([self._data, *parts, more])).digest()[:16]
 
-    def reducer_override(self, value: Any) -> Any:
-        if type(value) is not Resident:
-            return super().reducer_override(value)
+    def reduce_instance(self, kind: Any, value: Any) -> Any:
+        if kind is not Resident:
+            return super().reduce_instance(kind, value)
         inner = Packer()
         recipe = inner.pack(value.recipe, "an argument of per_process")
-        self.residents.append(inner.digest(os.getcwdb()))  # an argument may be a relative path
+        self.residents.append(inner.digest(_folder()))  # an argument may be a relative path
         self.held += inner.held
         self.generators += inner.generators
         return settle, (self.residents[-1], recipe)
@@ -95,15 +97,29 @@ class Packer(pickling.Pickler):
 
 def pack(function: Any) -> Parcel:
     """The function with what it captures now, and the driver's state."""
+    global _latest
+    state, parts, (before, imported, parcel) = surroundings(), pickling.constants(function), _latest
+    if parcel and parts and parcel.surroundings is state and imported == len(sys.modules):  # noqa: SIM102
+        if len(parts) == len(before) and all(map(operator.is_, parts, before)):
+            return parcel
     packer = Packer()
-    state = surroundings()
     content = packer.pack(function, "the function")
     if packer.generators:
         _warn(
             f"the function captures a random generator ({packer.generators[0]}). Each process gets a copy, so "
             "all of them draw the same numbers. Pass a seed with each item, and make the generator from that."
         )
-    return Parcel(packer.digest(state.digest), content, state, tuple(packer.residents), packer.held)
+    parcel = Parcel(packer.digest(state.digest), content, state, tuple(packer.residents), packer.held)
+    if parts and isinstance(content, bytes):
+        _latest = parts, len(sys.modules), parcel
+    return parcel
+
+
+def _folder() -> bytes:
+    try:
+        return os.getcwdb()
+    except OSError:  # it has been removed
+        return b""
 
 
 def _warn(message: str) -> None:

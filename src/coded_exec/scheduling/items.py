@@ -1,138 +1,369 @@
-"""A `map` call as a state machine: items, their backup copies, and retries after a crash."""
+"""Calls of functions as a state machine: batches, their copies, their deadlines, and retries after a crash.
+
+At most `slots` batches are under way, each on one process or, with its copy, on two. Copies take no slot, so they
+never wait behind hung originals. A batch fails only when no try is left running, so a copy that fails cannot beat
+a healthy original. A batch of several items that crashes or overruns is taken apart, and each is tried alone.
+"""
 
 import math
-from bisect import insort
+from collections import deque
+from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-from ..records import Attempt
+from .alarms import Alarms
+from .crew import GRACE, Crew, Kill, Refuse
+from .history import History, Watch
 from .policies import Policy
 
+ELSEWHERE = 5.0  # seconds that a copy waits for a process on another node, before it takes any
+TOGETHER = 2.0  # seconds after its copy starts that a batch is taken apart, lest one item hold up the others
+BRIEF = 0.25  # the grace of work that was cancelled, or ran out of time
+Outcome = Literal["replied", "crashed", "timeout", "dropped", "split"]
 
-class Try(NamedTuple):
-    item: int
+
+@dataclass(eq=False)
+class Lane:
+    """The items of one function, under the same settings. An item may be anything."""
+
+    history: History
+    need: Hashable
+    policy: Policy | None
+    timeout: float
+    retries: int
+    chunk: int | None  # None leaves the size of a batch to measured times
+
+    def admit(self, items: list[Any]) -> list[Any]:
+        """Those that are still wanted. It is asked once for each item, just before its first start."""
+        return items
+
+    def weigh(self, items: list[Any]) -> int:
+        """How many calls of the function they stand for."""
+        return len(items)
+
+
+class Reply(NamedTuple):
+    """The outcomes of a batch's first `done` items. A worker cuts short a batch that proves slow."""
+
+    done: int
+    failed: bool
+    seconds: float
+    content: Any = None
+
+
+@dataclass(eq=False, slots=True)
+class Try:
+    """The runtime sets `due`, until which a result is held to inject a time, and for its log `first` and `where`."""
+
+    batch: "Batch"
+    worker: int
     node: str
     start: float
     copy: bool
+    size: int
+    due: float = 0.0
+    first: int = 0
+    where: str = ""
+    end: float = math.inf
+    outcome: Literal["done", "stopped", "failed"] = "stopped"
+    reply: Reply | None = None
+    beaten_by: "Try | None" = None
 
 
-class Want(NamedTuple):
-    """An item that needs a worker. For a copy, `beside` is the worker of its original."""
-
-    item: int
-    beside: int | None
-
-
-class Verdict(NamedTuple):
-    """An item has ended, so these workers must stop."""
-
-    item: int
-    outcome: Literal["done", "failed", "timeout"]
-    stop: list[int]
-
-
-@dataclass
-class _Item:
+@dataclass(eq=False, slots=True)
+class Batch:
+    lane: Lane
+    items: list[Any]
+    watch: Watch | None
+    allowance: float  # for the items after the first
     deadline: float
-    since: float
-    workers: list[int] = field(default_factory=list)
-    copied: bool = False
+    tries: list[Try] = field(default_factory=list)
+    running: list[Try] = field(default_factory=list)
+    failure: Try | None = None
     crashes: int = 0
 
 
-class MapJob:
-    """At most `slots` items are under way at a time, each on one worker or, with its copy, on two.
+class Run(NamedTuple):
+    attempt: Try
+    items: list[Any]
 
-    Copies take no slot, so they never wait behind hung originals. An item fails only when no try is left
-    running, so a copy that fails cannot beat a healthy original.
-    """
 
-    def __init__(self, items: int, slots: int, policy: Policy | None, timeout: float, retries: int) -> None:
-        self.tries: dict[int, Try] = {}  # by worker
-        self.attempts: list[Attempt] = []
-        self._items, self._slots, self._policy, self._timeout, self._retries = (
-            items,
-            slots,
-            policy,
-            timeout,
-            retries,
-        )
-        self._begun = 0
-        self._active: dict[int, _Item] = {}
-        self._durations: list[float] = []
+class Ended(NamedTuple):
+    """These items are over, or with "split", only these tries. `cause` is a try that replied, or a refusal."""
+
+    lane: Lane
+    items: list[Any]
+    outcome: Outcome
+    tries: list[Try]
+    cause: Any = None
+
+
+class _Queued(NamedTuple):
+    lane: Lane
+    items: deque[Any]
+    admitted: bool = False
+    alone: bool = False
+
+
+class Scheduler:
+    """Tell it what happened, call `step`, and do what that returns. Call `step` again by `alarm`."""
+
+    def __init__(self, slots: int, crew: Crew) -> None:
+        self.lanes: dict[Lane, int] = {}  # how many items of each are not over
+        self.tries: dict[int, Try] = {}  # by worker, losers too
+        self._slots, self._crew, self._orders = slots, crew, crew.orders
+        self._queue: deque[_Queued] = deque()
+        self._queued = 0
+        self._active: dict[Batch, None] = {}
+        self._orphans: dict[Batch, None] = {}  # whose process died
+        self._late: dict[
+            Batch, float | None
+        ] = {}  # that await a copy, and until when they insist on another node
+        self._alarms: Alarms[Batch | Watch | Try | float] = Alarms()
+        self._spare = False
+        self._read = 0  # how many of the orders have been looked through
 
     @property
-    def over(self) -> bool:
-        return self._begun == self._items and not self._active
+    def alarm(self) -> float:
+        return min(self._alarms.first()[0], self._crew.alarm)
 
-    def wants(self, now: float) -> list[Want]:
-        """What should start, the most urgent first. New items must be started in this order."""
-        patience = self._patience()
-        again = [
-            Want(number, item.workers[0] if item.workers else None)
-            for number, item in self._active.items()
-            if not item.workers or (not item.copied and now >= item.since + patience)
-        ]
-        last = min(self._items, self._begun + self._slots - len(self._active))
-        return again + [Want(number, None) for number in range(self._begun, last)]
+    def add(self, lane: Lane, items: list[Any], now: float) -> None:
+        self._heed(now)  # a refusal is for the lanes that were there before
+        if lane not in self.lanes:
+            if not (self.lanes or lane.retries):
+                self._crew.doubt(now)  # a process that died while idle would cost an item its only try
+            self._crew.want(lane.need, lane.timeout, now)
+            self._spare = lane.policy is not None
+        self.lanes[lane] = self.lanes.get(lane, 0) + len(items)
+        if not self._queue or self._queue[-1].lane is not lane or self._queue[-1].admitted:
+            self._queue.append(_Queued(lane, deque()))
+        self._queue[-1].items.extend(items)
+        self._queued += len(items)
 
-    def alarm(self, now: float) -> float:
-        """When `wants` or `expired` will next change by itself."""
-        patience = self._patience()
-        copies = [item.since + patience for item in self._active.values() if not item.copied]
-        deadlines = [item.deadline for item in self._active.values()]
-        return min([*deadlines, *(due for due in copies if due > now)], default=math.inf)
+    def cancel(self, lanes: set[Lane], now: float, cause: Any = None, *, begun: bool = True) -> None:
+        """Drops the lanes' items, and if `begun`, also those that have been admitted."""
+        queue, self._queue = self._queue, deque()
+        for queued in queue:
+            if queued.lane in lanes and (begun or not queued.admitted):
+                self._queued -= len(queued.items)
+                self._over(Ended(queued.lane, list(queued.items), "dropped", [], cause), now)
+            else:
+                self._queue.append(queued)
+        for batch in [batch for batch in self._active if begun and batch.lane in lanes]:
+            self._end(batch, "dropped", now, cause)
 
-    def started(self, number: int, worker: int, node: str, now: float) -> Try:
-        if number == self._begun:
-            self._begun += 1
-            self._active[number] = _Item(now + self._timeout, now)
-        item = self._active[number]
-        item.copied = bool(item.workers)
-        if not item.copied:
-            item.since = now
-        item.workers.append(worker)
-        self.tries[worker] = Try(number, node, now, item.copied)
-        return self.tries[worker]
+    def replied(self, worker: int, reply: Reply, now: float) -> None:
+        attempt = self.tries[worker]
+        batch, attempt.reply = attempt.batch, reply
+        if attempt not in batch.running:
+            self._release(attempt, now)
+            return
+        if now < attempt.due and not reply.failed:
+            self._alarms.set(attempt, attempt.due)
+            return
+        lane = batch.lane
+        attempt.size = lane.weigh(batch.items[: reply.done])
+        lane.history.worked(attempt.size, reply.seconds)
+        self._close(attempt, "failed" if reply.failed else "done", now)
+        self._release(attempt, now)
+        if reply.failed:
+            batch.failure = attempt
+            self._unwatch(batch)
+            if batch.running:
+                return
+        else:
+            lane.history.took((now - attempt.start) / attempt.size)
+            if batch.watch:
+                batch.watch.finished(now - attempt.start)
+            for loser in batch.running:
+                loser.beaten_by = attempt
+        self._end(batch, "replied", now, attempt)
 
-    def done(self, worker: int, now: float) -> Verdict:
-        ended = self._close(worker, now, "done")
-        insort(self._durations, now - ended.start)
-        return self._end(ended.item, "done", now)
+    def died(self, worker: int, now: float, error: Any = None) -> None:
+        self._crew.died(worker, now, error)
+        attempt = self.tries.get(worker)
+        if attempt is None or attempt not in attempt.batch.running:
+            return
+        batch = attempt.batch
+        del self.tries[worker]
+        self._close(attempt, "failed", now)
+        batch.crashes += 1
+        again = batch.crashes <= batch.lane.retries
+        self._unwatch(batch)
+        if batch.running:
+            if again:
+                self._watch(batch, batch.running[0].start)
+        elif batch.failure:
+            self._end(batch, "replied", now, batch.failure)
+        elif len(batch.items) > 1:
+            self._end(batch, "split", now)
+        elif again:
+            self._orphans[batch] = None
+        else:
+            self._end(batch, "crashed", now)
 
-    def failed(self, worker: int, now: float, *, crashed: bool) -> Verdict | None:
-        """The function raised or, if `crashed`, its process died. Only a crash is tried again."""
-        number = self._close(worker, now, "failed").item
-        item = self._active[number]
-        item.crashes += crashed
-        if crashed and item.crashes <= self._retries:
-            item.copied = False
-            return None
-        item.copied = True
-        return None if item.workers else self._end(number, "failed", now)
+    def step(self, now: float) -> list[Any]:
+        """Returns orders: `Run`, `Ended`, and the crew's."""
+        crew = self._crew
+        self._heed(now)
+        crew.tick(now)
+        self._heed(now)
+        self._ring(now)
+        self._start_originals(now, again=True)
+        self._start_copies(now)
+        self._start_originals(now, again=False)
+        waiting = len(self._orphans) + min(self._slots - len(self._active), self._queued)
+        crew.supply(len(self._active) - len(self._orphans), waiting, len(self._late), self._spare, now)
+        self._heed(now)
+        orders, self._read = self._orders[:], 0
+        self._orders.clear()
+        return orders
 
-    def expired(self, now: float) -> list[Verdict]:
-        return [
-            self._end(n, "timeout", now) for n, item in list(self._active.items()) if now >= item.deadline
-        ]
+    def _heed(self, now: float) -> None:
+        """Takes account of what the crew has decided."""
+        while self._read < len(self._orders):
+            order, self._read = self._orders[self._read], self._read + 1
+            if type(order) is Kill and (loser := self.tries.pop(order.worker, None)):
+                self._judge(loser, now, sure=False)
+            elif type(order) is Refuse:
+                self.cancel({lane for lane in self.lanes if order.need in (None, lane.need)}, now, order)
 
-    def abandon(self, now: float) -> None:
-        for number in list(self._active):
-            self._end(number, "failed", now)
+    def _ring(self, now: float) -> None:
+        for key in self._alarms.due(now):
+            if isinstance(key, Try):
+                assert key.reply
+                self.replied(key.worker, key.reply, now)
+            elif isinstance(key, Batch) and len(key.items) == 1:
+                self._end(key, "timeout", now, key.failure)
+            elif isinstance(key, Batch):
+                if key.watch and len(key.running) > 1:
+                    key.watch.charge(0.0)
+                self._end(key, "split", now)
+            elif isinstance(key, Watch):
+                while key.alarm() <= now:
+                    batch = key.since.first()[1]
+                    key.since.clear(batch)
+                    self._late[batch] = None  # type: ignore[index]
+                self._alarms.set(key, key.alarm())
 
-    def _patience(self) -> float:
-        # The peers are the items begun so far. Counting all would let early hangs fill every slot.
-        return self._policy.patience(self._durations, self._begun) if self._policy else math.inf
+    def _start_originals(self, now: float, again: bool) -> None:
+        crew = self._crew
+        while self._orphans if again else self._queue and len(self._active) < self._slots:
+            if not crew.can_take or not (batch := next(iter(self._orphans)) if again else self._next(now)):
+                return
+            self._orphans.pop(batch, None)
+            self._run(batch, crew.take(copy=False), now)
+            self._watch(batch, now)
 
-    def _end(self, number: int, outcome: Literal["done", "failed", "timeout"], now: float) -> Verdict:
-        losers = list(self._active[number].workers)
-        for worker in losers:
-            self._close(worker, now, "stopped")
-        del self._active[number]
-        return Verdict(number, outcome, losers)
+    def _next(self, now: float) -> Batch | None:
+        while self._queue:
+            lane, waiting, admitted, alone = self._queue[0]
+            # Near the end batches shrink, so that every slot has a share.
+            size = 1 if alone else lane.chunk or min(lane.history.batch, -(-self._queued // self._slots))
+            taken = [waiting.popleft() for _ in range(min(size, len(waiting)))]
+            self._queued -= len(taken)
+            if not waiting:
+                self._queue.popleft()
+            items = taken if admitted else lane.admit(taken)
+            if len(items) < len(taken):
+                self._count(lane, len(taken) - len(items), now)
+            if items:
+                weight = lane.weigh(items)
+                allowance = 2 * (weight - 1) * lane.history.pace
+                limit = lane.timeout * weight / len(items) + allowance
+                watch = lane.history.watch(lane.policy) if lane.policy else None
+                batch = Batch(lane, items, watch, allowance, now + limit)
+                self._active[batch] = None
+                self._alarms.set(batch, batch.deadline)
+                if watch:
+                    watch.running += 1
+                return batch
+        return None
 
-    def _close(self, worker: int, now: float, outcome: Literal["done", "stopped", "failed"]) -> Try:
-        ended = self.tries.pop(worker)
-        self._active[ended.item].workers.remove(worker)
-        self.attempts.append(Attempt(ended.item, 0, worker, ended.node, 1.0, ended.start, now, outcome))
-        return ended
+    def _start_copies(self, now: float) -> None:
+        crew, served = self._crew, []
+        for batch, until in self._late.items():
+            if not crew.has_idle:
+                break
+            node = batch.running[0].node
+            worker = crew.take(copy=True, avoid=node)
+            if worker is None and crew.nodes > 1 and until is None:
+                until = self._late[batch] = now + ELSEWHERE
+                self._alarms.set(until, until)
+                crew.reach_out(node)
+            if worker is None and (until is None or now >= until):
+                worker = crew.take(copy=True)
+            if worker is not None:
+                served.append(batch)
+                self._run(batch, worker, now)
+                if len(batch.items) > 1 and batch.lane.chunk is None:
+                    self._alarms.set(batch, min(batch.deadline, now + TOGETHER))
+        for batch in served:
+            del self._late[batch]
+
+    def _run(self, batch: Batch, worker: int | None, now: float) -> None:
+        assert worker is not None
+        node, size = self._crew.members[worker].node, batch.lane.weigh(batch.items)
+        attempt = self.tries[worker] = Try(batch, worker, node, now, bool(batch.running), size)
+        batch.tries.append(attempt)
+        batch.running.append(attempt)
+        self._orders.append(Run(attempt, batch.items))
+
+    def _watch(self, batch: Batch, since: float) -> None:
+        if batch.watch and not batch.failure:
+            batch.watch.since.set(batch, since + batch.allowance)
+            self._alarms.set(batch.watch, batch.watch.alarm())
+
+    def _unwatch(self, batch: Batch) -> None:
+        if batch.watch:
+            self._late.pop(batch, None)
+            batch.watch.since.clear(batch)
+            self._alarms.set(batch.watch, batch.watch.alarm())
+
+    def _close(self, attempt: Try, outcome: Literal["done", "stopped", "failed"], now: float) -> None:
+        attempt.end, attempt.outcome = max(now, attempt.start), outcome
+        attempt.batch.running.remove(attempt)
+        self._alarms.clear(attempt)
+
+    def _release(self, attempt: Try, now: float) -> None:
+        del self.tries[attempt.worker]
+        self._judge(attempt, max(now, attempt.due), sure=True)
+        self._crew.free(attempt.worker, now)
+
+    def _judge(self, loser: Try, end: float, sure: bool) -> None:
+        if (winner := loser.beaten_by) and (watch := loser.batch.watch):
+            lost, won = end - loser.start, winner.end - winner.start
+            original, copy = (lost, won) if winner.copy else (won, lost)
+            watch.judge(original, copy, winner.copy, sure)
+            self._alarms.set(watch, watch.alarm())
+
+    def _end(self, batch: Batch, outcome: Outcome, now: float, cause: Any = None) -> None:
+        for loser in batch.running[:]:
+            self._close(loser, "stopped", now)
+            if loser.reply:  # only an injected time held it
+                self._release(loser, now)
+            else:
+                self._crew.lose(loser.worker, GRACE if outcome == "replied" else BRIEF, now)
+        del self._active[batch]
+        self._orphans.pop(batch, None)
+        self._alarms.clear(batch)
+        if batch.watch:
+            batch.watch.running -= 1
+            self._unwatch(batch)
+        over = 0 if outcome == "split" else cause.reply.done if outcome == "replied" else len(batch.items)
+        if rest := batch.items[over:]:
+            self._queue.appendleft(_Queued(batch.lane, deque(rest), admitted=True, alone=outcome == "split"))
+            self._queued += len(rest)
+        self._over(Ended(batch.lane, batch.items[:over], outcome, batch.tries, cause), now)
+        # A loser may run on. It must not keep the items, and a cycle would keep the results until a collection.
+        batch.items, batch.tries, batch.failure = [], [], None
+
+    def _over(self, ended: Ended, now: float) -> None:
+        self._orders.append(ended)
+        self._count(ended.lane, len(ended.items), now)
+
+    def _count(self, lane: Lane, over: int, now: float) -> None:
+        self.lanes[lane] -= over
+        if not self.lanes[lane]:
+            del self.lanes[lane]
+            self._crew.unwant(lane.need, now)

@@ -1,10 +1,10 @@
 """A function on its way to a worker, and how that worker comes to stand where the driver stands."""
 
-import contextlib
 import importlib
 import os
 import re
 import sys
+import tempfile
 import threading
 import time
 from dataclasses import dataclass, field
@@ -80,8 +80,7 @@ class _Follower:
                 own = {*asked.get("env_vars", ()), *(() if alike else ("PATH", "VIRTUAL_ENV", "PYTHONPATH"))}
                 self._set_environment(ray.get(surroundings.environment), own)
             if place.folder != self._place.folder and asked.get("working_dir") in (None, place.working_dir):
-                with contextlib.suppress(*(() if here else (OSError,))):  # another node may lack the folder
-                    os.chdir(place.folder[0] if place.folder else ".")
+                _enter(place.folder[0] if place.folder else "", here)
             if place.path != self._place.path:
                 path = [entry for entry in place.path if alike or not is_library(entry)]
                 sys.path[:] = path + [e for e in sys.path if e not in self._added and e not in path]
@@ -101,6 +100,15 @@ class _Follower:
                 if name == "TZ":
                     time.tzset()
         self._environment = wanted
+
+
+def _enter(folder: str, here: bool) -> None:
+    try:
+        os.chdir(folder)
+    except OSError:
+        if here:  # it has been removed, so a relative path must find nothing, as it does on the driver
+            with tempfile.TemporaryDirectory() as empty:
+                os.chdir(empty)
 
 
 _follower = _Follower()

@@ -22,7 +22,12 @@ from . import namespaces
 
 LARGE = 2**18  # bytes from which a buffer travels apart from its pickle
 SHARED = 100_000_000  # bytes above which an array is not copied for each process
+ATOMS = frozenset(
+    {int, float, bool, type(None)}
+)  # they cannot change or fail, so need no pickle of their own
 CACHED = type(functools.cache(abs))
+_CONSTANT = ATOMS | {str, bytes, types.CodeType, types.EllipsisType}
+_NAMED = type, types.FunctionType, types.BuiltinFunctionType
 _BASICS = "__name__", "__package__", "__path__", "__file__"
 _ATTRIBUTES = "__name__", "__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__"
 _GENERATORS = {("random", "Random"), ("torch", "Generator")} | {
@@ -36,7 +41,7 @@ class Bundle(NamedTuple):
     """A pickle with parts that Ray must see, to count references to them."""
 
     data: Any  # bytes, or their reference
-    buffers: list[Any]  # references to large buffers
+    buffers: list[Any]  # large ones, as arrays of bytes or their references
     references: list[Any]  # the user's own
 
 
@@ -63,11 +68,15 @@ class Pickler(cloudpickle.Pickler):
             return False
 
         self._file, self._reply, self._shelving = io.BytesIO(), reply, shelve is not None
+        self.dispatch_table: Any = {}  # cloudpickle's chain of tables is searched in Python, for each object
+        for table in reversed(cloudpickle.Pickler.dispatch_table.maps):
+            self.dispatch_table.update(table)
         super().__init__(self._file, 5, in_band)
         self.buffers = buffers
         self.references: list[Any] = []
         self.classes: list[type] = []  # those sent by value, which must live until the replies are in
         self.generators: list[str] = []
+        self.modules: set[Any] = set()  # those that unpickling will import
         self._stand_ins: dict[int, tuple[Any, _Call]] = {}
 
     def dumps(self, value: Any) -> bytes:
@@ -75,13 +84,23 @@ class Pickler(cloudpickle.Pickler):
         return self._file.getvalue()
 
     def reducer_override(self, value: Any) -> Any:
+        """This runs for nearly every object, so the usual cases come first."""
         kind: Any = type(value)
         if kind is types.FunctionType:
+            if value.__globals__ is vars(namespaces):
+                return NotImplemented
+            self.modules.add(value.__module__)
             return NotImplemented if _importable(value) else self._function(value)
         if issubclass(kind, type):
-            return self._class(value)
+            self.modules.add(value.__module__)
+            return NotImplemented if _importable(value) else self._class(value)
         if kind is _Call:
             return value.__reduce__()
+        return self.reduce_instance(kind, value)
+
+    def reduce_instance(self, kind: Any, value: Any) -> Any:
+        if kind is types.BuiltinFunctionType:
+            self.modules.add(value.__module__)
         if kind is CACHED and not _importable(value):
             return _cached, (value.__wrapped__, value.cache_parameters())
         if kind is functools.cached_property:  # it holds a lock
@@ -148,7 +167,7 @@ def loads(packed: bytes | Bundle, share: bool = False) -> Any:
     if isinstance(packed, bytes):
         return pickle.loads(packed)
     data, stored, references = packed
-    buffers = ray.get(stored) if stored else []
+    buffers = ray.get(stored) if stored and isinstance(stored[0], ray.ObjectRef) else list(stored)
     for place, buffer in enumerate(buffers):
         if share and buffer.nbytes > SHARED:
             has_shared = True
@@ -159,6 +178,43 @@ def loads(packed: bytes | Bundle, share: bool = False) -> Any:
         return pickle.loads(data if isinstance(data, bytes) else ray.get(data), buffers=buffers)
     finally:
         _references.reset(before)
+
+
+def constants(function: Any) -> list[Any] | None:
+    """All that a function's pickle is made of, if none of it can change in place. Mostly that is just modules."""
+    parts, seen = [function], set()
+    for part in parts:
+        kind = type(part)
+        if kind is tuple:
+            parts += part
+        elif kind is types.FunctionType and not _importable(part):
+            if vars(part) or part.__kwdefaults__:
+                return None
+            if part not in seen:
+                seen.add(part)
+                code, space = part.__code__, part.__globals__
+                parts += [
+                    code,
+                    *(getattr(part, name) for name in _ATTRIBUTES),
+                    *part.__annotations__.values(),
+                ]
+                parts += [space.get(name, ...) for name in _inspected(code, code.co_filename)[1]]
+                parts += [next(iter(_content(cell)), ...) for cell in part.__closure__ or ()]
+        elif kind is types.ModuleType:
+            if sys.modules.get(part.__name__) is not part or cloudpickle.list_registry_pickle_by_value():
+                return None
+        elif not (kind in _CONSTANT or (kind in _NAMED and _importable(part))):
+            return None
+    return parts
+
+
+def enclose(message: tuple[Any, ...], plain: bool) -> Any:
+    """Ray sends bytes much faster than other objects. A message is `plain` if it has nothing for Ray to count."""
+    return pickle.dumps(message, 5) if plain else message
+
+
+def disclose(message: Any) -> Any:
+    return pickle.loads(message) if type(message) is bytes else message
 
 
 def reduce_exception(error: BaseException) -> tuple[Any, ...]:
@@ -203,8 +259,9 @@ def _importable(function: Any) -> bool:
     module = function.__module__
     if module == "__main__" or module not in sys.modules:
         return False
-    if any(f"{module}.".startswith(f"{name}.") for name in cloudpickle.list_registry_pickle_by_value()):
-        return False
+    for name in cloudpickle.list_registry_pickle_by_value():
+        if f"{module}.".startswith(f"{name}."):
+            return False
     found: Any = sys.modules[module]
     for name in getattr(function, "__qualname__", "?").split("."):
         found = getattr(found, name, None)
