@@ -4,6 +4,7 @@ import pytest
 from scipy import sparse
 
 from coded_exec.codes.encoding import check_matrix, symmetry
+from coded_exec.codes.inputs import as_vectors
 
 pytestmark = [
     pytest.mark.filterwarnings("error::RuntimeWarning"),
@@ -72,6 +73,13 @@ def test_signed_and_unsigned_integers_in_one_list_stay_exact(coded):
     assert (coded([[2**63 + 1, 2**63, 1]], 3, 2, "reed-solomon") @ [1, -1, 0]).tolist() == [1]
     rows = [np.array([2**60 + 1], np.uint64), np.array([-(2**60) - 1])]
     assert (coded(rows, 3, 2, "reed-solomon") @ [1]).tolist() == [2**60 + 1, -(2**60) - 1]
+
+
+def test_lists_become_vectors_with_nothing_lost():
+    for x in [[2**63 + 1, 1]], [2**70]:
+        assert as_vectors(x).tolist() == x
+    with pytest.raises(ValueError, match="masked"):
+        as_vectors([np.ma.masked_equal([1, 2], 2)])
 
 
 def test_lists_keep_their_field_and_fields_refuse_masks(coded):

@@ -87,7 +87,7 @@ def test_integers_stay_exact(form, code):
 
 @pytest.mark.parametrize("order", [2**8, 2**16, 2**31 - 1, 3**2])
 def test_fields_stay_exact(order):
-    GF = galois.GF(order)
+    GF = galois.GF(order, compile="python-calculate")  # its JIT takes seconds
     matrix, y = GF.Random((37, 5), seed=1), GF.Random(37, seed=2)
     for code in "chunks", "no k":
         assert np.array_equal(product(cut(matrix), CODES[code], y)[0], (matrix.T * y).sum(axis=1))

@@ -1,8 +1,10 @@
 """Data frames as numbers, and their labels. Whoever has a frame has imported pandas or PyArrow already."""
 
 import math
+import re
 import sys
 from collections.abc import Iterable, Sequence
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
@@ -34,8 +36,9 @@ def listed(labels: Iterable[Any]) -> str:
 
 
 def index_columns(schema: Any) -> list[str]:
-    """The columns in which pandas keeps a frame's index when it writes Arrow or Parquet."""
-    return [name for name in (schema.pandas_metadata or {}).get("index_columns", ()) if isinstance(name, str)]
+    """The columns in which pandas keeps an index in Arrow or Parquet. Ray Data drops the note that says so."""
+    noted = (schema.pandas_metadata or {}).get("index_columns", ())
+    return [name for name in schema.names if name in noted or re.fullmatch(r"__index_level_\d+__", name)]
 
 
 def column_labels(value: Any) -> Labels:
@@ -167,9 +170,16 @@ def _from_pandas(what: str, column: Any) -> np.ndarray:
         column = column.infer_objects()
     _require_present(what, column.isna().to_numpy(), column.index)
     values = np.asarray(column, getattr(column.dtype, "numpy_dtype", None))
+    kinds = set(map(type, values)) if values.dtype == object else None
+    if kinds == {Decimal}:
+        values = values.astype(float)
+    elif kinds and kinds <= {list, np.ndarray}:
+        if len(set(map(np.shape, values))) > 1:
+            raise _unequal(what)
+        values = np.array(values.tolist())
     if values.dtype.kind not in "biufc":
         raise _not_numbers(what, f"{column.iloc[0]!r:.40}" if len(column) else column.dtype)
-    return values[:, None]
+    return values.reshape(len(values), math.prod(values.shape[1:]))
 
 
 def _from_arrow(what: str, column: Any) -> np.ndarray:
@@ -186,9 +196,7 @@ def _from_arrow(what: str, column: Any) -> np.ndarray:
         _require_present(what, column.is_null().to_numpy(zero_copy_only=False), range(rows))
     if isinstance(column, arrow.ListArray | arrow.LargeListArray | arrow.FixedSizeListArray):
         if len(column.value_lengths().unique()) > 1:
-            raise ValueError(
-                f"{what} holds lists of unequal lengths. Pad them, or leave it out with encode's columns=."
-            )
+            raise _unequal(what)
         entries = _from_arrow(f"a list in {what}", column.flatten())
         return entries.reshape(rows, entries.size // max(rows, 1))
     if arrow.types.is_decimal(kind):
@@ -207,6 +215,10 @@ def _require_present(what: str, missing: np.ndarray, rows: Any) -> None:
             f"{what} has a missing value (NaN or null) at index {rows[missing.argmax()]}. "
             "Fill such values in or drop their rows, as with fillna or dropna."
         )
+
+
+def _unequal(what: str) -> ValueError:
+    return ValueError(f"{what} holds lists of unequal lengths. Pad them, or leave it out with encode's columns=.")
 
 
 def _not_numbers(what: str, found: object) -> TypeError:

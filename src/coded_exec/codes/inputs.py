@@ -103,6 +103,15 @@ def check_matrix(matrix: Any, columns: list[Any] | None = None) -> Matrix:
     return canonical(matrix) if columns is None else canonical(pick(canonical(matrix), columns))
 
 
+def as_vectors(x: Any) -> Any:
+    """x as something that can be transposed. Unlike `numpy.asanyarray`, it loses no label, mask, field or digit."""
+    if is_pandas(x):
+        return x
+    # galois reads elements that no NumPy type holds, such as long integers and polynomials as text.
+    spelt = _leaves(x, "x") <= {int, str, np.object_} and (array := np.asanyarray(x)).dtype.kind in "OU"
+    return array if spelt else _numbers("x", x)
+
+
 def check_vector(x: Any, length: int, field: Any = None) -> np.ndarray:
     """x as a plain array of shape (length,) or (length, c), which may be the caller's own memory."""
     if type(x) is np.ndarray and field is None and x.dtype.kind in "biufc":

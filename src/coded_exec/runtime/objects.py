@@ -80,17 +80,18 @@ def _here() -> str:
     return ray.get_runtime_context().get_node_id()
 
 
-def _start(function: Callable[..., Any], given: Sequence[Any], node: str, returns: int = 1) -> list[Any]:
+def _start(
+    function: Callable[..., Any], given: Sequence[Any], node: str, returns: int = 1, reruns: int = RERUNS
+) -> list[Any]:
     """The task claims no CPU, since the workers may hold them all. If the node is gone, it runs on another."""
     require_ray()
-    task = _remote(function).options(
-        num_returns=returns, scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=True)
-    )
+    place = NodeAffinitySchedulingStrategy(node, soft=True)
+    task = _remote(function).options(num_returns=returns, max_retries=reruns, scheduling_strategy=place)
     outputs: Any = task.remote(*(value.plain if isinstance(value, _Backed) else value for value in given))
     return outputs if returns > 1 else [outputs]
 
 
-_remote = functools.cache(lambda function: ray.remote(num_cpus=0, max_retries=RERUNS)(function))
+_remote = functools.cache(lambda function: ray.remote(num_cpus=0)(function))
 
 
 def store(value: Any, node: str | None = None) -> Any:
@@ -123,10 +124,8 @@ def _send(spare: _Spare, here: str, node: str) -> _Backed:
     return _Backed(placed, [spare])
 
 
-def _needs(given: Sequence[Any], pinned: str | None) -> list[Any]:
-    """What a task's outputs must keep alive. Nothing, if they could be lost only along with the driver."""
-    if pinned == _here() or sum(node["Alive"] for node in ray.nodes()) == 1:
-        return []
+def _needs(given: Sequence[Any]) -> list[Any]:
+    """What a task's outputs must keep alive, so that it can run again."""
     references = filter(is_reference, given)
     return [need for each in references for need in (each.needs if isinstance(each, _Backed) else [each])]
 
@@ -149,6 +148,9 @@ def run_each(
     # One entry for each CPU, the nodes taking turns. Left to Ray, tasks would also go to a head with no CPUs.
     free = deque(node for turn in range(max(cpus.values())) for node in cpus if turn < cpus[node])
     waiting = deque(range(len(arguments)))
+    # Outputs that can be lost only along with the driver need no way back, which would keep their sources stored.
+    alone, here = sum(node["Alive"] for node in ray.nodes()) == 1, _here()
+    safe = [alone or (on is not None and on[position] == here) for position in waiting]
     running: dict[Future[Any], tuple[int, str, list[Any]]] = {}
     try:
         while waiting or running:
@@ -162,7 +164,8 @@ def run_each(
                     continue
                 free.remove(slot)
                 returns = 1 + (kept if isinstance(kept, int) else kept[position])
-                outputs = _start(function, arguments[position], wanted or slot, returns)
+                reruns = 0 if safe[position] and returns > 1 and any(map(is_reference, arguments[position])) else RERUNS
+                outputs = _start(function, arguments[position], wanted or slot, returns, reruns)
                 running[outputs[0].future()] = position, slot, outputs
             done, _ = wait(running, min(timeout, 1e6), FIRST_COMPLETED)
             if not done:
@@ -176,7 +179,7 @@ def run_each(
                 for index, node in enumerate(to or ()):
                     if node and node != slot:
                         (outputs[index],) = _start(_same, [outputs[index]], node)
-                needs = _needs(arguments[position], on[position] if on else None) if outputs else []
+                needs = [] if safe[position] else _needs(arguments[position])
                 yield position, value, [_Backed(output, needs) for output in outputs]
     finally:
         for _, _, outputs in running.values():
