@@ -92,7 +92,11 @@ def test_a_worker_that_never_finished_is_not_counted_on():
 def test_a_trace_s_workers_are_modelled_and_keep_their_proportions_on_more():
     names = np.array(["a", "b", "c", "d"] * 100)
     trace = Trace(np.where(names > "b", 3, 1) * np.random.default_rng(0).uniform(1, 1.02, 400), names)
-    assert [plan(trace, workers=n).k for n in (4, 12, 400)] == [2, 6, pytest.approx(197, abs=3)]
+    assert [plan(trace, workers=n).k for n in (4, 12, 400)] == [
+        2,
+        6,
+        pytest.approx(196, abs=4),
+    ]  # within 5% of the best
     assert "strike at random" in said(plan(trace, workers=3))
 
 
@@ -219,6 +223,13 @@ def test_a_map_whose_same_items_are_slow_gets_no_backups(count, items, every):
     assert (chosen.backup, chosen.gain) == (None, 1)
     assert chosen.time == pytest.approx(10.5, rel=0.05)
     assert "its own data" in said(chosen)
+
+
+def test_the_jitter_of_short_items_is_no_reason_to_copy_long_ones_or_very_short_ones():
+    jitter = np.random.default_rng(0).exponential(0.004, (4, 40))
+    assert ce.plan(calls(jitter + np.where(np.arange(40) % 10 == 9, 0.2, 0.02))).backup is None
+    assert ce.plan(calls(jitter**2 * 10)).backup is None
+    assert ce.plan(calls(jitter**2 * 1e5)).backup is not None
 
 
 def test_a_map_whose_slow_items_change_gets_backups_even_beside_some_that_do_not():

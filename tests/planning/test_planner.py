@@ -39,7 +39,7 @@ def test_the_public_traces():
 
 def test_every_family_is_compared_and_each_line_of_python_is_its_strategy():
     class Simulated:
-        def encode(self, matrix, k, **options):
+        def encode(self, matrix, k=None, **options):
             return ce.simulate(ce.ServiceModel(ce.Empirical(RARE)), 12, k, jobs=1500, **options)
 
     rivals = plan(RARE).as_dict()["runners_up"]
@@ -51,6 +51,7 @@ def test_every_family_is_compared_and_each_line_of_python_is_its_strategy():
         "backups",
         "delayed backups",
         "coding in chunks",
+        "adaptive",
     )
     assert {rival["strategy"] for rival in rivals} == set(names)
     for rival in rivals:

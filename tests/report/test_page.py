@@ -8,6 +8,7 @@ import pytest
 
 import coded_exec as ce
 from coded_exec.records import Attempt
+from coded_exec.report import sweep
 from coded_exec.report.laggards import laggards
 from coded_exec.report.page import page
 from coded_exec.report.settings import settings_of
@@ -50,6 +51,42 @@ def test_the_table_gives_the_mean_beside_theory():
     assert f" {1000 * np.mean([job.elapsed for job in records]):.1f} ± " in text
     assert f" {100 * (2 + 1 / 4 + 1 / 3):.1f}" in text
     assert " 2.00 (" in text
+
+
+def test_sums_and_products_with_no_k_are_named_by_their_own_arguments_and_have_no_theory():
+    records = [
+        job
+        for t in (0, 1)
+        for more in ({}, {"parts": 16})
+        for job in ce.simulate(MODEL, 4, jobs=9, tolerate=t, **more)
+    ]
+    text = Page(records).text
+    for words in (
+        "4 settings",
+        "no k, tolerate = 1",
+        "sum over 16 parts, tolerate = 0",
+        "none that it can predict",
+    ):
+        assert words in text
+    assert "k = " not in text
+    assert "chunks" not in text
+
+
+def test_a_run_s_table_has_a_row_for_no_k():
+    runs = {k: ce.simulate(MODEL, 4, k, 20) for k in (3, 4, None)}
+    assert list(sweep.table(runs, dict.fromkeys(runs, 0)).columns[0].cells) == ["3", "4", "no k"]
+    means = [np.mean([job.elapsed for job in jobs]) for jobs in runs.values()]
+    assert f"tolerate=1, jobs took {means[2] / min(means[:2]):.2f}×" in sweep.verdict(runs)
+
+
+def test_a_worker_with_large_batches_is_no_straggler():
+    sizes = [100, 1, 1, 1]
+    attempts = [
+        Attempt(i, 0, i % 4, "a", sizes[i % 4], 0, sizes[i % 4] * (1 + i % 7 / 50), "done")
+        for i in range(400)
+    ]
+    workers, _ = laggards([replace(long_map(10, 2), attempts=tuple(attempts))])
+    assert not any(one.stands_out(4) for one in workers)
 
 
 def test_like_jobs_are_pooled_and_unlike_ones_are_not():
@@ -126,7 +163,16 @@ def test_a_crowded_timeline_keeps_the_item_that_held_it_up():
 
 
 @pytest.mark.parametrize(
-    "strategy", [{"k": 6}, {"k": 4}, {"k": 4, "chunks": 3}, {"k": 5, "backup": ce.After(2)}], ids=str
+    "strategy",
+    [
+        {"k": 6},
+        {"k": 4},
+        {"k": 4, "chunks": 3},
+        {"k": 5, "backup": ce.After(2)},
+        {"tolerate": 2},
+        {"parts": 20},
+    ],
+    ids=str,
 )
 @pytest.mark.parametrize("factor", [1, 4])
 def test_a_slow_worker_stands_out_and_no_other(strategy, factor):

@@ -46,7 +46,7 @@ def doubts(main: Comparison) -> Iterator[str]:
             "Log some jobs with no redundancy."
         )
     if differences := main.estimate.differences:
-        yield from _differing(differences, bool(timings.items))
+        yield from _differing(differences)
     yield from _dependent(timings, differences is not None and not timings.items)
 
 
@@ -54,8 +54,8 @@ def _listed(names: Sequence[Any]) -> str:
     return ", ".join(map(repr, list(dict.fromkeys(names))[:8])) + ", …" * (len(set(names)) > 8)
 
 
-def _differing(found: Differences, items: bool) -> Iterator[str]:
-    if items:
+def _differing(found: Differences) -> Iterator[str]:
+    if found.items:
         yield (
             "An item that is slow in one try is slow in the others, so its own data is the cause, and a copy would "
             "be as slow. The plan counts only what is left to chance. Starting the slow items first may gain more."

@@ -15,6 +15,7 @@ from .timings import Timings
 
 # What a family must gain over a plain code, or over doing nothing, to be worth its moving parts.
 _HANDICAP = {"mds": 1.001, "hedged": 1.005, "backups": 1.005, "chunks": 1.02, "map": 1.02}
+_COPY = 0.005  # seconds that backups of a map must also gain, since a copy takes about that long to start
 _STORAGE = 0.02  # what storing the data once more must gain, where spare pieces cost nothing else
 _NEARLY = 1.05  # what a delay may cost in time to save work, where no cap says how much work to save
 
@@ -113,7 +114,8 @@ class Comparison:
 
 def _cost(option: Option) -> tuple[float, int]:
     handicap = _HANDICAP.get(option.family) or 1.005 + _STORAGE * (option.storage - 1)
-    return option.time * (1 if option.splitting else handicap), -option.k
+    time = option.time if option.splitting else option.time * handicap + _COPY * (option.family == "map")
+    return time, -option.k
 
 
 def gain(splitting: Option, option: Option) -> float:

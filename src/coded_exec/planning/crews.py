@@ -28,19 +28,23 @@ class Sample(NamedTuple):
 def _luck(jobs: int, count: int) -> Floats:
     """A Latin hypercube. Every strategy gets the same one, so that their differences are precise."""
     rng = np.random.default_rng(0)
-    return rng.permuted(np.tile((np.arange(jobs)[:, None] + 0.5) / jobs, count), axis=0)
+    # Each worker gets one level from each of `jobs` bands, and no two get the same, so few jobs still have a tail.
+    levels = (np.arange(jobs * count).reshape(jobs, count) + 0.5) / (jobs * count)
+    return rng.permuted(rng.permuted(levels, axis=1), axis=0)
 
 
 @dataclass(frozen=True, eq=False)
 class Crew:
     """Worker i takes `factors[i]` times a draw from `own[i]`, or else from `times`. With no factors all are alike.
 
-    In a map the factors are the items', and a copy has its original's.
+    In a map the factors are the `items`', and a copy has its original's. There a factor above 1 adds to the usual
+    time and leaves the luck as it is, since a long item's jitter is seldom longer in proportion.
     """
 
     times: TaskTimes
     factors: Floats | None = None
     own: Mapping[int, TaskTimes] = field(default_factory=dict)
+    items: bool = False
 
     @property
     def silent(self) -> int:
@@ -72,6 +76,9 @@ class Crew:
         if self.factors is None:
             return ends
         factors = np.resize(self.factors, count)[:, None]
+        if self.items:
+            usual = self.times.at(size).isf(np.array(0.5))
+            return ends * np.minimum(factors, 1) + np.maximum(factors - 1, 0) * usual
         return np.where(factors < math.inf, ends * np.minimum(factors, 1e100), _NEVER)
 
     def sample(

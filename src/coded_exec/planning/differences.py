@@ -32,6 +32,7 @@ class Differences:
     errors: Floats
     common: Timings
     own: dict[Any, list[LifeTable]]
+    items: bool = False
 
     @property
     def silent(self) -> list[Any]:
@@ -158,7 +159,7 @@ def of_items(found: Timings) -> Differences | None:
     call = max(i for i, record in enumerate(found.records) if len(record.started) == found.items)
     last = np.unique(item[found.jobs == call])[-found.n :]
     even = replace(found, seconds=found.seconds / factors[item])
-    return Differences(names[last].tolist(), factors[last], np.zeros(len(last)), even, {})
+    return Differences(names[last].tolist(), factors[last], np.zeros(len(last)), even, {}, items=True)
 
 
 def _repeats(logs: Floats, item: Ints) -> bool:

@@ -63,7 +63,8 @@ class Estimate:
             if tables and (self.scaling != "additive" or tables[0].size == 1)
         }
         factors = found.factors * np.exp(rng.normal(0, found.errors)) if rng else found.factors
-        return Crew(times, factors, {i: own[name] for i, name in enumerate(found.names) if name in own})
+        places = {i: own[name] for i, name in enumerate(found.names) if name in own}
+        return Crew(times, factors, places, found.items)
 
     def allows(self, size: float) -> bool:
         """A sum of whole draws says nothing of a fraction of one. An approximate law is interpolated instead."""

@@ -52,7 +52,8 @@ def _choice(plan: dict[str, Any]) -> str:
     for other in plan["runners_up"]:
         if other["strategy"] == "adaptive" != plan["strategy"]:
             figures = f"{seconds(other['time'])} at {_times(other['storage'])} the storage"
-            lines.append(f"adaptive, with no k: {figures}, by {other['python']}")
+            lines.append(f"adaptive, if slow workers make steady progress: {figures}")
+            lines.append(f"  A = {other['python']}")
     return "\n  ".join([head, *lines])
 
 

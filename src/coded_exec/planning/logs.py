@@ -1,12 +1,12 @@
 """Which of a log's records to plan from, and the tasks that they hold."""
 
-import math
 import statistics
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from ..records import Attempt, Record
+from .shares import adaptive, shares
 
 
 class Task(NamedTuple):
@@ -69,15 +69,20 @@ def _check(record: Record) -> None:
         raise ValueError(f"the record of job {record.job} has {fault}. No run writes that, so leave it out.")
 
 
-def adaptive(record: Record) -> bool:
-    return record.policy.get("name") == "adaptive"
-
-
-def tasks(records: Sequence[Record], workers: int) -> list[list[Task]]:
+def tasks(records: Sequence[Record], workers: int, pace: float | None) -> list[list[Task]]:
     """Those of each record. Size 1 is one worker's share of the plain job on `workers`."""
     if records[0].kind == "map":
         return _batches(records)
-    return [list(_pieces(r, workers) if adaptive(r) or r.chunks > 1 else _whole(r, workers)) for r in records]
+    return [
+        list(
+            _shares(r, workers, pace)
+            if adaptive(r)
+            else _chunks(r, workers)
+            if r.chunks > 1
+            else _whole(r, workers)
+        )
+        for r in records
+    ]
 
 
 def _task(attempt: Attempt, seconds: float, size: float) -> Task:
@@ -89,33 +94,34 @@ def _whole(record: Record, workers: int) -> Iterator[Task]:
     return (_task(attempt, attempt.end - attempt.start, workers / record.k) for attempt in record.attempts)
 
 
-def _pieces(record: Record, workers: int) -> Iterator[Task]:
-    """A worker's pieces up to some point are a smaller task. The first and a later point give two sizes.
+def _shares(record: Record, workers: int, pace: float | None) -> Iterator[Task]:
+    for share in shares(record, pace):
+        yield _task(share.first, share.seconds, workers / record.n)._replace(stopped=share.bound)
 
-    The points must not depend on how far the worker got, or slow workers would be seen only at small sizes.
-    """
-    runs = defaultdict(list)
+
+def _chunks(record: Record, workers: int) -> Iterator[Task]:
+    """A task's first j chunks are a smaller task. The first and the middle give two sizes, seldom censored."""
+    starts: dict[int, float] = {}
+    middle = max(1, record.chunks // 2 - 1)
     for attempt in sorted(record.attempts, key=lambda attempt: attempt.start):
-        if attempt.size:
-            runs[attempt.worker].append(attempt)
-    later = 1.0 if adaptive(record) else max(2, record.chunks // 2) * record.n / record.k / record.chunks
-    for first, *rest in runs.values():
-        seconds, size, last = first.end - first.start, first.size, first
-        yield _task(first, seconds, round(size * workers / record.n, 9) or 1e-9)
-        if size > 0.99 * later:
-            continue
-        for attempt in rest:
-            if last.outcome != "done" or size > 0.99 * later:
-                break
-            seconds, size, last = seconds + attempt.end - attempt.start, size + attempt.size, attempt
-        task = _task(last, seconds, round(max(size, later) * workers / record.n, 9))
-        yield task._replace(start=first.start, stopped=task.stopped or size <= 0.99 * later)
+        if attempt.chunk == 0:
+            starts[attempt.task] = attempt.start
+        for chunk in 0, middle:
+            if attempt.chunk == chunk or (attempt.chunk < chunk and attempt.outcome != "done"):
+                start, size = starts.get(attempt.task, attempt.start), workers / record.k
+                yield _task(attempt, attempt.end - start, size * (chunk + 1) / record.chunks)._replace(
+                    start=start
+                )
+
+
+def usual_batch(records: Sequence[Record]) -> float:
+    return statistics.median_low(max(attempt.size, 1) for record in records for attempt in record.attempts)
 
 
 def _batches(records: Sequence[Record]) -> list[list[Task]]:
     """A batch is backed up whole, so it is the task. Each is brought to the usual size, and keeps any stall."""
     attempts = [attempt for record in records for attempt in record.attempts]
-    usual = statistics.median_low(max(a.size, 1) for a in attempts)
+    usual = usual_batch(records)
     done = [(a.end - a.start) / max(a.size, 1) for a in attempts if a.outcome == "done"]
     each = statistics.median(done or [0])
 
@@ -127,17 +133,7 @@ def _batches(records: Sequence[Record]) -> list[list[Task]]:
 
 
 def latency(records: Sequence[Record]) -> float:
-    """What a job usually takes beyond its longest task: the channel and the decoding."""
-    extras = []
-    for record in records:
-        at_once = record.k == record.n or record.policy.get("name") == "immediately" or adaptive(record)
-        if record.kind == "map" or record.outcome != "done" or not at_once:
-            continue
-        busy: dict[int, float] = defaultdict(float)
-        for attempt in record.attempts:
-            busy[attempt.worker] += (attempt.end - attempt.start) * (attempt.outcome == "done")
-        longest = max(busy.values(), default=math.inf)
-        # A worker that waited to be asked for its spare pieces was not held up by the channel.
-        if not adaptive(record) or all(attempt.outcome == "done" for attempt in record.attempts):
-            extras.append(record.elapsed - longest if record.elapsed > 1.000001 * longest else 0.0)
-    return statistics.median(extras or [0.0])
+    """What a job usually takes after its last task has ended, as in decoding."""
+    done = [r for r in records if r.kind != "map" and r.outcome == "done" and r.attempts]
+    extras = [r.elapsed - max(attempt.end for attempt in r.attempts) for r in done]
+    return max(statistics.median(extras or [0.0]), 0.0)

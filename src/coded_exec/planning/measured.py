@@ -12,7 +12,8 @@ from ..codes.layout import layout
 from ..models.distributions import Floats
 from ..records import Record
 from ..scheduling.policies import Immediately, from_description
-from .logs import adaptive
+from .logs import usual_batch
+from .shares import adaptive
 from .strategies import Option, Setting
 from .timings import Timings
 
@@ -85,35 +86,32 @@ class Measured:
 
 
 def measurements(found: Timings, splitting: Option) -> list[Measured]:
-    groups = defaultdict(list)
+    groups, batch = defaultdict(list), usual_batch(found.records) if found.items else 1
     for record in found.records:
-        if record.outcome in ("done", "timeout") and (
-            record.kind != "map" or len(record.started) >= splitting.k
-        ):
-            groups[setting_of(record), record.n].append(record)
+        setting, time = setting_of(record), record.elapsed
+        if record.kind == "map":
+            setting, time = setting._replace(k=splitting.k), _last_items(record, splitting.k, batch)
+        if record.outcome in ("done", "timeout") and not math.isnan(time):
+            groups[setting, record.n].append((time, record.outcome == "timeout"))
     rows = []
-    for (setting, n), records in groups.items():
-        if setting.family == "map":
-            setting = setting._replace(k=splitting.k)
-        times = np.array([_last_items(r, setting.k) if r.kind == "map" else r.elapsed for r in records])
-        known = (
-            n == found.n
-            and setting.family != "other"
-            and (setting.family == "map") == (splitting.family == "map")
-        )
+    for (setting, n), jobs in groups.items():
+        comparable = (setting.family == "map") == (splitting.family == "map")
+        known = comparable and n == found.n and setting.family != "other"
         option = Option(splitting.goal, splitting.crew, *setting) if known else None
-        rows.append(Measured(setting, n, times, sum(r.outcome == "timeout" for r in records), option))
+        times, timeouts = np.array(jobs).T
+        rows.append(Measured(setting, n, times, int(timeouts.sum()), option))
     return rows
 
 
-def _last_items(record: Record, count: int) -> float:
-    """The longest that any of a map's last items took, which is what the plan predicts."""
-    tries, last = defaultdict(list), set(record.started[-count:])
+def _last_items(record: Record, count: int, batch: float) -> float:
+    """What the plan predicts: the longest of a map's last items, or batches of the usual size. NaN if too few."""
+    tries = defaultdict(list)
     for attempt in record.attempts:
-        if attempt.task in last:
+        if 0.8 * batch <= max(attempt.size, 1) <= 1.25 * batch:
             tries[attempt.task].append(attempt)
-    return max(
+    times = [
         min([a.end for a in each if a.outcome == "done"] or [max(a.end for a in each)])
         - min(a.start for a in each)
-        for each in tries.values()
-    )
+        for each in map(tries.__getitem__, sorted(tries)[-count:])
+    ]
+    return max(times) if len(times) == count else math.nan

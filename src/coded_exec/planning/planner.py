@@ -15,8 +15,9 @@ from .comparison import Comparison, gain
 from .crews import Crew
 from .estimates import estimates
 from .explanation import as_text
-from .logs import adaptive, latency
+from .logs import latency
 from .naming import described
+from .shares import adaptive, parts
 from .strategies import FAMILIES, PRODUCTS, Goal, Option
 from .summary import summary
 from .timings import Timings, timings
@@ -151,6 +152,7 @@ def plan(
         real("overhead", overhead),
         None if ks is None else tuple(sorted({whole("each of ks", k, 1, workers) for k in ks})),
         latency(found.records),
+        parts(found.records[-1]) if found.records and found.records[-1].n == workers else None,
     )
     if goal.ks == ():
         raise ValueError("ks must hold at least one k to choose from")
@@ -160,6 +162,7 @@ def plan(
         if tolerate:
             raise ValueError("tolerate is for coded jobs. A map retries the items of a failed worker anyway.")
         scaling = scaling or "server"
+    scaling = scaling or found.scaling or ("server" if "sum" in chosen else None)
     return Plan(
         [Comparison(estimate, goal, chosen, found) for estimate in estimates(found, scaling)], shown, seed
     )
@@ -172,7 +175,7 @@ def _families(strategies: Collection[str] | None, found: Timings) -> tuple[tuple
         # Whole tasks' times cannot show that a slow worker makes steady progress, which pieces depend on. And a
         # program that applies `plan.k` would not get the adaptive strategy.
         used = {"adaptive" if adaptive(r) else "chunks" for r in found.records if adaptive(r) or r.chunks > 1}
-        return tuple(family for family in PRODUCTS if family in {*PRODUCTS[:3], *used}), PRODUCTS[:4]
+        return tuple(family for family in PRODUCTS if family in {*PRODUCTS[:3], *used}), PRODUCTS
     names = {kind} if strategies is None else {strategies} if isinstance(strategies, str) else set(strategies)
     if not names or not names <= set(FAMILIES):
         raise ValueError(f"strategies must be some of {', '.join(FAMILIES)}, not {strategies!r}")
@@ -182,4 +185,4 @@ def _families(strategies: Collection[str] | None, found: Timings) -> tuple[tuple
                 f"the work of a {alone} cannot be cut or coded, so its only strategy is {alone!r}"
             )
     chosen = tuple(family for family in FAMILIES if family in names)
-    return chosen, chosen
+    return chosen, tuple(dict.fromkeys([*chosen, *["adaptive"] * (chosen[0] in PRODUCTS)]))

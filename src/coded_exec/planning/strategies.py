@@ -37,6 +37,7 @@ class Goal:
     overhead: float = 0.0
     ks: tuple[int, ...] | None = None
     latency: float = 0.0  # what a log's jobs took beyond their tasks
+    parts: int | None = None  # of a sum
     effort: float = 1.0  # the share of the usual number of jobs to draw
 
     @property
@@ -140,7 +141,9 @@ class Option:
         if self.simulated:
             count, size = jobs(2400, 2, 200), self.size
             if self.tolerate is not None:
-                parts = {"parts": _PARTS * n} if self.family == "sum" else {}
+                parts = (
+                    {"parts": min(goal.parts or _PARTS * n, 4 * _PARTS * n)} if self.family == "sum" else {}
+                )
                 return self.crew.simulated(count, n, None, k=None, tolerate=self.tolerate, **parts)
             code = "repetition" if copies else None
             return self.crew.simulated(count, n, size, k=k, code=code, backup=self.backup, chunks=self.chunks)

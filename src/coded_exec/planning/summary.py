@@ -26,6 +26,7 @@ def summary(comparisons: Sequence[Comparison], shown: Sequence[str]) -> dict[str
         *sorted(each_k, key=lambda option: option.time)[:3],
         *(option for family in shown for option in main.best(family)),
         *(option for option in each_k if option.k == 1),
+        *(main.candidates("sum") if "sum" in shown else []),
         main.splitting,
     ]
     unique = {option.setting: option for option in others if option.setting != choice.setting}
@@ -134,7 +135,7 @@ def _assumptions(main: Comparison, rivals: Sequence[Comparison]) -> Iterator[str
             f"The figures are for the last {main.splitting.k} items of a map, which run side by side. Earlier "
             "items add the same time with backups or without."
         )
-    elif len(estimate.tables) == 1:
+    elif len(estimate.tables) == 1 and "sum" not in main.families and scaling != main.timings.scaling:
         fastest = seconds(estimate.times.per_unit * size)
         assumed = {
             "server": "the whole duration grows in proportion to a task's size (delta = 0)",
@@ -154,8 +155,11 @@ def _assumptions(main: Comparison, rivals: Sequence[Comparison]) -> Iterator[str
 
 def _notes(main: Comparison, shown: Sequence[str]) -> Iterator[str]:
     estimate, n = main.estimate, main.goal.workers
-    if "map" not in shown and [table.size for table in estimate.tables] == [1]:
+    if not main.timings.records and "map" not in shown and [table.size for table in estimate.tables] == [1]:
         yield f"Each measured task is taken as one worker's share of a job split {n} ways."
+    if main.timings.scaling == estimate.scaling:
+        how = "were slow throughout" if estimate.scaling == "server" else "lost their time at once"
+        yield f"The pieces show that late workers {how}, which is {estimate.scaling} scaling."
     if main.goal.latency:
         yield f"The log's jobs took {seconds(main.goal.latency)} beyond their tasks, which every prediction includes."
     if not estimate.allows(1.5):

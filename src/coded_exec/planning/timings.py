@@ -14,6 +14,7 @@ from ..models.distributions import Floats
 from ..records import Record, read_log
 from . import logs
 from .clocks import allow_for_clock
+from .shares import slowness
 
 MOST_SIZES = 24
 LONGEST = 1e15  # seconds
@@ -36,6 +37,7 @@ class Timings:
     numbers: NDArray[np.int64] | None = None  # of the items, in a map
     items: int | None = None  # the usual number of items, if the tasks are those of a map
     records: Sequence[Record] = ()
+    scaling: str | None = None  # what the pieces of tasks show, where all tasks have one size
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
 
@@ -143,7 +145,8 @@ def _from_records(records: list[Record], notes: list[str], workers: int | None) 
     n = workers or records[-1].n
     if workers is None and any(record.n != n for record in records):
         notes.append(f"The log holds jobs on several numbers of workers. This plan is for the latest, {n:,}.")
-    each = logs.tasks(records, n)
+    scaling, pace = slowness(records)
+    each = logs.tasks(records, n, pace)
     if not any(each):
         raise ValueError("these records hold no work, so there is nothing to plan from")
     jobs = np.repeat(np.arange(len(each)), [len(tasks) for tasks in each])
@@ -153,6 +156,6 @@ def _from_records(records: list[Record], notes: list[str], workers: int | None) 
     items = None
     if records[0].kind == "map":
         items = Counter(len(record.started) for record in records if record.attempts).most_common(1)[0][0]
-    return _banded(
-        Timings(n, seconds, stopped, sizes, worker, node, jobs, waves, numbers, items, records, tuple(notes))
-    )
+    scaling = None if np.ptp(sizes) else scaling  # two sizes show it better
+    found = Timings(n, seconds, stopped, sizes, worker, node, jobs, waves, numbers, items, records, scaling)
+    return _banded(replace(found, notes=tuple(notes)))

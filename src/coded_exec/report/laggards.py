@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from statistics import NormalDist
 
+from ..planning.shares import adaptive, shares
 from ..records import Attempt, Record
 
 FALSE_ALARM = 0.01  # the chance that any of a set of equal workers is called a straggler
@@ -59,8 +60,8 @@ def _slowest_first(everyone: Sequence[Laggard]) -> list[Laggard]:
     return sorted(everyone, key=lambda one: (one.stands_out(len(everyone)), one.rank or 0), reverse=True)
 
 
-def _ranked(record: Record) -> Iterator[tuple[Attempt, float | None]]:
-    """Each task's last attempt, and its rank if that can be told."""
+def _tasks(record: Record) -> list[tuple[Attempt, float]]:
+    """Each task's last attempt and its time. For a batch, that is the time for each item."""
     tries: defaultdict[tuple[int, int], list[list[Attempt]]] = defaultdict(list)
     for attempt in record.attempts:
         earlier = tries[attempt.worker, attempt.task]
@@ -68,7 +69,17 @@ def _ranked(record: Record) -> Iterator[tuple[Attempt, float | None]]:
             earlier[-1].append(attempt)
         else:
             earlier.append([attempt])
-    tasks = [(chunks[-1], chunks[-1].end - chunks[0].start) for each in tries.values() for chunks in each]
+    return [
+        (last, (last.end - chunks[0].start) / (max(last.size, 1) if record.kind == "map" else 1))
+        for each in tries.values()
+        for chunks in each
+        for last in chunks[-1:]
+    ]
+
+
+def _ranked(record: Record) -> Iterator[tuple[Attempt, float | None]]:
+    """Each task's last attempt, and its rank if that can be told."""
+    tasks = [(share.last, share.seconds) for share in shares(record)] if adaptive(record) else _tasks(record)
     done = sorted(time for last, time in tasks if last.outcome == "done")
     usual = done[len(done) // 2] if done else 0.0
 
@@ -77,7 +88,9 @@ def _ranked(record: Record) -> Iterator[tuple[Attempt, float | None]]:
             last.outcome == "stopped" and time < usual
         ):  # a late backup, stopped before it could show its speed
             return None
-        return (math.inf,) if last.outcome == "failed" else (time, last.outcome == "stopped", -last.chunk)
+        if last.outcome == "failed":
+            return (math.inf,)
+        return float(f"{time:.9g}"), last.outcome == "stopped", 0 if adaptive(record) else -last.chunk
 
     keys = [slowness(*task) for task in tasks]
     order = sorted(key for key in keys if key)

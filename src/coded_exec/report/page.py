@@ -11,8 +11,8 @@ import jinja2
 from ..records import Record
 from . import plots
 from .laggards import laggards
-from .settings import Setting, settings_of
-from .timeline import timeline
+from .settings import Setting, redundancy, settings_of
+from .timeline import timeline, work
 
 MOST_SETTINGS = 500
 MOST_SWEEPS = 6
@@ -34,7 +34,13 @@ def page(records: Sequence[Record], title: str) -> str:
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
-    environment.filters |= {"ms": _ms, "count": "{:,}".format, "text": _text}
+    environment.filters |= {
+        "ms": _ms,
+        "count": "{:,}".format,
+        "text": _text,
+        "redundancy": redundancy,
+        "work": work,
+    }
     return environment.from_string(files(__package__).joinpath("page.html").read_text("utf-8")).render(
         title=title,
         jobs=len(records),

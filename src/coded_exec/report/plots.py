@@ -12,6 +12,7 @@ from matplotlib import ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from ..planning.shares import adaptive
 from ..records import Record
 from .settings import Setting
 
@@ -68,7 +69,10 @@ def against_k(family: Sequence[Setting]) -> str:
         if (r := setting.summary) and (scale := 1 / setting.unit if mixed else 1000)
     ]
     k, mean, margin, theory, limit = np.array(rows).T
-    axes = _axes("k", "mean job time, " + ("in the model's unit" if mixed else "ms"))
+    axes = _axes(
+        "n − tolerate" if adaptive(family[0].first) else "k",
+        "mean job time, " + ("in the model's unit" if mixed else "ms"),
+    )
     if np.isfinite(theory).any():
         axes.plot(k, _finite(theory), color="black", linewidth=1, label="theory")
     if np.isfinite(limit).any():
@@ -94,10 +98,14 @@ def item_tails(settings: Sequence[Setting]) -> str | None:
 
 
 def _item_times(record: Record) -> list[float]:
+    """A batch counts once, with the mean of its items."""
     tries = defaultdict(list)
     for attempt in record.attempts:
         tries[attempt.task].append(attempt)
-    return [max(a.end for a in each) - min(a.start for a in each) for each in tries.values()]
+    return [
+        (max(a.end for a in each) - min(a.start for a in each)) / max(each[0].size, 1)
+        for each in tries.values()
+    ]
 
 
 def _tails(times: dict[int, list[float]], xlabel: str, ylabel: str) -> str | None:

@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from ..planning.shares import adaptive
 from ..records import Record
 from .summary import Summary, summarise
 
@@ -50,14 +51,18 @@ class Setting:
         job = self.first
         if job.kind == "map":
             parts = [f"map of {job.k:,} items"]
+        elif job.kind == "sum":
+            parts = [f"sum over {(job.shape or (0,))[0]:,} parts", redundancy(job)]
         else:
             parts = [" × ".join(map(str, job.shape or ())), job.code or ""]
             parts += ["probe"] * (job.kind == "probe") + ["transposed"] * (job.direction == "transpose")
-            parts += [f"{job.chunks} chunks"] * (job.chunks > 1)
-            parts += [f"{job.transport} transport"] * (job.transport != "direct")
+            parts += (
+                [f"no k, {redundancy(job)}"] if adaptive(job) else [f"{job.chunks} chunks"] * (job.chunks > 1)
+            )
+        parts += [f"{job.transport} transport"] * (job.transport != "direct" and job.kind != "map")
         if job.policy.get("name") == "never":
             parts.append("no backups")
-        elif job.policy.get("name") != "immediately" or job.kind == "map":
+        elif job.policy.get("name") not in ("immediately", "adaptive") or job.kind == "map":
             parts.append(f"backups: {_words(job.policy)}")
         return ", ".join(filter(None, parts))
 
@@ -72,6 +77,11 @@ class Setting:
         if isinstance(seconds := injected.get("seconds"), dict):
             return ", ".join(f"worker {worker} takes {_words(time)} s" for worker, time in seconds.items())
         return _words(injected)
+
+
+def redundancy(job: Record) -> str:
+    """The argument that set it, if any."""
+    return "" if job.kind == "map" else f"tolerate = {job.n - job.k}" if adaptive(job) else f"k = {job.k}"
 
 
 def _words(value: Any, depth: int = 2) -> str:
@@ -97,7 +107,8 @@ def settings_of(records: Sequence[Record]) -> list[Setting]:
     families: dict[tuple[Any, ...], int] = {}
     groups = defaultdict(list)
     for job in records:
-        plain = job.kind, job.name, job.direction, job.shape, job.transport, job.n, job.chunks, job.code
+        chunks = 0 if adaptive(job) else job.chunks  # with no k, they follow from tolerate
+        plain = job.kind, job.name, job.direction, job.shape, job.transport, job.n, chunks, job.code
         key = *plain, text(job.generator), text(job.policy), text(job.stragglers)
         unit = str((job.stragglers or {}).get("unit"))
         groups[families.setdefault(key, len(families)), job.k, unit].append(job)

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass
 
+from ..planning.shares import adaptive
 from ..records import Attempt, Record
 
 MOST_LANES = 64
@@ -25,6 +26,19 @@ class Timeline:
     lanes: dict[int, list[Bar]]
     nodes: dict[int, str]
     hidden: int
+
+
+def work(attempt: Attempt, record: Record) -> str:
+    """What an attempt ran, in words."""
+    if record.kind == "map":
+        return (
+            f"item {attempt.task}"
+            if attempt.size <= 1
+            else f"{attempt.size:,.0f} items from item {attempt.task}"
+        )
+    if adaptive(record):
+        return f"{attempt.size:.3g} of a worker's share"
+    return f"task {attempt.task}" + f", chunk {attempt.chunk}" * (record.chunks > 1)
 
 
 def timeline(record: Record) -> Timeline:
