@@ -114,13 +114,14 @@ def _draw_series(axes: Axes, below: Axes | None, rows: list[Row], style: dict) -
     def plot(chosen: list[Row], **more) -> None:
         axes.plot([row.x for row in chosen], [row.y for row in chosen], **style | more)
 
-    if rows[0].source in ("theory", "asymptote"):
+    exact = rows[0].source in ("theory", "asymptote")
+    for row in rows:
+        if row.setting and (exact or (row.source == "simulated" and row.theory is None)):
+            text = {"textcoords": "offset points", "fontsize": 7.5, "color": style["color"]}
+            offset = (-9, -14) if row.setting == "best" else (5, 4)  # a minimum has room below it
+            axes.annotate(row.setting, (row.x, row.y), offset, **text)
+    if exact:
         plot(rows, marker="+" if len(rows) == 1 else "")
-        for row in rows:
-            if row.setting:
-                text = {"textcoords": "offset points", "fontsize": 7.5, "color": style["color"]}
-                offset = (-9, -14) if row.setting == "best" else (5, 4)  # a minimum has room below it
-                axes.annotate(row.setting, (row.x, row.y), offset, **text)
         return
     if rows[0].theory is None:  # no line of theory leads the eye along this series
         plot(rows, linestyle=":", marker="")

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -68,7 +68,12 @@ class Lab:
         if trial is None or len(records := self.records(trial)) < len(trial.ideal):
             return None
         ideal = Sample.of(trial.ideal)
-        if not np.allclose([record.limit / trial.unit for record in records], ideal.elapsed, rtol=1e-6):
+        limits = np.array([record.limit / trial.unit for record in records])
+        same = limits, ideal.elapsed
+        if point.adaptive:  # its policy goes by what it saw of earlier jobs, so only the draws repeat exactly
+            same = np.divide([job.drawn for job in records], trial.unit), [job.drawn for job in trial.ideal]
+            ideal = replace(ideal, elapsed=limits)
+        if not np.allclose(*same, rtol=1e-6):
             raise ValueError(
                 f"the draws of {trial.name} in {self.log} are not those of seed {self.seed}. The log was "
                 "edited, or two runs shared it. Use another --out."

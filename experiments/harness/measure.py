@@ -98,13 +98,8 @@ def _run_all(cluster: ce.Cluster, lab: Lab, work: list[tuple[Trial, int]]) -> No
     with contextlib.ExitStack() as stack:
         for trial, first in work:
             point, problem = trial.point, _problem(lab, trial.point.code)
-            options = {
-                "k": point.k,
-                "code": point.code,
-                "backup": point.backup(trial.unit),
-                "name": trial.name,
-            }
-            if (recipe := tuple(options.values())) not in matrices:
+            options = point.options(trial.unit) | {"name": trial.name}
+            if (recipe := tuple(options.items())) not in matrices:
                 matrices[recipe] = stack.enter_context(cluster.encode(problem.matrix, **options))
             cluster.stragglers = Resumed(trial.stragglers, first)
             if point.arrival_rate is None:

@@ -31,7 +31,10 @@ class Effort(msgspec.Struct, forbid_unknown_fields=True, frozen=True):
 
 @dataclass(frozen=True)
 class Point:
-    """A strategy under a model, in the model's own unit of time. `name` labels its records."""
+    """A strategy under a model, in the model's own unit of time. `name` labels its records.
+
+    An `adaptive` point is encoded with no k, and tolerates n − k workers. The theory has no law for it.
+    """
 
     name: str
     model: ce.ServiceModel
@@ -40,6 +43,13 @@ class Point:
     code: str = "gaussian"
     delay: float = 0.0
     arrival_rate: float | None = None
+    adaptive: bool = False
+
+    def options(self, unit: float = 1.0) -> dict:
+        """The arguments that `encode` and `simulate` share."""
+        if self.adaptive:
+            return {"code": self.code, "tolerate": self.n - self.k}
+        return {"code": self.code, "k": self.k, "backup": self.backup(unit)}
 
     def backup(self, unit: float = 1.0) -> ce.After | ce.Immediately:
         return ce.After(self.delay * unit) if self.delay else ce.Immediately()
@@ -52,8 +62,14 @@ class Point:
         return zlib.crc32(msgspec.json.encode([seed, self.model.describe(), self.n]))
 
     def simulate(self, jobs: int, seed: int) -> list[ce.Record]:
-        options = {"code": self.code, "backup": self.backup(), "arrival_rate": self.arrival_rate}
-        return ce.simulate(self.model, self.n, self.k, jobs, self.seed(seed), **options)
+        return ce.simulate(
+            self.model,
+            self.n,
+            jobs=jobs,
+            seed=self.seed(seed),
+            arrival_rate=self.arrival_rate,
+            **self.options(),
+        )
 
 
 @dataclass(frozen=True)
@@ -77,7 +93,7 @@ class Trial:
     @property
     def key(self) -> bytes:
         point, injected = self.point, self.stragglers
-        policy = point.backup(self.unit).describe()
+        policy = self.ideal[0].policy if point.adaptive else point.backup(self.unit).describe()
         return _key(self.name, point.n, point.k, point.code, policy, injected.description, injected.seed)
 
     def seconds(self, first: int = 0) -> float:

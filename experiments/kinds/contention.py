@@ -1,6 +1,7 @@
 """No injection: workers are really paused, or compete with a busy process."""
 
 import contextlib
+import math
 
 import numpy as np
 from harness import disturb
@@ -33,15 +34,21 @@ class Contention(Kind):
             "paused": f"{self.pause_ms:g} ms pauses, {self.gap_ms:g} ms apart",
         }
 
-    def times(self, lab: Lab, condition: str, k: int) -> np.ndarray:
+    @property
+    def tolerate(self) -> int:
+        """With no k, as `encode` chooses it."""
+        return min(math.ceil(self.n / 4), self.n - 1)
+
+    def times(self, lab: Lab, condition: str, k: int | None) -> np.ndarray:
         """The logged jobs, in ms."""
-        wanted = f"{self.name}, {self.conditions[condition]}", self.n, k, (self.rows, self.columns)
-        times = [1000 * r.elapsed for r in lab.done if (r.name, r.n, r.k, r.shape) == wanted]
+        wanted = f"{self.name}, {self.conditions[condition]}", self.n, (self.rows, self.columns)
+        jobs = [r for r in lab.done if (r.name, r.n, r.shape) == wanted]
+        times = [1000 * r.elapsed for r in jobs if k == (None if r.policy["name"] == "adaptive" else r.k)]
         return np.array(times[: lab.effort.real_jobs])
 
     def measure(self, lab: Lab, address: str | None) -> None:
         left = {
-            c: {k: lab.effort.real_jobs - len(self.times(lab, c, k)) for k in self.ks}
+            c: {k: lab.effort.real_jobs - len(self.times(lab, c, k)) for k in [*self.ks, None]}
             for c in self.conditions
         }
         if not (left := {condition: jobs for condition, jobs in left.items() if any(jobs.values())}):
@@ -56,8 +63,10 @@ class Contention(Kind):
                     continue
                 print(f"  {name}, on {self.n} workers")
                 with contextlib.ExitStack() as stack:
+                    ways = {k: {"k": k} if k else {"tolerate": self.tolerate} for k in jobs}
                     matrices = {
-                        k: stack.enter_context(cluster.encode(problem.matrix, k, name=name)) for k in jobs
+                        k: stack.enter_context(cluster.encode(problem.matrix, name=name, **way))
+                        for k, way in ways.items()
                     }
                     cases = list(problem.cases(ROUND))
                     if condition == "busy":
@@ -74,22 +83,41 @@ class Contention(Kind):
     def result(self, lab: Lab) -> Result:
         means, tails, claims = [], [], []
         for condition, series in self.conditions.items():
-            times = {k: t for k in self.ks if len(t := self.times(lab, condition, k)) == lab.effort.real_jobs}
+            each = {k: self.times(lab, condition, k) for k in [*self.ks, None]}
+            times = {k: t for k, t in each.items() if len(t) == lab.effort.real_jobs}
             for k, t in times.items():
-                means.append(Row(series, "measured", k, *ratio_of_means(t, correlated=True), True, len(t)))
-                tails.append(Row(series, "measured", k, np.quantile(t, 0.99), jobs=len(t)))
-            wins = condition == "paused"
-            text = f"{series}: coding {'beats' if wins else 'loses to'} splitting in the mean"
-            if self.n not in times or len(times) < 2:
-                claims.append(Claim(text, None, "not measured"))
-                continue
-            best = min(times.keys() - {self.n}, key=lambda k: times[k].mean())
-            evidence = " against ".join(
-                f"{times[k].mean():.1f} ms (p99 {np.quantile(times[k], 0.99):.0f}) at k = {k}"
-                for k in (best, self.n)
-            )
-            claims.append(Claim(text, (times[best].mean() < times[self.n].mean()) == wins, evidence, True))
+                # No k is drawn beside the k of the same storage.
+                where = (
+                    (series, "measured", k)
+                    if k
+                    else (f"{series}: no k", "measured", self.n - self.tolerate + 0.12)
+                )
+                setting = "" if k else f"tolerate = {self.tolerate}"
+                means.append(Row(*where, *ratio_of_means(t, correlated=True), True, len(t), setting=setting))
+                tails.append(Row(*where, np.quantile(t, 0.99), jobs=len(t), setting=setting))
+            coded, wins = times.keys() - {self.n, None}, condition == "paused"
+            best = min(coded, key=lambda k: times[k].mean(), default=0)
+            claims += [
+                self._claim(
+                    f"{series}: coding {'beats' if wins else 'loses to'} splitting", times, best, 1, wins
+                ),
+                self._claim(f"{series}: no k beats splitting", times, None, 1, True)
+                if wins
+                else self._claim(f"{series}: no k is within 5% of splitting", times, None, 1.05, True),
+            ]
         title, xlabel = f"{self.rows:,} × {self.columns:,}, n = {self.n}", f"k ({self.n} is splitting)"
         axes = {"logx": False, "logy": False, "xticks": self.ks, "ylim": (0, None)}
         panels = {"mean job time, ms": means, "99th percentile, ms": tails}
         return Result([Panel(title, xlabel, ylabel, rows, **axes) for ylabel, rows in panels.items()], claims)
+
+    def _claim(self, text: str, times: dict, k: int | None, factor: float, below: bool) -> Claim:
+        """That k's mean is below `factor` times splitting's, or that it is not."""
+        if not {k, self.n} <= times.keys():
+            return Claim(f"{text} in the mean", None, "not measured")
+        evidence = " against ".join(
+            f"{times[j].mean():.1f} ms (p99 {np.quantile(times[j], 0.99):.0f}) {f'at k = {j}' if j else 'with no k'}"
+            for j in (k, self.n)
+        )
+        return Claim(
+            f"{text} in the mean", (times[k].mean() < factor * times[self.n].mean()) == below, evidence, True
+        )

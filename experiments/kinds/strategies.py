@@ -1,9 +1,10 @@
-"""Backups, coding and hedged coding on equal workers and equal luck: response time against cost."""
+"""Backups, coding, hedged coding and no k on equal workers and equal luck: response time against cost."""
 
 from dataclasses import replace
 
 import msgspec
-from harness.estimates import overhead_claim, sampled_rows
+import numpy as np
+from harness.estimates import overhead_claim, ratio_of_means, sampled_rows
 from harness.lab import Lab
 from harness.results import Claim, Panel, Result, Row
 from harness.trials import Point
@@ -17,6 +18,7 @@ SPLIT, MODEL_B, DELAYED, MDS, HEDGED = (
     "MDS coding",
     "hedged coding",
 )
+ADAPTIVE = "no k"
 
 
 class Setting(msgspec.Struct, forbid_unknown_fields=True):
@@ -41,6 +43,10 @@ class Strategies(Kind):
             **{(DELAYED, f"τ = {delay:g}"): replace(copied, delay=delay) for delay in setting.delays},
             **{(MDS, f"k = {k}"): replace(split, k=k) for k in sorted({half, *self.ks})},
             **{(HEDGED, f"τ = {delay:g}"): replace(coded, delay=delay) for delay in setting.delays},
+            **{
+                (ADAPTIVE, f"tolerate = {self.n - k}"): replace(split, k=k, adaptive=True)
+                for k in sorted({half, *self.ks} - {self.n})
+            },
         }
 
     def groups(self) -> list[list[Point]]:
@@ -51,6 +57,9 @@ class Strategies(Kind):
         for setting in self.settings:
             points, rows, name = self.points(setting), [], describe(setting.model)
             for (series, text), point in points.items():
+                if point.adaptive:
+                    rows += _adaptive_rows(lab, point, text)
+                    continue
                 queue = point.law().queue(setting.arrival_rate)
                 rows.append(
                     theory := Row(series, "theory", queue.total_processing, queue.mean_response, setting=text)
@@ -75,6 +84,11 @@ class Strategies(Kind):
         pairs = [("response time", coded, (MODEL_B, ""))]
         for text in (f"τ = {delay:g}" for delay in setting.delays):
             pairs += [("response time", (HEDGED, text), (DELAYED, text)), ("cost", (HEDGED, text), coded)]
+        for k in sorted({self.n // 2, *self.ks} - {self.n}):
+            pairs += [
+                (what, (ADAPTIVE, f"tolerate = {self.n - k}"), (MDS, f"k = {k}"))
+                for what in ("response time", "cost")
+            ]
         for source in "theory", "measured":
             found = {(row.series, row.setting): row for row in rows if row.source == source}
             for what, *pair in pairs:
@@ -84,3 +98,14 @@ class Strategies(Kind):
                     a, b = (found[key].x if what == "cost" else found[key].y for key in pair)
                     claims.append(Claim(text, bool(a < b), f"{a:.4g} against {b:.4g}", source == "measured"))
         return claims
+
+
+def _adaptive_rows(lab: Lab, point: Point, text: str) -> list[Row]:
+    rows = []
+    for source, sample in ("simulated", lab.simulated(point)), ("measured", lab.measured(point)):
+        if sample:
+            figures = sample.busy.mean(), *ratio_of_means(sample.response, correlated=True)
+            overhead = np.median(sample.overhead) if sample.ideal else None
+            more = {"jobs": len(sample.busy), "unit_seconds": sample.unit, "median_overhead": overhead}
+            rows.append(Row(ADAPTIVE, source, *figures, setting=text, **more))
+    return rows

@@ -117,11 +117,11 @@ def test_resuming_neither_repeats_nor_loses_a_draw(resumed):
 
 def test_every_kind_is_measured_and_plotted(resumed):
     folder, _, records = resumed
-    for name, points in {"curve": 2, "stream": 1, "real": 12}.items():
+    for name, points in {"curve": 2, "stream": 1, "real": 18}.items():
         assert len(measured(folder / f"{name}.csv")) == points
         with Image.open(folder / f"{name}.png") as image:
             assert image.width > 600
-    assert [record.stragglers for record in records if record.name.startswith("real")] == [None] * 60
+    assert [record.stragglers for record in records if record.name.startswith("real")] == [None] * 90
 
 
 def test_the_stream_is_submitted_over_time_and_its_waits_count(resumed):
@@ -140,7 +140,7 @@ def test_a_quick_run_judges_theory_but_no_sample(resumed):
         for line in lines
         if any(word in line for word in ("median overhead", "measured best", "splitting"))
     ]
-    assert len(sampled) == 6 and all("not judged" in line for line in sampled)
+    assert len(sampled) == 9 and all("not judged" in line for line in sampled)
 
 
 def test_redrawing_needs_the_logs_alone_and_notices_a_changed_parameter(resumed, tmp_path):
