@@ -95,7 +95,8 @@ def _draw(panel: Panel, axes: Axes, below: Axes | None, legend: bool) -> None:
     axes.grid(alpha=0.2)
     for axis, ticks in (axes.xaxis, panel.xticks), (axes.yaxis, panel.yticks):
         if ticks:
-            axis.set_ticks(ticks, [f"{tick:g}" for tick in ticks])
+            names = panel.xnames if axis is axes.xaxis else {}
+            axis.set_ticks(ticks, [names.get(tick, f"{tick:g}") for tick in ticks])
             axis.set_minor_locator(ticker.NullLocator())
         elif axis.get_scale() == "log" and np.ptp(np.log10(axis.get_view_interval())) < 2.7:
             axis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5)))
@@ -115,16 +116,17 @@ def _draw_series(axes: Axes, below: Axes | None, rows: list[Row], style: dict) -
         axes.plot([row.x for row in chosen], [row.y for row in chosen], **style | more)
 
     exact = rows[0].source in ("theory", "asymptote")
-    for row in rows:
+    for number, row in enumerate(rows):
         if row.setting and (exact or (row.source == "simulated" and row.theory is None)):
             text = {"textcoords": "offset points", "fontsize": 7.5, "color": style["color"]}
             offset = (-9, -14) if row.setting == "best" else (5, 4)  # a minimum has room below it
+            offset = (-12, -12) if number % 2 and not exact else offset  # these lie close together
             axes.annotate(row.setting, (row.x, row.y), offset, **text)
     if exact:
         plot(rows, marker="+" if len(rows) == 1 else "")
         return
     if rows[0].theory is None:  # no line of theory leads the eye along this series
-        plot(rows, linestyle=":", marker="")
+        plot([row for row in rows if not row.setting], linestyle=":", marker="")
     plot([row for row in rows if row.interval_trusted is not False], zorder=3)
     plot([row for row in rows if row.interval_trusted is False], markerfacecolor="white", zorder=3)
     if rows[0].source == "measured":

@@ -37,6 +37,7 @@ class Panel:
     xticks: Sequence[float] = ()
     yticks: Sequence[float] = ()
     ylim: tuple[float | None, float | None] = (None, None)
+    xnames: dict[float, str] = field(default_factory=dict)  # for ticks that are not numbers
 
 
 @dataclass(frozen=True)

@@ -86,12 +86,7 @@ class Contention(Kind):
             each = {k: self.times(lab, condition, k) for k in [*self.ks, None]}
             times = {k: t for k, t in each.items() if len(t) == lab.effort.real_jobs}
             for k, t in times.items():
-                # No k is drawn beside the k of the same storage.
-                where = (
-                    (series, "measured", k)
-                    if k
-                    else (f"{series}: no k", "measured", self.n - self.tolerate + 0.12)
-                )
+                where = series, "measured", k or self.n + 1
                 setting = "" if k else f"tolerate = {self.tolerate}"
                 means.append(Row(*where, *ratio_of_means(t, correlated=True), True, len(t), setting=setting))
                 tails.append(Row(*where, np.quantile(t, 0.99), jobs=len(t), setting=setting))
@@ -106,7 +101,8 @@ class Contention(Kind):
                 else self._claim(f"{series}: no k is within 5% of splitting", times, None, 1.05, True),
             ]
         title, xlabel = f"{self.rows:,} × {self.columns:,}, n = {self.n}", f"k ({self.n} is splitting)"
-        axes = {"logx": False, "logy": False, "xticks": self.ks, "ylim": (0, None)}
+        axes = {"logx": False, "logy": False, "xticks": [*self.ks, self.n + 1], "ylim": (0, None)}
+        axes["xnames"] = {self.n + 1: "no k"}
         panels = {"mean job time, ms": means, "99th percentile, ms": tails}
         return Result([Panel(title, xlabel, ylabel, rows, **axes) for ylabel, rows in panels.items()], claims)
 
