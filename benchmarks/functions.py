@@ -75,10 +75,14 @@ def grid_search():
     from sklearn.svm import SVC
 
     X, y = load_digits(return_X_y=True)
-    search = GridSearchCV(SVC(gamma=0.0005), {"C": [1, 2, 3, 5, 10, 20, 30, 50]}, cv=5)
-    fit = statistics.median(
-        seconds(lambda: SVC(gamma=0.0005).fit(X[:1437], y[:1437]).score(X[1437:], y[1437:])) for _ in range(3)
-    )
+
+    def fit_time(gamma):
+        return medians(3, lambda: SVC(gamma=gamma).fit(X[:1437], y[:1437]).score(X[1437:], y[1437:]))[0]
+
+    # A narrower kernel takes longer, so the fit of 50 ms is found among these.
+    fits = {gamma: fit_time(gamma) for gamma in (0.0002, 0.0005, 0.0006, 0.0007, 0.0008, 0.001, 0.0015)}
+    gamma, fit = min(fits.items(), key=lambda pair: abs(pair[1] - 0.05))
+    search = GridSearchCV(SVC(gamma=gamma), {"C": [1, 2, 3, 5, 10, 20, 30, 50]}, cv=5)
 
     def through(backend):
         with joblib.parallel_config(backend=backend, n_jobs=N):
@@ -87,7 +91,7 @@ def grid_search():
     works = lambda: through("coded_exec"), lambda: through("loky")
     medians(2, *works)
     yield at_most(
-        f"a quiet `GridSearchCV` of 40 fits of {fit * 1e3:.0f} ms", *medians(5, *works), "loky", 1.1
+        f"a quiet `GridSearchCV` of 40 fits of {fit * 1e3:.0f} ms", *medians(7, *works), "loky", 1.1
     )
 
 
@@ -137,7 +141,11 @@ def slow_data(plain, log):
             # The third call and the next two, each beside one without backups.
             ours, theirs = medians(3, call(pool), call(plain))
         yield at_most(
-            f"40 items, every tenth 10× slower by its data, `{policy}`", ours, theirs, "no backups", 1.05
+            f"40 items, every tenth 10× slower by its data, `{type(policy).__name__}`",
+            ours,
+            theirs,
+            "no backups",
+            1.05,
         )
 
 

@@ -4,11 +4,14 @@ import functools
 import gc
 import importlib
 import itertools
+import multiprocessing
 import os
+import pickle
 import signal
 import sys
 import threading
 import time
+import weakref
 from concurrent.futures.process import BrokenProcessPool
 
 import numpy as np
@@ -164,6 +167,25 @@ def test_large_items_and_results_are_the_users_own(pool):
         assert np.array_equal(result, 2 * array) and result.flags.writeable
 
 
+def test_a_result_is_freed_when_its_reader_is_done_with_it(pool):
+    results = pool.map(np.ones, range(10))
+    for _ in range(10):
+        taken = weakref.ref(next(results))
+        eventually(lambda taken=taken: taken() is None)
+
+
+def test_stop_iteration_does_not_pass_for_the_end(pool):
+    with pytest.raises(RuntimeError, match="item 1 raised StopIteration"):
+        list(pool.map(next, [iter([1]), iter([]), iter([3])]))
+
+
+def test_a_managers_queue_can_be_sent(pool):
+    with multiprocessing.get_context("spawn").Manager() as manager:
+        queue = manager.Queue()
+        pool.submit(lambda queue: queue.put(7), queue).result()
+        assert queue.get(timeout=60) == 7
+
+
 def test_a_loser_that_ends_keeps_its_process(pool, first_try, tmp_path):
     def stalls(item):
         if item == "stall" and first_try(item):
@@ -294,7 +316,9 @@ def test_an_initializer_that_fails_breaks_the_executor(ray_session):
 def test_refusals(pool):
     lock = threading.Lock()
     for future in pool.submit(lambda: lock), pool.submit(id, lock):
-        assert "cannot be pickled" in str(future.exception())
+        assert "cannot be pickled" in str(future.exception()) and isinstance(
+            future.exception(), pickle.PicklingError
+        )
     for options in {"max_workers": 0}, {"retries": -1}, {"timeout": 0}, {"backup": 3}, {"initializer": 3}:
         with pytest.raises((ValueError, TypeError), match=next(iter(options))):
             ce.Executor(**options)

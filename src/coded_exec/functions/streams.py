@@ -3,6 +3,7 @@
 A thread of its own reads the items, so that a source that blocks does not hold back results that have come.
 """
 
+import itertools
 import math
 import reprlib
 import threading
@@ -43,29 +44,28 @@ class Stream(Call):
 
     def arrivals(self, ordered: bool, raising: bool, deadline: float = math.inf) -> Iterator[tuple[int, Any]]:
         """Yields numbers and results. A `Failure` among them is to be raised, and the stream cancelled."""
-        ready: dict[int, Any] = {}
+        ready: dict[
+            int, Any
+        ] = {}  # the only reference to a result, so that it is freed as soon as the caller is done
         given = 0
         while arrived := self._next(deadline):
-            ready.update(zip(*arrived, strict=True))
+            numbers, results = arrived
+            ready.update(zip(numbers, results, strict=True))
+            results.clear()
             while given in ready if ordered else ready:
-                number = given if ordered else arrived[0][-len(ready)]
-                result, given = ready.pop(number), given + 1
+                number, given = given if ordered else numbers[-len(ready)], given + 1
                 if self._lazy:
                     self._leave(1)
-                yield (
-                    number,
-                    result.error if type(result) is Failure and result.own and not raising else result,
-                )
+                if not raising and type(ready[number]) is Failure and ready[number].own:
+                    ready[number] = ready[number].error
+                yield number, ready.pop(number)
         if self._error is not None and not (self._exhausted and given == self._read):
             yield given, Failure(self._error)
 
     def results(self, ordered: bool, raising: bool, deadline: float = math.inf) -> Iterator[Any]:
         """To leave it early cancels the rest."""
         try:
-            for _, result in self.arrivals(ordered, raising, deadline):
-                if type(result) is Failure:
-                    raise result.error
-                yield result
+            yield from itertools.starmap(_unless_failure, self.arrivals(ordered, raising, deadline))
         except GeneratorExit:
             self.cancel(CancelledError("the iterator was dropped"))
             raise
@@ -158,3 +158,11 @@ class Stream(Call):
             self._gate.get()
         self._resume = 0
         return self._left + window
+
+
+def _unless_failure(number: int, result: Any) -> Any:
+    if type(result) is not Failure:
+        return result
+    if isinstance(result.error, StopIteration):  # it would pass for the end of the results
+        raise RuntimeError(f"item {number} raised StopIteration") from result.error
+    raise result.error

@@ -33,9 +33,14 @@ class _Stored:
     def digest(self) -> bytes:
         return hashlib.sha256(ray.get(self.reference)).digest()
 
+    @cached_property
+    def _view(self) -> np.ndarray:
+        """It keeps the buffer from being spilled, so it is made only for one that is sent again."""
+        return ray.get(self.reference)
+
     def equals(self, content: np.ndarray) -> bool:
         """Comparing is several times as fast as hashing, and sees a change made in place."""
-        stored = ray.get(self.reference)
+        stored = self._view
         return all(
             np.array_equal(stored[i : i + _STEP], content[i : i + _STEP]) for i in range(0, self.size, _STEP)
         )
@@ -68,7 +73,9 @@ class Packer(pickling.Pickler):
         except (CodedExecError, MemoryError):
             raise
         except Exception as error:
-            raise TypeError(f"{what} cannot be pickled, so it cannot be sent to workers: {error}") from error
+            raise pickling.Unpicklable(
+                f"{what} cannot be pickled, so it cannot be sent to workers: {error}"
+            ) from error
         self.size = len(data)
         self.held += self.classes
         if self.size < LARGE and not (self.buffers or self.references):

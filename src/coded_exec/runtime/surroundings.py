@@ -5,6 +5,7 @@ import hashlib
 import importlib.machinery
 import importlib.util
 import marshal
+import multiprocessing
 import os
 import secrets
 import sys
@@ -59,9 +60,10 @@ class _Watcher:
             environment = {
                 name: value for name, value in os.environ.copy().items() if not OWN.fullmatch(name)
             }
+            private = environment, bytes(multiprocessing.current_process().authkey)
             code = _digest(sorted(module.version for module in self._modules.values()))
             digest = _digest((code, folder, path, sorted(environment.items())))
-            self._latest, self._state = Surroundings(digest, code, store(place), store(environment)), state
+            self._latest, self._state = Surroundings(digest, code, store(place), store(private)), state
         return self._latest
 
     def _scan(self) -> None:

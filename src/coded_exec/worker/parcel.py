@@ -1,6 +1,7 @@
 """A function on its way to a worker, and how that worker comes to stand where the driver stands."""
 
 import importlib
+import multiprocessing
 import os
 import re
 import sys
@@ -78,7 +79,9 @@ class _Follower:
             alike = here and place.prefix == sys.prefix
             if here:
                 own = {*asked.get("env_vars", ()), *(() if alike else ("PATH", "VIRTUAL_ENV", "PYTHONPATH"))}
-                self._set_environment(ray.get(surroundings.environment), own)
+                variables, key = ray.get(surroundings.environment)
+                self._set_environment(variables, own)
+                multiprocessing.current_process().authkey = key  # a Manager's proxies need the driver's
             if place.folder != self._place.folder and asked.get("working_dir") in (None, place.working_dir):
                 _enter(place.folder[0] if place.folder else "", here)
             if place.path != self._place.path:

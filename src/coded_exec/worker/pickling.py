@@ -37,6 +37,10 @@ _references: ContextVar[list[Any]] = ContextVar("references")
 has_shared = False  # whether this process has been given a read-only array in place of a writable one
 
 
+class Unpicklable(TypeError, pickle.PicklingError):
+    """Programs written for a process pool catch the second."""
+
+
 class Bundle(NamedTuple):
     """A pickle with parts that Ray must see, to count references to them."""
 

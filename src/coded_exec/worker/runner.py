@@ -17,7 +17,7 @@ from . import namespaces
 from .exceptions import pack_exception
 from .modules import importer
 from .parcel import Parcel, follow
-from .pickling import ATOMS, Bundle, Pickler, disclose, enclose, loads
+from .pickling import ATOMS, Bundle, Pickler, Unpicklable, disclose, enclose, loads
 from .residents import raised_by_factory
 
 PLACES = 4  # functions that a process keeps open
@@ -137,7 +137,7 @@ def _packed(result: Any) -> bytes | Bundle:
     try:
         data = pickler.dumps(result)
     except Exception as error:
-        raise TypeError(f"the result cannot be pickled, so it cannot be sent back: {error}") from None
+        raise Unpicklable(f"the result cannot be pickled, so it cannot be sent back: {error}") from None
     return (
         Bundle(data, pickler.buffers, pickler.references) if pickler.buffers or pickler.references else data
     )
