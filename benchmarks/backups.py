@@ -40,12 +40,11 @@ def plain(function, items):
 
 def measure():
     with ce.Cluster(AT_ONCE) as cluster:
-        cold = timed(cluster.map), timed(plain)
-        yield faster("`map`, 2 of 100 tasks hang, first call", *cold, "Ray tasks", 8)
-        timed(cluster.map, hanging=())
-        ours = timed(cluster.map)
+        cold, _, warm = timed(cluster.map), timed(cluster.map, hanging=()), timed(cluster.map)
         timed(plain, hanging=())
-        yield faster("`map`, 2 of 100 tasks hang, processes warm", ours, timed(plain), "Ray tasks", 8)
+        theirs = timed(plain)
+        yield faster("`map`, 2 of 100 tasks hang, first call", cold, theirs, "warm Ray tasks", 8)
+        yield faster("`map`, 2 of 100 tasks hang, processes warm", warm, theirs, "warm Ray tasks", 8)
 
 
 if __name__ == "__main__":

@@ -115,7 +115,7 @@ def stalls(pool, plain):
 
     for executor in pool, plain:
         medians(5, lambda executor=executor: step(executor, stall=False))
-    warm = time.perf_counter() + 15
+    warm = time.perf_counter() + 10
     while time.perf_counter() < warm:  # the spares start, and import
         step(pool)
     ours = statistics.mean(seconds(lambda: step(pool)) for _ in range(40))

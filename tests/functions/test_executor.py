@@ -141,7 +141,8 @@ def test_one_bad_item_in_a_batch_fails_alone(pool):
     items = [threading.Lock() if item == 1600 else item for item in range(2000)]
     odd = {i: got for i, got in enumerate(pool.imap(work, items, errors="return")) if got != i}
     expected = {1200: ce.CodedExecError, 1300: SystemExit, 1400: TypeError, 1500: ValueError, 1600: TypeError}
-    assert {item: type(error) for item, error in odd.items()} == expected and odd[1300].code == "why"
+    assert odd.keys() == expected.keys() and odd[1300].code == "why"
+    assert all(isinstance(odd[item], kind) for item, kind in expected.items())
     assert max(attempt.size for record in pool.logged("work") for attempt in record.attempts) > 1
 
 
@@ -253,9 +254,10 @@ def test_records_are_of_bounded_size_and_lambdas_have_their_own_names(pool, monk
     records = pool.logged("counted")
     assert sum(record.k for record in records) == 50 and max(len(record.attempts) for record in records) < 22
     assert sorted(a.task for r in records for a in r.attempts if a.outcome == "done") == list(range(50))
-    before = {record.name for record in pool.logged("lambda")}
-    cf.wait([pool.submit(f, 1) for f in (lambda x: x + 1, lambda x: x + 2) for _ in range(3)])
-    eventually(lambda: len({record.name for record in pool.logged("lambda")} - before) == 2)
+    lambdas = lambda x: x + 1, lambda x: x + 2
+    cf.wait([pool.submit(f, 1) for f in lambdas * 3])
+    place = f"lambda at test_executor.py:{lambdas[0].__code__.co_firstlineno}"
+    eventually(lambda: {record.name for record in pool.logged(place)} == {place, f"{place} (2)"})
 
 
 def test_calls_are_of_the_same_function_when_they_have_the_same_code():
@@ -311,6 +313,20 @@ def test_an_initializer_that_fails_breaks_the_executor(ray_session):
             pool.submit(abs, 1).result()
         with pytest.raises(BrokenProcessPool):
             pool.submit(abs, 1)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_gets_an_error_and_no_hang(pool):
+    def child():
+        try:
+            pool.submit(abs, 1)
+        except ce.CodedExecError as error:
+            os._exit(7 * ("forked" in str(error)))
+
+    process = multiprocessing.get_context("fork").Process(target=child)
+    process.start()
+    process.join()
+    assert process.exitcode == 7 and pool.submit(abs, -1).result() == 1
 
 
 def test_refusals(pool):

@@ -13,7 +13,7 @@ import joblib
 import numpy as np
 from joblib.parallel import FallbackToBackend, ParallelBackendBase, SequentialBackend
 
-from ..runtime.processes import ray_is_up
+from ..runtime.processes import forked, ray_is_up
 from ..runtime.shipping import Packer, pack
 from ..scheduling.history import GROWTH, History
 from ..worker.batches import mapped, run_batch
@@ -65,6 +65,8 @@ class Backend(ParallelBackendBase):
     def effective_n_jobs(self, n_jobs: int | None) -> int:
         if n_jobs == 0:
             raise ValueError("n_jobs == 0 in Parallel has no meaning")
+        if forked():  # as under joblib's multiprocessing back end
+            return 1
         if n_jobs is None or n_jobs > 0:
             return n_jobs or 1
         return max(

@@ -12,6 +12,7 @@ from ..records import Journal
 from ..runtime.function_call import Failure
 from ..runtime.function_loop import FunctionLoop
 from ..runtime.nodes import check_room, demands
+from ..runtime.processes import require_own_ray
 from ..runtime.shipping import pack
 from ..scheduling.policies import Policy
 from .catalog import Catalog, Terms
@@ -46,6 +47,7 @@ class Mapper:
             raise ValueError(f"map takes at most {MOST_ITEMS:,} items. For more, use an Executor's imap.")
         if not items:
             return []
+        require_own_ray()
         parcel, terms = pack(function), Terms(policy, timeout, retries, stragglers)
         if self._check_room:
             check_room(options, 1)

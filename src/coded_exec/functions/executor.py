@@ -17,6 +17,7 @@ from ..models.stragglers import Stragglers
 from ..records import Journal
 from ..runtime import nodes
 from ..runtime.function_loop import FunctionLoop
+from ..runtime.processes import require_own_ray
 from ..runtime.session import connection
 from ..runtime.shipping import pack
 from ..scheduling.policies import Policy, Speculative
@@ -77,6 +78,7 @@ class Executor(concurrent.futures.Executor):
             raise TypeError(f"initializer must be a callable, not {initializer!r}")
         self._terms = checked_terms(backup, timeout, retries, stragglers)
         self._chunk = None if max_tasks_per_child is None else 1
+        require_own_ray()
         options = nodes.checked_options(ray_options)
         with contextlib.ExitStack() as undo:
             journal = None if log is None else undo.enter_context(contextlib.closing(Journal(log)))

@@ -10,6 +10,7 @@ from concurrent.futures import CancelledError
 from typing import Any, Literal
 
 from ..runtime.function_loop import FunctionLoop
+from ..runtime.processes import forked, require_own_ray
 from .streams import Stream
 
 Reading = Literal["eager", "lazy", "endless"]
@@ -26,6 +27,7 @@ class Life:
         atexit.register(self._at_exit)
 
     def require_open(self) -> None:
+        require_own_ray()
         if self.closed:
             raise RuntimeError("cannot schedule new futures after shutdown")
         if self._loop.error:
@@ -54,6 +56,8 @@ class Life:
 
     def end(self) -> None:
         """Waits for the work. A Ctrl-C gives it up."""
+        if forked():  # the processes, and Ray, are the parent's
+            return
         try:
             self.close()
             self._loop.join()

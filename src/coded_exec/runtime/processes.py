@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import os
 from collections.abc import Callable, Hashable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -11,6 +12,7 @@ from typing import Any
 
 import ray
 
+from ..errors import CodedExecError
 from ..scheduling.crew import Claims
 from ..worker.parcel import Parcel
 from ..worker.runner import PLACES, Runner
@@ -106,3 +108,20 @@ class Processes:
 
 def ray_is_up() -> bool:
     return ray.is_initialized()
+
+
+def forked() -> bool:
+    """Whether this process was forked from one that was using Ray, and so has Ray's state without its threads."""
+    return any(_forks)
+
+
+def require_own_ray() -> None:
+    if forked():
+        raise CodedExecError(
+            "this process was forked from one that uses Ray, which does not survive a fork. Run functions from the "
+            "parent, or start processes with multiprocessing's 'spawn' method."
+        )
+
+
+_forks: list[bool] = []
+os.register_at_fork(after_in_child=lambda: _forks.append(ray_is_up()))
