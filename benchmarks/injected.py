@@ -1,4 +1,4 @@
-"""Twelve workers: our overhead above the drawn limit, chunks, hedged coding, and the whole of `encode`."""
+"""Twelve workers: our overhead above the drawn limit, chunks, no k, hedged coding, and the whole of `encode`."""
 
 import timeit
 
@@ -34,15 +34,32 @@ def overhead(cluster):
         cluster, stragglers, 100, **{str(k): {"k": k} for k in (1, 2, 3, 4, 6, 9, 12)}
     ).items():
         case = f"injected 20 ms × (1 + Exp(1)), k = {k}, mean"
-        yield at_most(case, mean(records), mean(records, "limit"), "the drawn limit", 1.05)
+        yield at_most(case, mean(records), mean(records, "limit"), "the drawn limit", 1.04)
 
 
 def chunks(cluster):
     stragglers = ce.Stragglers(ce.ServiceModel(ce.Pareto(1, 1.5)), unit=0.02)
-    runs = race(cluster, stragglers, 200, plain={"k": 9}, chunked={"k": 9, "chunks": 4})
+    runs = race(cluster, stragglers, 200, plain={"k": 9}, chunked={"k": 9, "chunks": 4}, adaptive={})
     yield at_most(
         "4 chunks, (12,9), Pareto(1, 1.5), mean", mean(runs["chunked"]), mean(runs["plain"]), "plain MDS", 0.8
     )
+    yield at_most(
+        "no k, 12 workers, Pareto(1, 1.5), mean",
+        mean(runs["adaptive"]),
+        mean(runs["plain"]),
+        "MDS (12,9)",
+        0.72,
+    )
+
+
+def unequal(cluster):
+    speeds = np.resize([1, 1, 1, 0.5, 0.25], 12)
+    stragglers = ce.Stragglers.custom(
+        lambda job, n, size, rng: 0.02 * size / np.random.default_rng(job // 30).permutation(speeds)
+    )
+    runs = race(cluster, stragglers, 120, plain={"k": 9}, adaptive={})
+    case = "no k, speeds of 1, 1, 1, 0.5, 0.25 that change places, mean"
+    yield at_most(case, mean(runs["adaptive"]), mean(runs["plain"]), "MDS (12,9)", 0.6)
 
 
 def hedging(cluster):
@@ -75,7 +92,7 @@ def loading(cluster):
 
 def measure():
     with ce.Cluster(12) as cluster:
-        for case in (overhead, chunks, hedging, loading):
+        for case in (overhead, chunks, unequal, hedging, loading):
             yield from case(cluster)
 
 

@@ -33,19 +33,31 @@ def pausing(peer, lap):
         thread.join()
 
 
+def no_k_when_quiet(field, x, jobs=600):
+    """They take turns job by job, since the difference is smaller than the machine's drift."""
+    with field.turn("no k") as adaptive:
+        matrices = adaptive.matrix, field.peers["(4,4)"].matrix
+        records = [[matrix.run(x).record for matrix in matrices] for _ in range(jobs)][20:]
+    for name, label in ("elapsed", "time"), ("busy", "busy time"):
+        ours, theirs = np.mean([[getattr(record, name) for record in pair] for pair in records], axis=0)
+        yield at_most(f"no stragglers, no k, mean {label}", ours, theirs, "(4,4)", 1.03)
+
+
 def measure():
     rng = np.random.default_rng(0)
     with ce.Cluster(4) as cluster, Field() as field:
         field.add("(4,3)", Coded, cluster, 3)
         field.add("(4,4)", Coded, cluster, 4)
+        field.add("no k", Coded, cluster, None)
         field.add("Ray", Ray, 4)
         field.add("MPI", MPI, 4, needs="mpi4py")
         field.add("NumPy", NumPy)
         field.load(rng.standard_normal((20_000, 2000)))
         x = rng.standard_normal(2000)
-        times = field.race(x, 150, 5, ["(4,3)", "Ray", "MPI"], pausing)
+        times = field.race(x, 150, 5, ["(4,3)", "no k", "(4,4)", "Ray", "MPI"], pausing)
         tails = {name: np.quantile(taken, 0.99) for name, taken in times.items()}
-        for name in list(tails)[1:]:
+        yield faster("random 100 ms pauses, no k, p99", tails["no k"], tails["(4,4)"], "(4,4)", 4.5)
+        for name in list(tails)[3:]:
             yield faster(
                 "random 100 ms pauses, (4,3), p99", tails["(4,3)"], tails[name], f"uncoded {name}", 3
             )
@@ -54,6 +66,7 @@ def measure():
             if name in quiet:
                 yield at_most("no stragglers, (4,4)", quiet["(4,4)"], quiet[name], name, target)
         yield at_most("no stragglers, (4,3)", quiet["(4,3)"], quiet["(4,4)"], "(4,4)", None)
+        yield from no_k_when_quiet(field, x)
 
 
 if __name__ == "__main__":

@@ -19,6 +19,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 
 class Rows:
@@ -60,6 +61,51 @@ class Coded(Peer):
     def product(self, x, delays):
         return self.matrix @ x
 
+    def rate(self, x, jobs):
+        """Jobs a second, when all are submitted at once."""
+        start = time.perf_counter()
+        results = [future.result() for future in [self.matrix.submit(x) for _ in range(jobs)]]
+        taken = time.perf_counter() - start
+        assert np.allclose([result.value for result in results], self.matrix @ x)
+        return jobs / taken
+
+
+class Released(Peer):
+    """An earlier commit of this library, taken from git, in a driver and a Ray of its own."""
+
+    def __init__(self, n, commit):
+        self.folder, here = tempfile.TemporaryDirectory(), Path(__file__).parent
+        archive = subprocess.run(
+            ["git", "archive", commit, "src"], cwd=here.parent, capture_output=True, check=True
+        )
+        subprocess.run(["tar", "-x", "-C", self.folder.name], input=archive.stdout, check=True)
+        self.process = subprocess.Popen(
+            [sys.executable, here / "released_driver.py", str(n), os.path.join(self.folder.name, "log")],
+            env=os.environ | {"PYTHONPATH": os.path.join(self.folder.name, "src")},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+        )
+        self.pids = self.idle_pids = pickle.load(self.process.stdout)
+
+    def _ask(self, *order):
+        pickle.dump(order, self.process.stdin)
+        self.process.stdin.flush()
+        return pickle.load(self.process.stdout)
+
+    def load(self, matrix):
+        self._ask("load", matrix)
+
+    def times(self, x, jobs, delays=None):
+        return self._ask("times", x, jobs)
+
+    def rate(self, x, jobs):
+        return self._ask("rate", x, jobs)
+
+    def close(self):
+        self.process.stdin.close()
+        self.process.wait()
+        self.folder.cleanup()
+
 
 class NumPy(Peer):
     pids = ()
@@ -74,10 +120,11 @@ class NumPy(Peer):
 class Ray(Peer):
     """It shares the Ray of an open `Cluster`, and so its settings."""
 
-    def __init__(self, n):
+    def __init__(self, n, nodes=None):
         assert ray.is_initialized()
         ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])
-        self.actors = [ray.remote(num_cpus=0)(Rows).remote() for _ in range(n)]
+        places = [NodeAffinitySchedulingStrategy(node, soft=False) for node in nodes or ()] or ["DEFAULT"] * n
+        self.actors = [ray.remote(num_cpus=0, scheduling_strategy=place)(Rows).remote() for place in places]
         self.pids = self.idle_pids = ray.get([actor.load.remote(None) for actor in self.actors])
 
     def load(self, matrix):
@@ -196,14 +243,14 @@ class Field:
         _signal(self.peers[name], psutil.Process.suspend)
 
     def load(self, matrix, names=None):
-        self.matrix = matrix
+        self.expected = matrix.__matmul__
         for name in names or self.peers:
             with self.turn(name) as peer:
                 peer.load(matrix)
 
     def race(self, x, jobs, rounds, names=None, during=None, delays=None):
         """Each peer's job times, over interleaved rounds. Every round's last result is checked."""
-        expected, times = self.matrix @ x, {name: [] for name in names or self.peers if name in self.peers}
+        expected, times = self.expected(x), {name: [] for name in names or self.peers if name in self.peers}
         for lap in range(rounds):
             for name, taken in times.items():
                 with self.turn(name) as peer:

@@ -5,12 +5,13 @@ import tempfile
 from statistics import mean, median
 
 import numpy as np
-from peers import MPI, Coded, Dask, Field, NumPy, Ray
+from peers import MPI, Coded, Dask, Field, NumPy, Ray, Released
 from rows import at_most, faster, show
 
 import coded_exec as ce
 
 MODEL = ce.ServiceModel(ce.Exponential(1), "data", delta=1)
+RELEASE = "0cec7c6"  # which the runtime must not fall behind
 
 
 def near_empty(field, rng):
@@ -25,11 +26,25 @@ def near_empty(field, rng):
         if "Dask" in times:
             yield faster(case, times[ours], times["Dask"], "Dask actors", 30)
         if "MPI" in times:
-            yield at_most(case, times[ours], times["MPI"], "MPI", 2)
+            yield at_most(case, times[ours], times["MPI"], "MPI", 1.5)
+        if ours == "(12,12)":
+            yield at_most(case, times[ours], times["released"], f"commit {RELEASE}", 1)
+    yield at_most("near-empty job, no k", times["no k"], times["(12,12)"], "(12,12)", None)
     yield at_most(case, times[ours], times["NumPy"], "NumPy in one process", None)
     yield at_most(
         'near-empty job, (12,12), `transport="ray"`', times["calls"], times["Ray"], "Ray actors", None
     )
+
+
+def submitted(field, rng):
+    x, rates = rng.standard_normal(1000), {"in flight": [], "released": []}
+    for _ in range(5):
+        for name, laps in rates.items():
+            with field.turn(name) as peer:
+                laps.append(peer.rate(x, 1000))
+    ours, theirs = map(median, rates.values())
+    measured = f"{ours / theirs:.3g}× commit {RELEASE} ({ours:,.0f} jobs a second against {theirs:,.0f})"
+    yield "1,000 submitted near-empty jobs, (12,12), `in_flight=8`", measured, "≥ 1.5×", ours >= 1.5 * theirs
 
 
 def same_draws(field, cluster, rng, jobs=40):
@@ -65,16 +80,21 @@ def measure():
         tempfile.NamedTemporaryFile() as log,
         ce.Cluster(12, log=log.name) as cluster,
         ce.Cluster(12, log=log.name, transport="ray") as over_calls,
+        ce.Cluster(12, log=log.name, in_flight=8) as several,
         Field() as field,
     ):
         field.add("(12,12)", Coded, cluster, 12)
         field.add("(12,9)", Coded, cluster, 9)
         field.add("calls", Coded, over_calls, 12)
+        field.add("no k", Coded, cluster, None)
+        field.add("in flight", Coded, several, 12)
+        field.add("released", Released, 12, RELEASE)
         field.add("NumPy", NumPy)
         field.add("Ray", Ray, 12)
         field.add("Dask", Dask, 12, needs="distributed")
         field.add("MPI", MPI, 12, needs="mpi4py")
         yield from near_empty(field, rng)
+        yield from submitted(field, rng)
         yield from same_draws(field, cluster, rng)
         yield from large_vector(field, rng)
 

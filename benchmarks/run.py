@@ -4,7 +4,10 @@ import subprocess
 import sys
 from pathlib import Path
 
-ALL = ("round_trip", "injected", "pauses", "backups", "algebra", "scaling", "startup", "soak", "large_matrix")
+ALL = (
+    *("round_trip", "injected", "pauses", "no_tuning", "sums", "functions", "backups", "several_nodes"),
+    *("algebra", "scaling", "startup", "soak", "large_matrix"),
+)
 
 if __name__ == "__main__":
     names = sys.argv[1:] or ALL

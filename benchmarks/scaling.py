@@ -9,6 +9,9 @@ import numpy as np
 from rows import at_most, show
 
 import coded_exec as ce
+from coded_exec.codes.layout import layout
+from coded_exec.scheduling.dispatcher import Dispatcher, Ticket
+from coded_exec.scheduling.roster import Status
 
 
 def cpu_time(call, *arguments):
@@ -36,6 +39,27 @@ def master(jobs=200):
     yield at_most("the master's CPU time per worker, (60,45)", large, small, "(12,9)", 1.3)
 
 
+def dispatching(n):
+    """The dispatcher alone, with every worker answering at once."""
+    dispatcher, code, policy, jobs = Dispatcher(n), layout(None, n, 3 * n // 4), ce.Immediately(), 24_000 // n
+    dispatcher.keys.add(1)
+    for worker in range(n):
+        dispatcher.changed(Status(worker, link=1, loaded=frozenset([1])), 0.0)
+    start = time.process_time()
+    for _ in range(jobs):
+        dispatcher.submit(ticket := Ticket(1, code, policy), 0.0)
+        for worker in range(n):
+            dispatcher.pieces(worker, ticket.serial, 0, 1, 0.0, 0.0)
+        assert dispatcher.actions[-1].job.outcome == "done"
+        dispatcher.actions.clear()
+    return (time.process_time() - start) / jobs / n
+
+
+def dispatcher():
+    small, large = map(median, zip(*[(dispatching(12), dispatching(1000)) for _ in range(9)], strict=True))
+    yield at_most("the dispatcher's time for each worker, 1,000 simulated workers", large, small, "12", 1.3)
+
+
 def simulator():
     model = ce.ServiceModel(ce.Exponential(1))
     rate = 12 * 5000 / median(cpu_time(ce.simulate, model, 12, 6, 5000) for _ in range(5))
@@ -48,6 +72,7 @@ def simulator():
 
 def measure():
     yield from simulator()
+    yield from dispatcher()
     yield from master()
 
 

@@ -1,8 +1,11 @@
 """What several test files share."""
 
+import contextlib
 import os
+import signal
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -35,6 +38,30 @@ def eventually(condition, seconds=60):
     while not condition():
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.02)
+
+
+def when(condition, action, *arguments):
+    """Acts from another thread, once the condition holds."""
+    threading.Thread(target=lambda: eventually(condition) or action(*arguments), daemon=True).start()
+
+
+def kill(cluster, *workers):
+    for pid in [cluster.workers[worker].pid for worker in workers]:
+        os.kill(pid, signal.SIGKILL)
+
+
+@contextlib.contextmanager
+def paused(cluster, *workers):
+    processes = [psutil.Process(cluster.workers[worker].pid) for worker in workers]
+    try:
+        for process in processes:
+            process.suspend()
+        eventually(lambda: all(process.status() == psutil.STATUS_STOPPED for process in processes))
+        yield
+    finally:
+        for process in processes:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.resume()
 
 
 def running(pid):

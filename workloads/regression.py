@@ -3,8 +3,8 @@
 import common
 import inputs
 import numpy as np
+import summing
 from scipy.sparse.linalg import svds
-from scipy.special import expit
 from sklearn import datasets, linear_model
 
 MOST_STEPS = 20_000
@@ -35,9 +35,14 @@ def least_squares(X, y):
     return descend(lambda w: X.T @ (X @ w - y), X.shape[1], squared_norm(X))
 
 
-def logistic(X, y):
-    """With a penalty of ‖w‖²/2, which is scikit-learn's C=1."""
-    return descend(lambda w: X.T @ (expit(X @ w) - y) + w, X.shape[1], squared_norm(X) / 4 + 1)
+def slope(part, w):
+    X, y = part
+    return X.T @ (1 / (1 + np.exp(-np.clip(X @ w, -500, 500))) - y)
+
+
+def logistic(X, data):
+    """One sum a step. With a penalty of ‖w‖²/2, which is scikit-learn's C=1."""
+    return descend(lambda w: data.sum(slope, w) + w, X.shape[1], squared_norm(X) / 4 + 1)
 
 
 @common.plain_errors()
@@ -52,13 +57,15 @@ def main(argv=None):
         classes, y = np.unique(y, return_inverse=True)
         if len(classes) != 2:
             raise ValueError(f"--logistic needs two values in the last column, but it has {len(classes):,}")
-        fit = logistic
         oracle = linear_model.LogisticRegression(fit_intercept=False, solver="newton-cholesky", tol=1e-12)
     else:
-        fit, oracle = least_squares, linear_model.LinearRegression(fit_intercept=False)
+        oracle = linear_model.LinearRegression(fit_intercept=False)
     print(f"{len(X):,} samples of {X.shape[1] - 1:,} features")
 
-    answers = common.race(args, X, lambda A: fit(A, y), transpose=True)
+    if args.logistic:
+        answers = summing.race(args, (X, y), lambda data: logistic(X, data))
+    else:
+        answers = common.race(args, X, lambda A: least_squares(A, y), transpose=True)
 
     # Predictions are compared, since dependent columns leave the weights open.
     expected = X @ oracle.fit(X, y).coef_.ravel()

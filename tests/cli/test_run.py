@@ -59,6 +59,14 @@ def test_reed_solomon_on_an_integer_matrix_is_exact(run):
     assert rows(run(path, "--workers", 3, "--k", 2, "--code", "reed-solomon", "--jobs", 4))[2][-1] == "0"
 
 
+def test_no_k_has_a_row_beside_the_others(run, tmp_path):
+    output = run("--workers", 2, "--jobs", 4, "--log", tmp_path / "run.jsonl")
+    adaptive = [r for r in ce.read_log(tmp_path / "run.jsonl") if r.policy["name"] == "adaptive"]
+    (row,) = [line.split()[2:] for line in output.splitlines() if line.split()[:2] == ["no", "k"]]
+    assert list(rows(output)) == [1, 2] and len(adaptive) == 4
+    assert float(row[0]) == pytest.approx(np.mean([r.elapsed for r in adaptive]) * 1e3, abs=0.06)
+
+
 def test_one_product(run, tmp_path):
     path = shared("data/matrices/lp_e226.mtx")
     np.savetxt(tmp_path / "x.txt", x := np.linspace(-1, 1, 472))

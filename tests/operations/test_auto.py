@@ -11,12 +11,20 @@ def disguised(model, unit):
     return ce.Stragglers.custom(lambda job, n, size, rng: unit * model.sample(rng, n, size)[:, 0])
 
 
-def test_times_that_only_grow_with_size_give_splitting_or_the_spares_asked_for(cluster):
-    cluster.stragglers = disguised(ce.ServiceModel(ce.Exponential(0), "data", delta=1), 0.2)
-    A = cluster.encode(M, "auto", tolerate=2, probe=2)
-    assert A.k == A.plan.k and 8 <= A.k <= 10
-    assert f"k={A.k}" in str(A.plan)
+def test_the_choice_is_the_planners_for_the_probes_own_records(cluster):
+    cluster.stragglers = disguised(ce.ServiceModel(ce.Exponential(0), "data", delta=1), 0.05)
+    A = cluster.encode(M, "auto", tolerate=2, probe=2, name="probed")
+    probes = [record for record in cluster.records if record.name == "probed"]
+    assert {(record.kind, record.k) for record in probes} == {("probe", 12), ("probe", 6)}
+    assert A.k == A.plan.k <= 10 and f"k={A.k}" in str(A.plan)
     np.testing.assert_allclose(A @ M[0], M @ M[0])
+
+
+def test_times_that_only_grow_with_size_give_the_spares_asked_for():
+    """As the probe would see them on a quiet machine."""
+    model = ce.ServiceModel(ce.Exponential(0), "data", delta=1)
+    records = [record for k in (12, 6) for record in ce.simulate(disguised(model, 0.2), 12, k, 5)]
+    assert ce.plan(records, 12, tolerate=2, strategies=["mds"]).k == 10
 
 
 def test_frequent_long_delays_give_much_redundancy(cluster):
@@ -24,11 +32,10 @@ def test_frequent_long_delays_give_much_redundancy(cluster):
     assert cluster.encode(M, "auto", tolerate=0, probe=4).k <= 6
 
 
-def test_a_hung_worker_does_not_hang_the_probe(cluster):
+def test_a_hung_worker_does_not_hang_the_probe_and_is_left_out(cluster):
     cluster.stragglers = ce.Stragglers.fixed({0: 999})
-    A = cluster.encode(M, "auto", probe=1)
-    assert A.k <= 11
-    np.testing.assert_allclose(A @ M[0], M @ M[0])
+    A = cluster.encode(M, "auto", tolerate=0, probe=2)
+    np.testing.assert_allclose(A.run(M[0], timeout=30).value, M @ M[0])
 
 
 def test_only_sizes_that_can_be_injected_are_chosen(cluster):

@@ -1,6 +1,5 @@
 """Real kills and pauses, on both transports."""
 
-import contextlib
 import gc
 import os
 import signal
@@ -10,7 +9,7 @@ import numpy as np
 import psutil
 import pytest
 import ray
-from support import eventually, running
+from support import eventually, kill, paused, running, when
 
 import coded_exec as ce
 
@@ -24,22 +23,9 @@ def check(A, x=X[0], matrix=M):
     return result.record
 
 
-def kill(cluster, *workers):
-    for pid in [cluster.workers[worker].pid for worker in workers]:
-        os.kill(pid, signal.SIGKILL)
-
-
-@contextlib.contextmanager
-def paused(cluster, *workers):
-    processes = [psutil.Process(cluster.workers[worker].pid) for worker in workers]
-    try:
-        for process in processes:
-            process.suspend()
-        yield
-    finally:
-        for process in processes:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                process.resume()
+def is_loading(cluster, worker):
+    member = cluster._context.master._roster.members[worker]
+    return any(call.key for call in list(member.calls.values()))
 
 
 def test_jobs_go_on_and_killed_workers_come_back_with_their_shards(small):
@@ -72,7 +58,7 @@ def test_hedging_does_not_wait_for_a_dead_worker(small):
 
 def test_a_worker_dies_while_loading(small):
     with paused(small, 0):
-        threading.Timer(0.3, kill, [small, 0]).start()
+        when(lambda: is_loading(small, 0), kill, small, 0)
         A = small.encode(M, 4)
     assert check(A).used == (0, 1, 2, 3)
 
@@ -83,6 +69,29 @@ def test_a_hung_worker_does_not_hold_up_loading_and_gets_its_shard_later(small):
         assert check(A).used == (1, 2, 3)
     small.stragglers = ce.Stragglers.fixed({1: 999})
     assert check(A).used == (0, 2, 3)
+
+
+def test_loading_does_not_wait_for_a_worker_that_is_known_to_be_stuck(small, monkeypatch):
+    monkeypatch.setattr("coded_exec.scheduling.roster.LEAST_GRACE", 999)
+    A = small.encode(M, 3)
+    with paused(small, 0):
+        check(A)
+        for k in 3, None:
+            check(small.encode(M, k))
+
+
+def test_k_auto_plans_around_a_paused_worker(small):
+    with paused(small, 0):
+        A = small.encode(M, "auto", probe=0.5)
+        assert A.k <= 2
+        check(A)
+
+
+def test_closing_the_cluster_during_encode_says_closed(small):
+    with ce.Cluster(1, transport=small.transport_name) as cluster, paused(cluster, 0):
+        when(lambda: is_loading(cluster, 0), cluster.close)
+        with pytest.raises(ce.CodedExecError, match="cluster is closed"):
+            cluster.encode(M, 1)
 
 
 def test_too_many_hung_workers_are_named_and_the_cluster_works_afterwards(small):
@@ -112,7 +121,8 @@ def test_a_worker_paused_for_2000_jobs_costs_no_memory_and_then_serves_the_newes
 def test_the_cluster_is_usable_after_ctrl_c_in_a_job(small):
     A = small.encode(M, 4)
     small.stragglers = ce.Stragglers.fixed({0: 999})
-    threading.Timer(0.3, signal.pthread_kill, [threading.main_thread().ident, signal.SIGINT]).start()
+    serving = small._context.master._dispatcher.serving
+    when(lambda: serving, signal.pthread_kill, threading.main_thread().ident, signal.SIGINT)
     with pytest.raises(KeyboardInterrupt):
         A @ X[0]
     small.stragglers = None

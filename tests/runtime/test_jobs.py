@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import psutil
 import pytest
-from support import eventually
+from support import eventually, paused
 
 import coded_exec as ce
 
@@ -43,12 +43,20 @@ def test_a_worker_injected_with_999_seconds_delays_no_later_job(small):
 
 
 def test_a_late_reply_is_never_used_for_a_later_job(small):
+    """Worker 0 answers the first job when only it can finish the second."""
     A = small.encode(M, 1)
-    for x in RNG.standard_normal((200, 11)):
-        np.testing.assert_allclose(A @ x, M @ x, atol=1e-10)
+    for first, second in zip(X[:5], X[5:10], strict=True):
+        with paused(small, 0):
+            small.stragglers = None
+            A @ first
+            small.stragglers = ce.Stragglers.fixed({1: 999, 2: 999, 3: 999})
+            later = A.submit(second)
+            eventually(later.running)
+        np.testing.assert_allclose(later.result().value, M @ second, atol=1e-10)
+        assert later.result().record.used == (0,)
 
 
-def test_vectors_of_changing_size_and_type_never_mix_though_late_workers_still_read_them(small):
+def test_vectors_of_changing_size_and_type_never_mix_though_late_workers_still_read_them(small, capfd):
     matrix = RNG.integers(-99, 99, (40, 200))
     coded = [small.encode(matrix, 1), small.encode(matrix, 2, code="reed-solomon")]
     coded.append(small.encode(matrix, 2, dtype=np.float32))
@@ -56,6 +64,7 @@ def test_vectors_of_changing_size_and_type_never_mix_though_late_workers_still_r
     futures = [coded[which].submit(x) for which, x in zip(RNG.choice(3, 300), vectors, strict=True)]
     for future, x in zip(futures, vectors, strict=True):
         np.testing.assert_allclose(future.result().value, matrix @ x, atol=0.4)
+    assert "overflow" not in capfd.readouterr().err
 
 
 def test_a_loser_stops_in_the_middle_of_its_computation(small):
@@ -65,10 +74,10 @@ def test_a_loser_stops_in_the_middle_of_its_computation(small):
     def spent():
         return np.array([worker.cpu_times().user for worker in workers])
 
-    before = spent()
-    with pytest.raises(ce.JobTimeout):
-        A.run(x, timeout=0.05)
-    A @ x[:, 0]
+    before, future = spent(), A.submit(x)
+    eventually(lambda: (spent() > before).any())
+    assert future.cancel()
+    small.encode(M, 4) @ X[0]  # so every worker has left it
     cut_short, before = (spent() - before).mean(), spent()
     A @ x
     assert cut_short < (spent() - before).max() / 2
@@ -111,15 +120,15 @@ def test_chunks_use_a_slow_workers_first_pieces(small):
     assert result.record.limit == pytest.approx(0.3)
 
 
-@pytest.mark.parametrize("backup", [ce.After(0.5), ce.Speculative(quantile=0.5, minimum=0.5)])
+@pytest.mark.parametrize("policy", [ce.After, lambda seconds: ce.Speculative(quantile=0.5, minimum=seconds)])
 @pytest.mark.parametrize(("code", "hedged"), [("gaussian", (0, 1, 2, 3)), ("repetition", (0, 1, 3))])
-def test_redundant_tasks_start_only_for_a_late_job(small, backup, code, hedged):
-    A = small.encode(M, 2, code=code, backup=backup)
-    assert A.run(X[0]).record.started == (0, 1)
+def test_redundant_tasks_start_only_for_a_late_job(small, policy, code, hedged):
+    assert small.encode(M, 2, code=code, backup=policy(999)).run(X[0]).record.started == (0, 1)
     small.stragglers = ce.Stragglers.fixed({1: 999})
-    result = A.run(X[1])
+    result = small.encode(M, 2, code=code, backup=policy(0.2)).run(X[1])
     np.testing.assert_allclose(result.value, M @ X[1], atol=1e-10)
-    assert (result.record.started, result.record.limit) == (hedged, 0.5)
+    assert set(result.record.started) >= set(hedged) and result.record.limit == 0.2
+    assert min(attempt.start for attempt in result.record.attempts if attempt.worker > 1) >= 0.2
 
 
 def test_a_code_of_ones_own_waits_for_a_set_that_decodes(small):

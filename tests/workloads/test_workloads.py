@@ -44,7 +44,6 @@ def run(run_alone, cluster, monkeypatch):
         ("pagerank", "NetworkX"),
         ("walks", "Python's integers"),
         ("regression", "scikit-learn"),
-        ("regression --logistic", "scikit-learn"),
         ("conjugate_gradients", "SuperLU"),
         ("eigenvectors", "LAPACK"),
     ],
@@ -55,6 +54,13 @@ def test_defaults(run, command, oracle):
     assert re.search(
         r"^coded \(12,9\) .* s to solution\nuncoded \(12,12\) .* s to solution", out, re.MULTILINE
     )
+
+
+@pytest.mark.parametrize("command", ["regression --logistic", "kmeans"])
+def test_sums(run, cluster, command):
+    out = run(*command.split())
+    assert "Agrees with scikit-learn" in out and "The same bits" in out
+    assert [record.kind for record in cluster.records[-5:]] == ["sum"] * 5
 
 
 @pytest.mark.parametrize(

@@ -37,12 +37,15 @@ def run(
     address: Annotated[str | None, Option(help="A running Ray: auto or host:port.")] = None,
     transport: Annotated[str, Option(help="direct or ray.")] = "direct",
     timeout: Annotated[float, Option(help="Seconds that a job may take.")] = 600,
+    tolerate: Annotated[
+        int | None, Option(help="Spare workers in the row for no k, which is shown unless only --k is given.")
+    ] = None,
 ) -> None:
-    """Time coded products on Ray for each k, beside theory. With no matrix, run a demonstration."""
+    """Time coded products on Ray for each k and for no k, beside theory. With no matrix, run a demonstration."""
     import numpy as np
 
     from ..cluster import Cluster
-    from ..codes.layout import layout
+    from ..codes.layout import default_tolerate, layout, tolerant
     from ..errors import whole
     from ..files.matrices import read_matrix, read_vector
     from ..models.service import ServiceModel
@@ -69,6 +72,16 @@ def run(
         size = layout(code, workers, each, chunks).size
         if model:
             model.check_size(size)
+    settings: dict[int | None, dict[str, Any]] = {each: {"chunks": chunks} for each in ks}
+    if tolerate is not None or not k:
+        spare = default_tolerate(workers) if tolerate is None else tolerate
+        size = tolerant(code, workers, spare).size
+        if model and tolerate is not None:
+            model.check_size(size)
+        if not model or model.allows(size):
+            settings[None] = {"tolerate": spare}
+    if vector is not None and tolerate is not None and k:
+        raise ValueError("--vector computes one product, so it takes --k or --tolerate, not both")
 
     rng = np.random.default_rng(whole("--seed", seed, 0))
     plain = rng.integers(0, 2, (1200, 200)) if matrix is None else read_matrix(matrix)
@@ -80,19 +93,25 @@ def run(
         x = None if x is None else trial.in_field(x, field, "the vector")
     name = "a generated matrix" if matrix is None else matrix.name
     trial.say(f"{name}, {plain.shape[0]} × {plain.shape[1]}. Starting {workers} workers.")
-    options = {"code": code, "chunks": chunks, "tolerance": tolerance, "name": name}
+    options: dict[str, Any] = {"code": code, "tolerance": tolerance, "name": name}
     route: Any = transport
     with Cluster(
         workers, stragglers=stragglers, log=log, address=address, transport=route, timeout=timeout
     ) as cluster:
         if x is not None:
-            trial.save(cluster.encode(plain, ks[0], **options).run(x), out)  # type: ignore[arg-type]
+            chosen = ks[0] if tolerate is None else None
+            trial.save(cluster.encode(plain, chosen, **settings[chosen], **options).run(x), out)
         else:
-            _sweep(cluster, plain, ks, jobs, rng, options)
+            _sweep(cluster, plain, settings, jobs, rng, options)
 
 
 def _sweep(
-    cluster: "Cluster", plain: Any, ks: list[int], jobs: int, rng: Any, options: dict[str, Any]
+    cluster: "Cluster",
+    plain: Any,
+    settings: dict[int | None, Any],
+    jobs: int,
+    rng: Any,
+    options: dict[str, Any],
 ) -> None:
     from rich.console import Console
 
@@ -101,11 +120,12 @@ def _sweep(
     from .trial import Trial
 
     trial = Trial(plain, options["code"], rng)
-    runs: dict[int, list[Any]] = {}
-    errors: dict[int, float] = {}
+    runs: dict[int | None, list[Any]] = {}
+    errors: dict[int | None, float] = {}
     try:
-        for k in ks:
-            with progress(f"k = {k}", jobs) as advance, cluster.encode(plain, k, **options) as coded:
+        for k, setting in settings.items():
+            label = "no k" if k is None else f"k = {k}"
+            with progress(label, jobs) as advance, cluster.encode(plain, k, **setting, **options) as coded:
                 records, worst = [], 0.0
                 for job in range(jobs):
                     result = coded.run(trial.vector(job))

@@ -162,7 +162,7 @@ class AdaptiveJob(Job):
     def _offer(self, worker: int, now: float) -> None:
         """Gives an idle worker the spare piece that is most needed."""
         self._idle[worker] = None
-        if not self._wanted or (self._decodable and not self._refused):
+        if not self._wanted or (self._lacking <= 0 and not self._refused):
             return
         held, group, counts = self._held[worker], self.code.group, self._counts
         places = [

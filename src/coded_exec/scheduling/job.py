@@ -134,10 +134,9 @@ class Job:
             self._lacking = self.code.quota - len(pieces)
         else:
             self._tally(held[first : first + count], worker, now)
+        self._progress(task, first, now)
         if self._lacking <= 0 and (self.code.counted or self.code.decodable(pieces)):
             self._consider(now)
-        if self.outcome is None:
-            self._progress(task, first, now)
 
     def judged(self, accurate: bool, now: float) -> None:
         if self.outcome:
@@ -202,7 +201,7 @@ class Job:
         raise NotImplementedError
 
     def _progress(self, task: Task, first: int, now: float) -> None:
-        """The task has answered for its places from `first`, and the job goes on."""
+        """The task has answered for its places from `first`."""
 
     def _review(self, now: float) -> None:
         """The alarm has rung."""
