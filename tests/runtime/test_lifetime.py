@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 import ray
 from scipy import sparse
-from support import eventually, paused, running
+from support import eventually, paused, python, running
 
 import coded_exec as ce
 
@@ -173,20 +173,21 @@ def test_ctrl_c_anywhere_inside_close_leaks_no_shard(small):
         eventually(lambda keys=keys: not keys & set(wanted.copy()))
 
 
-def test_a_worker_that_is_told_to_end_never_tears_python_down_under_its_threads(small, tmp_path):
-    def leave_marks(part):
-        import atexit
-        import builtins
-
-        class Mark:
-            def __del__(self, make=os.mkdir, path=str(tmp_path / "torn down")):
-                make(path)
-
-        builtins.mark = getattr(builtins, "mark", None) or Mark()
-        atexit.register((tmp_path / "handlers ran").touch)
-        return os.getpid()
-
-    (pid,) = small.scatter([0], tolerate=0).map(leave_marks)
+def test_a_worker_that_is_told_to_end_does_so_at_once_and_is_restarted(small):
+    A, pid = small.encode(M, 4), small.workers[0].pid
     os.kill(pid, signal.SIGTERM)
     eventually(lambda: not running(pid))
-    assert os.listdir(tmp_path) == ["handlers ran"]
+    np.testing.assert_allclose(A @ X, M @ X)
+
+
+def test_a_workers_python_is_never_torn_down_under_its_threads():
+    script = """
+import atexit, os
+from coded_exec.worker.actor import Worker
+class Mark:
+    def __del__(self, write=os.write):
+        write(1, b"torn down")
+worker, mark = Worker(), Mark()
+atexit.register(print, "a user's handler")
+"""
+    assert python("-c", script).stdout == "a user's handler\n"

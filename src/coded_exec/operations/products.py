@@ -53,11 +53,11 @@ class Product(NamedTuple):
         self, query: Any, conjugate: bool, replies: Sequence[Reply], pieces: Collection[int]
     ) -> tuple[Any, float | None]:
         held, results = self.copy.code.held, {}
-        for worker, first, count, value in replies:
+        for task, first, count, value in replies:
             if count == 1:
-                results[held[worker][first]] = value
+                results[held[task.worker][first]] = value
             else:
-                results.update(zip(held[worker][first : first + count], value, strict=True))
+                results.update(zip(held[task.worker][first : first + count], value, strict=True))
         if len(results) > len(pieces):  # some came while the set was being judged
             results = {piece: results[piece] for piece in pieces}
         value, bound = self.codec.decode(query, results)

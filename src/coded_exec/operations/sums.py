@@ -145,8 +145,9 @@ class Scattered:
         """Adds within each share in the parts' order, and then across the shares, as an owner would have begun to."""
         code, spare = self._code, {}
         begun: dict[int, tuple[int, Any]] = {}
-        for worker, first, count, packed in replies:
-            if first >= code.own[worker]:
+        for task, first, count, packed in replies:
+            worker = task.worker
+            if task.first or not code.own[worker]:
                 spare[code.held[worker][first]] = packed
             elif first + count > begun.get(worker, (0,))[0]:
                 begun[worker] = first + count, packed
@@ -163,9 +164,9 @@ class Scattered:
 
     def _listed(self, replies: Sequence[Reply], pieces: Collection[int]) -> tuple[list[Any], None]:
         results: dict[int, Any] = {}
-        for worker, first, count, packed in replies:
+        for task, first, count, packed in replies:
             results.update(
-                zip(self._code.held[worker][first : first + count], values.unpack(packed), strict=True)
+                zip(self._code.held[task.worker][first : first + count], values.unpack(packed), strict=True)
             )
         return [values.unpack(results[part].copy()) for part in range(len(self))], None
 

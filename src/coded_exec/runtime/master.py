@@ -208,7 +208,7 @@ class Master:
         if type(frame) is Pieces:
             task = dispatcher.pieces(worker, frame.job, frame.first, frame.count, frame.duration, now)
             if task:
-                task.job.ticket.replies.append((worker, frame.first, frame.count, array))
+                task.job.ticket.replies.append((task, frame.first, frame.count, array))
                 if (
                     dispatcher.actions and type(dispatcher.actions[-1]) is Check
                 ):  # before further replies are read

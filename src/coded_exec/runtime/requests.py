@@ -12,11 +12,11 @@ from ..channel.frames import Array
 from ..channel.transport import Order
 from ..errors import CodedExecError
 from ..scheduling.dispatcher import Ticket
-from ..scheduling.job import Job
+from ..scheduling.job import Job, Task
 from ..simulation.simulator import Ends
 from .lanes import Lane
 
-Reply = tuple[int, int, int, Array]  # the worker, the first place, the number of pieces, and their value
+Reply = tuple[Task, int, int, Array]  # with the first place, the number of pieces, and their value
 
 
 def forked() -> CodedExecError:

@@ -90,7 +90,7 @@ class AdaptiveJob(Job):
 
     def _progress(self, task: Task, first: int, now: float) -> None:
         worker = task.worker
-        if first < self._own[worker] <= task.next:
+        if not task.first and first < self._own[worker] <= task.next:
             self._watched.pop(worker, None)
             self._overtaken.discard(worker)
             self._times[worker] = time = task.spent * self._own[worker] / task.next
@@ -100,7 +100,7 @@ class AdaptiveJob(Job):
                     self._median = self._longest
                 if self._watched:
                     self._set_patience()
-        elif task.first and task.end == task.first + 1:
+        elif task.end == task.first + 1:
             self._spares[self.code.group(self._held[worker][first])] -= 1
         if not task.live and worker not in self.running:
             self._offer(worker, now)
@@ -140,13 +140,6 @@ class AdaptiveJob(Job):
         self._want(worker)
         self._offer_all(now)
 
-    def _rejoin(self, worker: int, now: float) -> None:
-        own = self._own[worker]
-        if all(map(self._needless, self._held[worker][:own])):
-            self._offer(worker, now)
-        else:  # from its first piece, for a sum's order of addition; and with no hold, to show which one crashes
-            self._start(worker, 0, own, 0.0, now)
-
     def _freed(self, worker: int, now: float) -> None:
         self._watched.pop(worker, None)
         self._offer(worker, now)
@@ -160,14 +153,14 @@ class AdaptiveJob(Job):
                 self._offer(worker, now)
 
     def _offer(self, worker: int, now: float) -> None:
-        """Gives an idle worker the spare piece that is most needed."""
+        """Gives an idle worker the piece that is most needed."""
         self._idle[worker] = None
         if not self._wanted or (self._lacking <= 0 and not self._refused):
             return
         held, group, counts = self._held[worker], self.code.group, self._counts
         places = [
             place
-            for place in range(self._own[worker], len(held))
+            for place in range(len(held))
             if group(held[place]) in self._wanted and not self._needless(held[place])
         ]
         if not places:
@@ -180,6 +173,8 @@ class AdaptiveJob(Job):
         place = min(places, key=lambda p: (counts[g := group(held[p])] + self._spares[g], -held[p]))
         self._spares[group(held[place])] += 1
         self._start(worker, place, place + 1, 0.0, now)
+
+    _rejoin = _offer  # piece by piece, which also shows which one it crashed on
 
     def end(self, outcome: Outcome, now: float, reason: Any = None) -> None:
         if not self.outcome and outcome == "done":

@@ -252,11 +252,11 @@ class Job:
 
     def _blame(self, task: Task) -> None:
         """A kill from outside looks the same, so a piece is condemned only once it has outnumbered its holders."""
-        suspects = self._held[task.worker][task.next : task.end if task.hold else task.next + 1]
+        suspects = self._held[task.worker][task.next : task.end]
         self._crashes = Counter(self._crashes) + Counter(suspects)
-        if len(suspects) == 1 and self._crashes[suspects[0]] > len(
-            self.code.holders[self.code.group(suspects[0])]
-        ):
+        holders = self.code.holders[self.code.group(suspects[0])]
+        # Of a longer task, replies may have been lost in the crash.
+        if task.end == task.first + 1 and self._crashes[suspects[0]] > len(holders):
             self.crasher = suspects[0]
 
     def _hopeless(self) -> bool:

@@ -2,7 +2,9 @@
 
 import atexit
 import contextlib
+import ctypes
 import os
+import signal
 import sys
 import threading
 from collections.abc import Callable, Sequence
@@ -26,6 +28,8 @@ class Worker:
         self._port: Port | None = None
         self._thread: threading.Thread | None = None
         atexit.register(_leave)
+        # Ray answers SIGTERM by dismantling the process around our threads. `signal` works only on the main one.
+        ctypes.CDLL(None).signal(signal.SIGTERM, None)
 
     def call(self, function: Callable[[], Any]) -> Any:
         return function()
