@@ -9,9 +9,9 @@ import itertools
 import math
 import random
 from collections import Counter, deque
-from dataclasses import dataclass, field
 
 import numpy as np
+from msgspec import field
 
 import coded_exec as ce
 from coded_exec.codes.copies import Copies
@@ -27,7 +27,6 @@ AMPLE = 4.0  # a timeout that only faults can use up
 PATIENCE = 2.0  # before a worker that ignores a stop is replaced
 
 
-@dataclass(eq=False, slots=True)
 class Order(Ticket):
     begun: float = math.inf
     troubled: set = field(

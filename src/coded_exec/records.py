@@ -111,8 +111,13 @@ class Log:
     def append(self, record: Record) -> None:
         """A write that fails costs the record and a warning, never the job's result."""
         with self._lock:
-            digests = {field: digest for field in _BULKY_FIELDS if (digest := self._digest(record, field))}
-            known: dict[str, Any] = {f: {"same_as": d} for f, d in digests.items() if d in self._spelled}
+            digests: dict[str, str] = {}
+            known: dict[str, Any] = {}
+            if record.stragglers or record.generator:
+                digests = {
+                    field: digest for field in _BULKY_FIELDS if (digest := self._digest(record, field))
+                }
+                known = {f: {"same_as": d} for f, d in digests.items() if d in self._spelled}
             line = b"\n" * self._torn + _encode(replace(record, **known) if known else record) + b"\n"
             written = 0
             try:

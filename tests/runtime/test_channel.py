@@ -51,7 +51,7 @@ def test_strangers_are_refused_and_nothing_is_unpickled(listening, tmp_path):
     for noise in (
         pickle.dumps(Touch()).ljust(100),
         b"\xff" * 5_000_000,
-        frames.pack(frames.Pieces(1, 0, 1, 0.0, 9, M.shape), M)[0],
+        frames.pack(1, 0.0, frames.Pieces(0, 1, 9, M.shape), M)[0],
     ):
         with socket.create_connection(address, 30) as peer:
             with contextlib.suppress(ConnectionError):
@@ -124,12 +124,12 @@ def test_a_connection_that_a_firewall_drops_is_made_again_within_the_timeout(ray
     ("fields", "size"),
     [
         ([200, 1], 0),
-        ([2, 1, 0, 1, 0.0, 99, [1]], 8),
-        ([2, 1, 0, 1, 0.0, 9, [1] * 99], 8),
-        ([2, 1, 0, 1, 0.0, 9, [2]], 8),
-        ([2, 1, 0, 1, 0.0, 9, [2**30, 2**30]], 2**20),
-        ([2, 1, 0, 1, 0.0, 9, [2**57]], 2**60),
-        ([3, 1, 0], 8),
+        ([2, 0, 1, 99, [1]], 8),
+        ([2, 0, 1, 9, [1] * 99], 8),
+        ([2, 0, 1, 9, [2]], 8),
+        ([2, 0, 1, 9, [2**30, 2**30]], 2**20),
+        ([2, 0, 1, 9, [2**57]], 2**60),
+        ([3, 0], 8),
         ("text", 0),
     ],
     ids=["kind", "dtype", "dimensions", "short", "shape", "size", "body", "no frame"],
@@ -137,18 +137,20 @@ def test_a_connection_that_a_firewall_drops_is_made_again_within_the_timeout(ray
 def test_a_malformed_or_oversized_frame_ends_the_link(fields, size):
     encoded = msgspec.msgpack.encode(fields)
     with pytest.raises(ConnectionError, match=r"malformed|oversized"):
-        frames.Parser().feed(struct.pack("<QQ", len(encoded), size) + encoded + bytes(40))
+        frames.Parser().feed(struct.pack("<QdQQ", 1, 0.0, len(encoded), size) + encoded + bytes(40))
 
 
 @given(st.lists(st.sampled_from([0, 1, 7, 8191, 8192, 8193, 30_000]), max_size=5), st.integers(50, 90_000))
 def test_frames_survive_any_cutting_of_the_stream(lengths, cut):
     sent = [
         (
-            frames.Run(job, 0, 1, 5, 9, (length, 1), delays=(0.5,)),
+            job,
+            0.25,
+            frames.Run(0, 1, 5, 9, (length, 1), delays=(0.5,)),
             np.arange(length, dtype=float).reshape(-1, 1),
         )
         if length
-        else (frames.Stop(job, 3), None)
+        else (job, 0.0, frames.Stop(3), None)
         for job, length in enumerate(lengths)
     ]
     stream, parser, got = (
@@ -164,6 +166,6 @@ def test_frames_survive_any_cutting_of_the_stream(lengths, cut):
             parser.gap[:count] = stream[:count]
             got += parser.filled(count)
         stream = stream[count:]
-    assert [frame for frame, _ in got] == [frame for frame, _ in sent]
-    for (_, array), (_, original) in zip(got, sent, strict=True):
+    assert [message[:3] for message in got] == [message[:3] for message in sent]
+    for (*_, array), (*_, original) in zip(got, sent, strict=True):
         assert np.array_equal(array, original) and (array is None or array.flags.aligned)

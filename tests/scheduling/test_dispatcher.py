@@ -197,3 +197,6 @@ def test_workers_move_to_a_node_that_joins():
     world.nodes.append("node 1")
     world.run(lambda: world.now > 20)
     assert Counter(process.node for process in world.processes.values()) == {"node 0": 3, "node 1": 3}
+    world.nodes.remove("node 0")  # as a head with no CPUs ceases to be a candidate
+    world.run(lambda: world.now > 40)
+    assert {process.node for process in world.processes.values()} == {"node 1"}

@@ -10,7 +10,7 @@ from typing import Any
 
 from ..scheduling.broadcast import IN_FRAME
 from ..scheduling.job import Task
-from .frames import DTYPE_CODES, Frame, Message, Run, Stop
+from .frames import DTYPE_CODES, Message, Run, Stop
 from .transport import Listener, Order
 
 _INLINE = 100_000  # bytes. Above this, Ray would put a copy of x in the object store for every call.
@@ -24,7 +24,7 @@ class Connection:
     number: int
     calls: int = 0
     listening: bool = False
-    stops: list[Frame] = field(default_factory=list)
+    stops: list[Message] = field(default_factory=list)
 
 
 class RayTransport:
@@ -56,15 +56,20 @@ class RayTransport:
         x = order.argument
         if not order.staged:
             order.staged[IN_FRAME] = self._store(x) if x.nbytes > _INLINE else x
-        form = DTYPE_CODES[x.dtype], x.shape
         run = Run(
-            order.job, task.first, task.end, order.key, *form, task.hold, (*delays,), function=order.function
+            task.first,
+            task.end,
+            order.key,
+            DTYPE_CODES[x.dtype],
+            x.shape,
+            (*delays,),
+            function=order.function,
         )
-        self._call(task.worker, [run], order.staged[IN_FRAME])
+        self._call(task.worker, [(order.job, task.hold, run, None)], order.staged[IN_FRAME])
 
     def stop(self, worker: int, job: int, first: int) -> None:
         if link := self._links.get(worker):
-            link.stops.append(Stop(job, first))
+            link.stops.append((job, 0.0, Stop(first), None))
             self._unflushed.add(worker)
 
     def flush(self) -> None:
@@ -85,7 +90,7 @@ class RayTransport:
     def close(self) -> None:
         self._links.clear()
 
-    def _call(self, worker: int, frames: list[Frame], x: Any) -> None:
+    def _call(self, worker: int, frames: list[Message], x: Any) -> None:
         if (link := self._links.get(worker)) and self._is_up():
             listen = not link.listening
             call = link.actor.exchange.remote(link.number, link.calls, link.stops + frames, x, listen)
@@ -104,5 +109,4 @@ class RayTransport:
         elif (messages := done.result()) is not None:
             link.listening = False
             self._unflushed.add(worker)
-            for frame, array in messages:
-                self.listener.on_frame(worker, frame, array)
+            self.listener.on_messages(worker, messages)

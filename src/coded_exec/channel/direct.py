@@ -106,7 +106,7 @@ class DirectTransport:
 
     def stop(self, worker: int, job: int, first: int) -> None:
         if link := self._links.get(worker):
-            link.queue(pack(Stop(job, first)))
+            link.queue(pack(job, 0.0, Stop(first)))
             self._unflushed[worker] = link
 
     def flush(self) -> None:
@@ -119,7 +119,7 @@ class DirectTransport:
         self._unflushed.clear()
 
     def poll(self, seconds: float) -> None:
-        rung, on_frame = False, self.listener.on_frame
+        rung, on_messages = False, self.listener.on_messages
         for descriptor, events in self._poller.poll(seconds * _POLL_UNIT):
             if descriptor not in self._by_descriptor:
                 rung = True
@@ -132,8 +132,7 @@ class DirectTransport:
             except OSError:
                 self._lose(worker)
                 continue
-            for frame, array in messages:
-                on_frame(worker, frame, array)
+            on_messages(worker, messages)
         if rung:
             self._bell.recv(4096)
         while self._posted:  # rung or not, since a Ctrl-C may land between posting and ringing
@@ -162,20 +161,8 @@ class DirectTransport:
                 slot, place = order.slot, self._slots.place
         elif source != IN_FRAME and not task.carries:
             slot, place = order.slot, self._places[source]
-        frame = Run(
-            order.job,
-            task.first,
-            task.end,
-            order.key,
-            dtype,
-            x.shape,
-            task.hold,
-            (*delays,),
-            slot,
-            place,
-            order.function,
-        )
-        return pack(frame, None if place else x)
+        frame = Run(task.first, task.end, order.key, dtype, x.shape, (*delays,), slot, place, order.function)
+        return pack(order.job, task.hold, frame, None if place else x)
 
     def _lose(self, worker: int) -> None:
         self.drop(worker)

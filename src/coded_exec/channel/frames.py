@@ -3,7 +3,8 @@
 A task is named by its job and its `first` place. A worker answers it with `Pieces` until all have come, or else
 ends it with exactly one of `Stopped`, `Failed` and `Missed`.
 
-On the wire a frame is two lengths, its fields as MessagePack, and then one array's raw bytes.
+The job's number and a time are all that change from one job to the next, so they travel in an envelope, and the
+frame's own bytes repeat. After the envelope come two lengths, the frame as MessagePack, and one array's raw bytes.
 """
 
 import math
@@ -28,13 +29,14 @@ DTYPE_CODES = {dtype: code for code, dtype in enumerate(DTYPES)}
 
 
 class Frame(msgspec.Struct, array_like=True, frozen=True, gc=False):
-    job: int
+    pass
 
 
 class Run(Frame, tag=0, frozen=True):
     """Compute the pieces of `key` from place `first` to just before `end`.
 
     The argument follows, or lies in `slot` of the memory at `place`. A relay gets both a slot and the argument.
+    The envelope's time is the task's hold.
     """
 
     first: int
@@ -42,7 +44,6 @@ class Run(Frame, tag=0, frozen=True):
     key: int
     dtype: int
     shape: tuple[int, ...]
-    hold: float = 0.0
     delays: tuple[float, ...] = ()  # when each piece is to end, from the task's start
     slot: int = -1
     place: Place | None = None
@@ -54,9 +55,10 @@ class Stop(Frame, tag=1, frozen=True):
 
 
 class Pieces(Frame, tag=2, frozen=True):
+    """The envelope's time is the worker's own, since the task's start or its last reply."""
+
     first: int
     count: int
-    duration: float  # by the worker's clock, since the task's start or its last reply
     dtype: int
     shape: tuple[int, ...]
 
@@ -80,19 +82,20 @@ class Relayed(Frame, tag=6, frozen=True):
     """The argument is in this worker's slot."""
 
 
-Message = tuple[Frame, Array | None]
+Message = tuple[int, float, Frame, Array | None]  # the job and the time come first
 
-_LENGTHS = struct.Struct("<QQ")
+ENVELOPE = struct.Struct("<Qd")
+_HEADER = struct.Struct("<QdQQ")
 _MOST_FIELDS = 1 << 24  # bytes
 _PADDING = [bytes(-length % 16) for length in range(16)]  # so that every array is aligned
 _encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder(Run | Stop | Pieces | Stopped | Failed | Missed | Relayed).decode
 
 
-def pack(frame: Frame, array: Array | None = None) -> tuple[Buffer, ...]:
+def pack(job: int, seconds: float, frame: Frame, array: Array | None = None) -> tuple[Buffer, ...]:
     fields = _encode(frame)
     size = 0 if array is None else array.nbytes
-    head = _LENGTHS.pack(len(fields), size) + fields + _PADDING[len(fields) & 15]
+    head = _HEADER.pack(job, seconds, len(fields), size) + fields + _PADDING[len(fields) & 15]
     if array is None:
         return (head,)
     if size < LARGE:
@@ -111,33 +114,50 @@ class Parser:
         self.gap: memoryview | None = None
         self._allocate = allocate
         self._unread = b""
+        self._last: tuple[bytes, int, Any] = b"", -1, None
         self._large: list[Message] = []
+
+    @property
+    def is_between_frames(self) -> bool:
+        return self.gap is None and not self._unread
 
     def feed(self, data: bytes) -> list[Message]:
         """The messages that are now whole. Anything malformed raises ConnectionError."""
+        label, whole, frame = self._last
         if self._unread:
             data = self._unread + data
+        elif len(data) == whole and data.startswith(
+            label, 16
+        ):  # as the one before, as a solver's replies are
+            return [
+                (
+                    *ENVELOPE.unpack_from(data),
+                    frame,
+                    np.ndarray(frame.shape, DTYPES[frame.dtype], data, 16 + len(label)),
+                )
+            ]
         messages: list[Message] = []
         at, have = 0, len(data)
         try:
-            while have - at >= 16:
-                length, size = _LENGTHS.unpack_from(data, at)
+            while have - at >= 32:
+                job, seconds, length, size = _HEADER.unpack_from(data, at)
                 if length > _MOST_FIELDS or size > LARGEST_ARRAY:
                     raise ConnectionError("oversized frame")
-                start = at + 16 + (length + 15 & -16)
+                start = at + 32 + (length + 15 & -16)
                 end = start + (size + 15 & -16 if size < LARGE else 0)
                 if end > have:
                     break
-                frame, array = _decode(data[at + 16 : at + 16 + length]), None
+                frame, array = _decode(data[at + 32 : at + 32 + length]), None
                 if size >= LARGE:
-                    end = self._begin(frame, size, memoryview(data)[start:]) + start
+                    end = self._begin(job, seconds, frame, size, memoryview(data)[start:]) + start
                     messages += self.filled(0)
                 else:
                     if size:
                         array = np.ndarray(frame.shape, DTYPES[frame.dtype], data, start)
                         if array.nbytes != size:
                             raise ValueError
-                    messages.append((frame, array))
+                        self._last = data[at + 16 : start], end - at, frame
+                    messages.append((job, seconds, frame, array))
                 at = end
         except (
             msgspec.DecodeError,
@@ -158,11 +178,11 @@ class Parser:
         self.gap, whole, self._large = None, self._large, []
         return whole
 
-    def _begin(self, frame: Any, size: int, start: memoryview) -> int:
+    def _begin(self, job: int, seconds: float, frame: Any, size: int, start: memoryview) -> int:
         if math.prod(frame.shape) * DTYPES[frame.dtype].itemsize != size:
             raise ValueError
         array = self._allocate(frame)
         view, have = array.reshape(-1).view(np.uint8).data, min(len(start), size)
         view[:have] = start[:have]
-        self._large, self.gap = [(frame, array)], view[have:]
+        self._large, self.gap = [(job, seconds, frame, array)], view[have:]
         return have

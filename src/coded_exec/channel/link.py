@@ -21,8 +21,13 @@ class Link:
         self.socket = connected
         self.unsent: deque[Buffer] = deque()
         self._tls = connected if isinstance(connected, ssl.SSLSocket) else None
-        self._parser = parser or Parser()
+        self.parser = parser or Parser()
         self._blocked = False
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the socket's next bytes begin a frame, and may be read and written past this object."""
+        return self._tls is None and not self.unsent and self.parser.is_between_frames
 
     def queue(self, buffers: Sequence[Buffer]) -> None:
         """Small frames are joined, so that they cost one system call and one wake-up."""
@@ -50,8 +55,10 @@ class Link:
 
     def receive(self) -> list[Message]:
         """The messages that are now whole."""
-        parser, messages = self._parser, []
+        parser, messages = self.parser, []
         try:
+            if parser.gap is None and self._tls is None and (data := self.socket.recv(LARGE)):
+                return parser.feed(data)
             while True:
                 if parser.gap is None:
                     count = len(data := self.socket.recv(LARGE))

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from ..scheduling.job import Task
-from .frames import Array, Frame
+from .frames import Array, Message
 
 
 @dataclass(eq=False, slots=True)
@@ -23,7 +23,7 @@ class Order:
 class Listener(Protocol):
     """Called on the master's thread, from inside `poll`."""
 
-    def on_frame(self, worker: int, frame: Frame, array: Array | None) -> None: ...
+    def on_messages(self, worker: int, messages: Sequence[Message]) -> None: ...
 
     def on_unlinked(self, worker: int) -> None: ...
 

@@ -14,7 +14,9 @@ Option = typer.Option
 
 
 def run(
-    matrix: Annotated[Path | None, typer.Argument(help="Matrix Market, .npy, .npz or a table.")] = None,
+    matrix: Annotated[
+        Path | None, typer.Argument(help="Matrix Market, .npy, .npz, Parquet, .mat, .tar.gz or a table.")
+    ] = None,
     workers: Workers = 12,
     k: Ks = None,
     delay: Delay = None,

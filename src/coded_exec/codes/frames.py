@@ -218,7 +218,9 @@ def _require_present(what: str, missing: np.ndarray, rows: Any) -> None:
 
 
 def _unequal(what: str) -> ValueError:
-    return ValueError(f"{what} holds lists of unequal lengths. Pad them, or leave it out with encode's columns=.")
+    return ValueError(
+        f"{what} holds lists of unequal lengths. Pad them, or leave it out with encode's columns=."
+    )
 
 
 def _not_numbers(what: str, found: object) -> TypeError:

@@ -10,7 +10,7 @@ import numpy as np
 from .long_sums import LONGEST_DENSE, dense_product, real_size
 
 MILLISECOND = 2_000_000  # of work, counted in dense float64 entries times one column
-_SHORT = MILLISECOND // 2
+SHORT = MILLISECOND // 2
 
 
 class Block(Protocol):
@@ -99,32 +99,15 @@ class Shard:
 
     chunks: Sequence[Sequence[Block]]
 
-    @cached_property
-    def plain(self) -> np.ndarray | None:
-        """The rows, if they are all one dense block with no long sums."""
-        blocks = [block for chunk in self.chunks for block in chunk]
-        return (
-            first.rows
-            if len(blocks) == 1 and isinstance(first := blocks[0], Dense) and not first.long
-            else None
-        )
-
-    def at_once(self, payload: np.ndarray) -> np.ndarray | None:
-        """The whole result, if it costs less than planning strips and asking whether to stop would."""
-        rows = self.plain
-        return rows.dot(payload) if rows is not None and rows.size * payload.shape[1] <= _SHORT else None
-
     def multiply(self, chunk: int, payload: np.ndarray, stopped: Callable[[], bool]) -> np.ndarray | None:
         """The piece, or None if `stopped`, which is asked after about each millisecond of work, says so."""
-        if (whole := self.at_once(payload)) is not None:
-            return whole
         strips = []
         unchecked = 0
         for block in self.chunks[chunk]:
             rows, work = len(block), block.work(payload)
             step = rows if work <= MILLISECOND else max(block.step(payload), rows * MILLISECOND // work)
             for start in range(0, rows, step):
-                if unchecked > _SHORT:
+                if unchecked > SHORT:
                     if stopped():
                         return None
                     unchecked = 0

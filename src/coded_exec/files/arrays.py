@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import IO
 
 import numpy as np
-import psutil
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 from scipy import sparse
 
 from ..codes.inputs import canonical
+from ..memory import free_memory
 
 NPY, NPZ = npy.MAGIC_PREFIX, b"PK\x03\x04"
 MAX_SIDE = 10**8  # a sparse matrix costs memory for each row, however short its file is
@@ -32,7 +32,7 @@ def check_sides(shape: tuple[int, ...]) -> None:
 
 
 def check_memory(path: Path, size: int) -> None:
-    free = psutil.virtual_memory().available
+    free = free_memory()
     if size > free:
         raise ValueError(
             f"{path} needs {size / 1e9:,.1f} GB of memory and {free / 1e9:,.1f} GB is free. "

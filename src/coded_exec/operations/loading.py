@@ -15,7 +15,7 @@ from ..runtime.context import Context
 from ..runtime.nodes import capacities
 from ..worker.kernels import ShardRecipe
 from .products import Product
-from .resident import Copy, Resident
+from .resident import Resident
 from .sources import Source
 
 MOST_REHEARSED = 12  # workers, for at most 924 sets
@@ -43,15 +43,16 @@ def load(
     enough: Callable[[Collection[int]], bool] | None = None,
 ) -> list[Product]:
     """`enough` says which workers' shards are worth going on with. By default, those that decode."""
-    context, schemes, products = resident.context, material.schemes(code), []
+    context, schemes = resident.context, material.schemes(code)
+    products: list[Product] = []
     check_fit(context, size := sum(chosen.shard_bytes for chosen in schemes), code)
     remedy = "Raise tolerate=" if code.adaptive else "Use a smaller k"
     nodes = [worker.node_id if worker.state == "up" else None for worker in context.master.workers()]
     try:
         context.held[resident] = size
-        for source, chosen, direction in zip(
-            material.sources, schemes, ("forward", "transpose"), strict=False
-        ):
+        copies = list(zip(material.sources, schemes, ("forward", "transpose"), strict=False))
+        # The transpose goes first, so that the other copy fills the holes that joining it leaves in the store.
+        for source, chosen, direction in reversed(copies):
             notes, shards = source.encode(chosen, code.n, nodes)
             codec, lease = chosen.codec(notes), resident.lease()
             _rehearse(codec, chosen.code)
@@ -59,8 +60,8 @@ def load(
             context.master.load(
                 lease.key, recipes, enough or chosen.code.decodable_by, context.timeout, remedy
             )
-            fields = {"kind": kind, "direction": direction, "shape": codec.shape}
-            products.append(Product(Copy(lease, chosen.code, fields), codec, source.labels))
+            copy = resident.copy(lease, chosen.code, kind=kind, direction=direction, shape=codec.shape)
+            products.insert(0, Product(copy, codec, source.labels))
     except BaseException:
         resident.close()
         raise

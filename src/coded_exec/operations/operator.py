@@ -3,6 +3,8 @@
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
+import numpy as np
+
 from ..errors import NoTranspose
 from .products import Product
 from .resident import Resident, Result, unsendable
@@ -63,6 +65,11 @@ class CodedMatrix(JobOperator):
         """
         self._resident.require_open()
         return self._resident.submit(self._product.call(x, self._conjugate), timeout)
+
+    def __matmul__(self, x: Any) -> Any:
+        if type(x) is np.ndarray and 0 < x.ndim < 3:  # SciPy's way here is five calls
+            return self.run(x).value
+        return super().__matmul__(x)
 
     def close(self) -> None:
         """Frees the shards, those of the transpose too. Unfinished jobs end with an error."""

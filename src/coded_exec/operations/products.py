@@ -9,6 +9,7 @@ import numpy as np
 from ..channel.frames import LARGEST_ARRAY
 from ..codes.encoding import Codec
 from ..codes.frames import Labels, check_labels
+from ..codes.inputs import as_vectors
 from ..memory import free_memory
 from ..runtime.requests import Reply
 from .resident import Call, Copy
@@ -29,7 +30,7 @@ class Product(NamedTuple):
         shape: Any = getattr(x, "shape", ())
         if len(shape) == 2 and shape[0] == columns:  # a sparse or broadcast x may be too large even to copy
             self._check_size(shape[1] * self.codec.dtype.itemsize, rows, columns)
-        query = self.codec.prepare(np.conj(x) if conjugate else x)
+        query = self.codec.prepare(np.conj(as_vectors(x)) if conjugate else x)
         payload = query.payload
         if payload.nbytes * max(rows, columns) > ALWAYS_FITS * columns:
             self._check_size(payload.nbytes // columns, rows, columns)

@@ -23,6 +23,9 @@ from ..scheduling.policies import Policy
 from ..simulation.simulator import draw, limit
 
 MOST_MEMORIES = 64
+_BLANK: Any = dict.fromkeys(
+    ["stragglers", "seed", "arrived", "waited", "elapsed", "used", "drawn", "limit", "attempts"]
+)
 _CANCELLED = "the job was cancelled"
 
 
@@ -47,7 +50,7 @@ class Copy(NamedTuple):
 
     lease: Lease
     code: Code
-    fields: dict[str, Any]  # for its records
+    record: Record  # with what all of its jobs' records have in common
 
 
 class Call(NamedTuple):
@@ -79,7 +82,6 @@ class Resident:
         self.leases: list[Lease] = []
         self.keep: Callable[[Record], None] = context.journal.write
         self._policy, self._what = policy, what
-        self._described = policy.describe() if policy else ADAPTIVE
         self._memories: dict[Hashable, Memory] = {}
         self._epoch, self._numbers = context.injection.epoch, itertools.count()
         self._closed = False
@@ -87,6 +89,23 @@ class Resident:
     def lease(self) -> Lease:
         self.leases.append(Lease(self.context.master))
         return self.leases[-1]
+
+    def copy(self, lease: Lease, code: Code, **fields: Any) -> Copy:
+        context = self.context
+        record = Record(
+            **fields,
+            run=context.journal.run,
+            name=self.name,
+            transport=context.master.transport.name,
+            n=code.n,
+            k=code.k,
+            chunks=code.chunks,
+            code=code.name,
+            generator=code.generator,
+            policy=self._policy.describe() if self._policy else ADAPTIVE,
+            **_BLANK,
+        )
+        return Copy(lease, code, record)
 
     def close(self) -> None:
         """One step does it all, so that a Ctrl-C leaves it either open or closed."""
@@ -168,21 +187,13 @@ class Resident:
                 outcome, error = "failed", failure
         ended, record = time.perf_counter(), None
         try:
-            replay = Memory(job.outlook) if isinstance(job, AdaptiveJob) else self._policy or Memory()
-            record = Record(
-                **call.copy.fields,
-                run=self.context.journal.run,
-                name=self.name,
+            record = object.__new__(
+                Record
+            )  # a frozen dataclass's __init__ would be a thirtieth of a small job
+            fields = record.__dict__
+            fields.update(call.copy.record.__dict__)
+            fields.update(
                 job=request.number,
-                transport=self.context.master.transport.name,
-                n=code.n,
-                k=code.k,
-                chunks=code.chunks,
-                code=code.name,
-                generator=code.generator,
-                policy=self._described,
-                stragglers=stragglers.description if stragglers else None,
-                seed=stragglers.seed if stragglers else None,
                 arrived=request.arrived,
                 waited=job.began - request.queued,
                 elapsed=ended - job.began,
@@ -191,18 +202,19 @@ class Resident:
                 outcome=outcome,
                 error=None if error is None else _text(error),
                 used=job.used,
-                drawn=request.drawn,
-                limit=limit(code, replay, request.ends) if request.ends else None,
                 attempts=tuple(job.attempts),
             )
+            if stragglers and request.ends:
+                replay = Memory(job.outlook) if isinstance(job, AdaptiveJob) else self._policy or Memory()
+                fields.update(stragglers=stragglers.description, seed=stragglers.seed, drawn=request.drawn)
+                fields.update(limit=limit(code, replay, request.ends))
             self.keep(record)
         except Exception as failure:  # nobody may be left waiting
             error = error or failure
         end.deliver(record and Result(value, record), error)
 
 
-@dataclass(eq=False, slots=True, kw_only=True)
-class _Request(Request):
+class _Request(Request, kw_only=True):
     owner: Any
     call: Any
     stragglers: Any = None

@@ -3,8 +3,9 @@
 from typing import Any
 
 import numpy as np
-from scipy.sparse import issparse
 from scipy.sparse.linalg import LinearOperator
+
+from ..codes.inputs import as_vectors
 
 # SciPy 1.18 made `_rdot` public, and began to take stacks: of rows in `matvec`, and of matrices elsewhere.
 _STACKS = hasattr(LinearOperator, "rdot")
@@ -60,7 +61,7 @@ class JobOperator(LinearOperator):
 
     def _each_row(self, x: Any) -> Any:
         """The product with every vector along the last axis, in one job."""
-        x = x if issparse(x) else np.asanyarray(x)
+        x = as_vectors(x)
         if x.ndim <= 2:
             return self.run(x.T).value.T
         return self.run(x.reshape(-1, x.shape[-1]).T).value.T.reshape(*x.shape[:-1], self.shape[0])

@@ -16,7 +16,7 @@ from ..runtime.shipping import pack
 from ..worker import values
 from ..worker.sums import FunctionRecipe, PartsRecipe
 from .parts import Part
-from .resident import Call, Copy, Lease, Resident, Result, unsendable
+from .resident import Call, Lease, Resident, Result, unsendable
 
 if TYPE_CHECKING:
     from .gram import Gram
@@ -42,7 +42,7 @@ class Scattered:
         nodes = [worker.node_id for worker in context.master.workers()]
         self._code = code = Copies(len(nodes), len(nodes) - tolerate, parts=len(parts), hosts=tuple(nodes))
         self._resident = resident = Resident(context, name, None, "data")
-        self._copy = Copy(resident.lease(), code, {"kind": "sum", "shape": (len(parts),)})
+        self._copy = resident.copy(resident.lease(), code, kind="sum", shape=(len(parts),))
         self._functions: dict[bytes, Lease] = {}
         self._sending = threading.Lock()
         parcel, size = load and pack(load), _bytes_each(code, parts, nodes)

@@ -19,7 +19,7 @@ import ray
 
 from ..channel.calls import RayTransport
 from ..channel.direct import DirectTransport
-from ..channel.frames import Array, Failed, Frame, Missed, Pieces, Relayed, Stopped
+from ..channel.frames import Failed, Message, Missed, Pieces, Relayed, Stopped
 from ..channel.transport import Order, Transport
 from ..errors import CodedExecError
 from ..scheduling.dispatcher import Begin, Check, Dispatcher, Finish, Stop
@@ -203,24 +203,24 @@ class Master:
         self._recipes.clear()
         self.transport.close()
 
-    def on_frame(self, worker: int, frame: Frame, array: Array | None) -> None:
+    def on_messages(self, worker: int, messages: Sequence[Message]) -> None:
         dispatcher, now = self._dispatcher, perf_counter()
-        if type(frame) is Pieces:
-            task = dispatcher.pieces(worker, frame.job, frame.first, frame.count, frame.duration, now)
-            if task:
-                task.job.ticket.replies.append((task, frame.first, frame.count, array))
-                if (
-                    dispatcher.actions and type(dispatcher.actions[-1]) is Check
-                ):  # before further replies are read
-                    self._check(*dispatcher.actions.pop())  # type: ignore[misc]
-        elif type(frame) is Stopped:
-            dispatcher.stopped(worker, frame.job, frame.first, now)
-        elif type(frame) is Relayed:
-            dispatcher.relayed(worker, frame.job, now)
-        elif type(frame) is Missed:
-            dispatcher.missed(worker, frame.job, frame.first, now)
-        elif type(frame) is Failed:
-            dispatcher.failed(worker, frame.job, frame.first, Raised(worker, frame.text), now)
+        for job, duration, frame, array in messages:
+            if type(frame) is Pieces:
+                if task := dispatcher.pieces(worker, job, frame.first, frame.count, duration, now):
+                    task.job.ticket.replies.append((task, frame.first, frame.count, array))
+                    if (
+                        dispatcher.actions and type(dispatcher.actions[-1]) is Check
+                    ):  # before more replies are read
+                        self._check(*dispatcher.actions.pop())  # type: ignore[misc]
+            elif type(frame) is Stopped:
+                dispatcher.stopped(worker, job, frame.first, now)
+            elif type(frame) is Relayed:
+                dispatcher.relayed(worker, job, now)
+            elif type(frame) is Missed:
+                dispatcher.missed(worker, job, frame.first, now)
+            elif type(frame) is Failed:
+                dispatcher.failed(worker, job, frame.first, Raised(worker, frame.text), now)
 
     def on_unlinked(self, worker: int) -> None:
         self._roster.unlinked(worker, perf_counter())

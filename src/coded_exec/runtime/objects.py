@@ -26,6 +26,7 @@ from ..errors import CodedExecError, JobTimeout
 from .failures import explain, root_cause
 from .nodes import capacities
 from .session import require_ray
+from .settling import settled
 
 RERUNS = 20  # Ray also reruns a task to rebuild an output that was lost with its node
 INLINE = 100_000  # bytes. Ray hands a smaller result back to the driver, wherever it was made.
@@ -91,7 +92,7 @@ def _start(
     return outputs if returns > 1 else [outputs]
 
 
-_remote = functools.cache(lambda function: ray.remote(num_cpus=0)(function))
+_remote = functools.cache(lambda function: ray.remote(num_cpus=0)(settled(function)))
 
 
 def store(value: Any, node: str | None = None) -> Any:
@@ -164,7 +165,11 @@ def run_each(
                     continue
                 free.remove(slot)
                 returns = 1 + (kept if isinstance(kept, int) else kept[position])
-                reruns = 0 if safe[position] and returns > 1 and any(map(is_reference, arguments[position])) else RERUNS
+                reruns = (
+                    0
+                    if safe[position] and returns > 1 and any(map(is_reference, arguments[position]))
+                    else RERUNS
+                )
                 outputs = _start(function, arguments[position], wanted or slot, returns, reruns)
                 running[outputs[0].future()] = position, slot, outputs
             done, _ = wait(running, min(timeout, 1e6), FIRST_COMPLETED)

@@ -4,9 +4,10 @@ import os
 import threading
 from collections.abc import Callable, Collection
 from concurrent.futures import Future
-from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
+
+import msgspec
 
 from ..channel.frames import Array
 from ..channel.transport import Order
@@ -62,7 +63,8 @@ class JobFuture(Future[Any]):
         self.stop: Callable[[], None] | None = None
         self._callbacks, self._pid = callbacks, os.getpid()
         self._deliverer: int | None = None
-        self._delivered = threading.Event()
+        self._undelivered = threading.Lock()
+        self._undelivered.acquire()
 
     def claim(self) -> bool:
         """Says whether the result is still wanted. After this it cannot be cancelled."""
@@ -73,7 +75,7 @@ class JobFuture(Future[Any]):
         if not self.cancelled():
             self.set_result(value) if error is None else self.set_exception(error)
         self._deliverer = None
-        self._delivered.set()
+        self._undelivered.release()
 
     def running(self) -> bool:
         return self.began and not self.done()
@@ -83,7 +85,7 @@ class JobFuture(Future[Any]):
         stop = self.stop
         if super().cancel() and stop:
             stop()
-            self._delivered.wait(1)  # for its record
+            self._undelivered.acquire(timeout=1)  # for its record
         return self.cancelled()
 
     def result(self, timeout: float | None = None) -> Any:
@@ -107,15 +109,14 @@ class JobFuture(Future[Any]):
             raise forked()
 
 
-@dataclass(eq=False, slots=True, kw_only=True)
-class Request(Ticket):
+class Request(Ticket, kw_only=True):
     payload: Array
     function: int
     accurate: Callable[[Collection[int]], bool] | None
     end: Awaited | JobFuture
     ends: Ends | None = None  # its injected times
     order: Order | None = None
-    replies: list[Reply] = field(default_factory=list)
+    replies: list[Reply] = msgspec.field(default_factory=list)
 
     def deliver(self, job: Job, error: BaseException | None) -> None:
         """Completes `end`. It is called once, after the job has ended."""

@@ -4,12 +4,13 @@ import heapq
 import itertools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, NamedTuple
+
+import msgspec
 
 from ..codes.code import Code
 from .adaptive import AdaptiveJob, Memory
-from .broadcast import IN_FRAME, RELAYED_FROM, Argument, Broadcast
+from .broadcast import IN_FRAME, MASTER, RELAYED_FROM, Argument, Broadcast
 from .fixed import FixedJob
 from .job import Job, Outcome, Task, Workers
 from .policies import Policy
@@ -21,8 +22,7 @@ SPARE_SLOTS = 8  # for the arguments that hung workers pin
 CLOSED = "closed"  # a job's `reason`, where its data has gone
 
 
-@dataclass(eq=False, slots=True)
-class Ticket:
+class Ticket(msgspec.Struct, eq=False):
     """A job from its arrival on. `deadline` counts the time in the queue too, and `timeout` only that in service."""
 
     key: int  # of its data
@@ -303,9 +303,7 @@ class Dispatcher:
                 ticket.size >= RELAYED_FROM
             ):  # the first on each node is its relay, and should be free to listen
                 starts.sort(key=lambda task: len(self.sent[task.worker]))
-            for task in starts:
-                if task.live:
-                    self._start(task, now)
+            self._start(starts, ticket.argument, now)
         if job.question:
             self.actions.append(Check(ticket, job.question))
             job.question = ()
@@ -315,12 +313,28 @@ class Dispatcher:
                 self.broadcast.release(ticket.argument)
             self.actions.append(Finish(ticket, job))
 
-    def _start(self, task: Task, now: float) -> None:
-        worker = task.worker
-        if self.in_flight > 1 and (worker in self.unsent or any(other.live for other in self.sent[worker])):
-            task.start = math.inf
-        if worker in self.unsent or not self._send(task, now):
-            self.unsent.setdefault(worker, []).append(task)
+    def _start(self, tasks: list[Task], argument: Argument | None, now: float) -> None:
+        sent, unsent, since, sources = self.sent, self.unsent, self._since, self.broadcast.sources
+        for task in tasks:
+            line = sent[worker := task.worker]
+            if not task.live:
+                continue
+            if self.in_flight > 1 and line and (line[-1].live or any(other.live for other in line)):
+                task.start = math.inf
+            elif (
+                not line and not unsent and (not argument or sources[worker] == MASTER)
+            ):  # what `_send` would do
+                if argument:
+                    task.source, argument.readers = MASTER, argument.readers + 1
+                since[worker] = now
+                line.append(task)
+                self.actions.append(task)
+                continue
+            if worker in unsent:
+                task.start = math.inf if self.in_flight > 1 else task.start
+                unsent[worker].append(task)
+            elif not self._send(task, now):
+                unsent[worker] = [task]
 
     def _send(self, task: Task, now: float) -> bool:
         worker, argument = task.worker, task.job.ticket.argument
@@ -375,7 +389,10 @@ class Dispatcher:
         if worker in self.unsent:
             self._pump(worker, now)
         if self.in_flight > 1:
-            self._next_turn(worker, now)
+            if line and line[0].live:
+                line[0].start = min(line[0].start, now)
+            else:
+                self._next_turn(worker, now)
 
     def _next_turn(self, worker: int, now: float) -> None:
         for task in itertools.chain(self.sent[worker], self.unsent.get(worker, ())):

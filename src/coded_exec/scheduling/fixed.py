@@ -20,9 +20,10 @@ class FixedJob(Job):
         if self._patience() <= 0:
             self._late, self.alarm, down, chunks = True, self._deadline, self.down, self.code.chunks
             self.running = {
-                w: Task(self, w, 0, chunks, 0.0, now) for w in range(self.code.n) if w not in down
+                w: Task(self, w, 0, chunks, 0.0, now, 0) for w in range(self.code.n) if w not in down
             }
             self.starts += self.running.values()
+            self._follows = False
         else:
             self._start_idle(self.code.originals, now)
             if self.down:

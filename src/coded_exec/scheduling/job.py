@@ -6,40 +6,28 @@ from collections.abc import Iterable, Sequence
 from itertools import islice
 from typing import Any, Literal, NamedTuple
 
+import msgspec
+
 from ..codes.code import Code
 from ..records import Attempt
 
 Outcome = Literal["done", "timeout", "failed", "cancelled"]
 
 
-class Task:
-    """An order to one worker: to compute the pieces that it holds from place `first` to just before `end`.
+class Task(msgspec.Struct, eq=False):
+    """An order to one worker: to compute the pieces that it holds from place `first` to just before `end`."""
 
-    `next` is the first place not yet answered, and `start` when its turn came. For `hold`, see `is_due`.
-    """
-
-    __slots__ = (
-        "carries",
-        "end",
-        "first",
-        "hold",
-        "job",
-        "live",
-        "next",
-        "source",
-        "spent",
-        "start",
-        "worker",
-    )
-
-    def __init__(self, job: "Job", worker: int, first: int, end: int, hold: float, now: float) -> None:
-        self.job, self.worker, self.hold, self.start = job, worker, hold, now
-        self.first = self.next = first
-        self.end = end
-        self.live = True  # the job still wants it
-        self.spent = 0.0  # by the worker's own clock
-        self.source = -1  # where the worker finds the argument: see broadcast.py
-        self.carries = False  # it brings the argument to a relay
+    job: "Job"
+    worker: int
+    first: int
+    end: int
+    hold: float  # see `is_due`
+    start: float  # when its turn came, or its last reply
+    next: int  # the first place that is not yet answered
+    live: bool = True  # the job still wants it
+    spent: float = 0.0
+    source: int = -1  # where the worker finds the argument: see broadcast.py
+    carries: bool = False  # it brings the argument to a relay
 
 
 def is_due(spent: float, done: int, total: int, hold: float) -> bool:
@@ -68,6 +56,7 @@ class Job:
     question: tuple[int, ...] = ()
     _decodable = _refused = False
     _asked = 0
+    _follows = True  # whether `_progress` has anything to do
 
     def __init__(
         self,
@@ -90,14 +79,14 @@ class Job:
         self._nodes, self._since = workers
         self._checked, self._held, self._size = checked, code.held, code.piece_size
         self._counts = [0] * code.groups if code.groups > 1 else None
-        self._lacking = code.groups * code.quota
+        self._quota, self._lacking = code.quota, code.groups * code.quota
         self._crashes: dict[int, int] = {}
 
     def begin(self, down: Iterable[int] = (), gone: Iterable[int] = ()) -> None:
         """`down` workers may come back during the job, and `gone` ones will not."""
         self.gone.update(gone)
         self.down.update(down, self.gone)
-        if self._hopeless():
+        if self.gone and self._hopeless():
             self.end("failed", self.began)
         else:
             self._begin(self.began)
@@ -129,12 +118,15 @@ class Job:
             task.live = False
             del self.running[worker]
         if self._counts is None:
-            for place in range(first, first + count):
-                pieces[held[place]] = worker
-            self._lacking = self.code.quota - len(pieces)
+            if count == 1:
+                pieces[held[first]] = worker
+            else:
+                pieces.update(dict.fromkeys(held[first : first + count], worker))
+            self._lacking = self._quota - len(pieces)
         else:
             self._tally(held[first : first + count], worker, now)
-        self._progress(task, first, now)
+        if self._follows:
+            self._progress(task, first, now)
         if self._lacking <= 0 and (self.code.counted or self.code.decodable(pieces)):
             self._consider(now)
 
@@ -265,7 +257,7 @@ class Job:
         )
 
     def _start(self, worker: int, first: int, end: int, hold: float, now: float) -> None:
-        self.running[worker] = task = Task(self, worker, first, end, hold, now)
+        self.running[worker] = task = Task(self, worker, first, end, hold, now, first)
         self.starts.append(task)
 
     def _stop(self, task: Task, now: float) -> None:

@@ -203,18 +203,20 @@ class Roster:
             self._end_life(member, now, dismissed=True)
 
     def surveyed(self, nodes: Sequence[str], now: float) -> None:
-        """Moves one worker to a node that has joined or come back.
+        """Moves one worker to a node that has joined or come back, first from any that should have none.
 
         Otherwise each lost host would leave more of them on the others, until one held more than n−k.
         """
         self._survey_at = now + SURVEY_EVERY
         up = [member for member in self.members if member.state == "up"]
-        nodes = [node for node in nodes if self._moves[node] < len(up)]
+        fit, nodes = set(nodes), [node for node in nodes if self._moves[node] < len(up)]
         if nodes and all(member.state != "restarting" for member in self.members):
             load = Counter(member.node_id for member in up)
             emptiest = min(nodes, key=lambda node: load[node])
-            member = max(up, key=lambda member: (load[member.node_id], member.index))
-            if load[member.node_id] - load[emptiest] > 1:
+            member = max(
+                up, key=lambda member: (member.node_id not in fit, load[member.node_id], member.index)
+            )
+            if member.node_id not in fit or load[member.node_id] - load[emptiest] > 1:
                 self._moves[emptiest] += 1
                 self._end_life(member, now, dismissed=True)
         self._settle(now)

@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..channel.frames import Frame, Message, Place
+from ..channel.frames import Message, Place
 from ..channel.handshake import Invitation, dial
 from .exceptions import pack_exception
 from .kernels import Recipe
@@ -55,7 +55,7 @@ class Worker:
     def connect(self, invitation: Invitation, masters: Place | None) -> Place | str | None:
         """Opens the direct channel. Returns the shared memory that it reads or fills, or else what went wrong."""
         try:
-            port = SocketPort(dial(invitation), masters)
+            port = SocketPort(dial(invitation), masters, self._held)
         except OSError as error:
             return str(error)
         self._serve(port)
@@ -67,7 +67,7 @@ class Worker:
         return number
 
     def exchange(
-        self, number: int, call: int, frames: list[Frame], x: Any, listen: bool
+        self, number: int, call: int, frames: list[Message], x: Any, listen: bool
     ) -> list[Message] | None:
         port = self._port
         return (

@@ -8,8 +8,9 @@ import numpy as np
 import ray
 
 from ..channel.frames import Array, Run
-from ..codes.shard import Shard, assemble
+from ..codes.shard import SHORT, Dense, Shard, assemble
 
+TINY = 100_000  # entries, up to which a shard's pieces are also kept joined
 Stopped = Callable[
     [float], bool
 ]  # waits up to that many seconds for the task to be stopped, and says if it has
@@ -26,7 +27,7 @@ class Work(Protocol):
 
 
 class Kernel(Protocol):
-    def at_once(self, argument: Array) -> Array | None:
+    def at_once(self, run: Run, argument: Array) -> Array | None:
         """The reply to a whole task, if that takes less than planning it would."""
 
     def start(self, run: Run, argument: Array, stopped: Stopped, held: Mapping[int, Any]) -> Work:
@@ -56,7 +57,22 @@ class ShardRecipe:
 
 class ShardKernel:
     def __init__(self, shard: Shard) -> None:
-        self._shard, self.at_once = shard, shard.at_once
+        self._shard, self._rows = shard, None
+        blocks = [block for piece in shard.chunks for block in piece]
+        plain = [block.rows for block in blocks if type(block) is Dense and not block.long]
+        if len(plain) == len(blocks) == len(shard.chunks) and (
+            len(plain) == 1 or plain[0].size * len(plain) <= TINY
+        ):
+            self._rows, self._height = plain[0] if len(plain) == 1 else np.concatenate(plain), len(plain[0])
+
+    def at_once(self, run: Run, argument: Array) -> Array | None:
+        rows = self._rows
+        if rows is None or rows.size * argument.shape[1] > SHORT:
+            return None
+        if len(rows) == self._height:
+            return rows.dot(argument)
+        value = rows[run.first * self._height : run.end * self._height].dot(argument)
+        return value if len(value) == self._height else value.reshape(-1, self._height, value.shape[1])
 
     def start(self, run: Run, argument: Array, stopped: Stopped, held: Mapping[int, Any]) -> Work:
         return _Product(self._shard, argument, lambda: stopped(0))

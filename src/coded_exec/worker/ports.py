@@ -4,6 +4,7 @@ import contextlib
 import select
 import socket
 import threading
+from collections.abc import Mapping
 from queue import Empty, SimpleQueue
 from typing import Any, Protocol
 
@@ -12,6 +13,7 @@ import numpy as np
 from ..channel.frames import DTYPES, Array, Frame, Message, Parser, Place, Relayed, Run, pack
 from ..channel.link import Link
 from ..channel.slots import Slots
+from .repeats import Repeats
 
 MOST_NEIGHBOURS = 4  # whose memory stays mapped. A dead one's would otherwise never be freed.
 
@@ -22,44 +24,50 @@ class Port(Protocol):
     def receive(self, seconds: float | None) -> list[Message]:
         """What comes within that time. A `Run` has no array if its argument could not be found."""
 
-    def send(self, frame: Frame, array: Array | None = None) -> None: ...
+    def send(self, job: int, seconds: float, frame: Frame, array: Array | None = None) -> None: ...
 
     def flush(self) -> None: ...
+
+    def learn(self, run: Run, argument: Array, reply: Frame, value: Array) -> None:
+        """This task was answered at once. The port may answer its like by itself."""
 
     def close(self) -> None: ...
 
 
 class SocketPort:
-    def __init__(self, connected: socket.socket, masters: Place | None) -> None:
+    def __init__(self, connected: socket.socket, masters: Place | None, held: Mapping[int, Any]) -> None:
         found = Slots.find(masters)
         self._own = None if found else Slots.create()  # to relay from
         self._others = {found.place: found} if found else {}
         self.place = masters if found else self._own.place if self._own else None
         self._link = Link(connected, Parser(self._allocate))
-        self._sockets, self._readable = [connected], select.poll()
-        self._readable.register(connected, select.POLLIN)
+        self._sockets, self._held, self._repeats = [connected], held, Repeats(self._link)
 
     def receive(self, seconds: float | None) -> list[Message]:
+        data = b""
         if seconds is None:
-            self._readable.poll()
+            data = self._repeats.answer(self._held)
         elif not select.select(self._sockets, (), (), seconds)[0]:  # poll would round up to milliseconds
             return []
-        messages = self._link.receive()
-        for index, (frame, array) in enumerate(messages):
+        messages = self._link.parser.feed(data) if data else self._link.receive()
+        for index, (job, hold, frame, array) in enumerate(messages):
             if type(frame) is Run and frame.slot >= 0:
                 if frame.place:
-                    messages[index] = frame, self._find(frame.place, frame)
+                    messages[index] = job, hold, frame, self._find(frame.place, frame)
                 elif array is self._slot(frame):
-                    self.send(Relayed(frame.job))
+                    self.send(job, 0.0, Relayed())
                     self.flush()
         return messages
 
-    def send(self, frame: Frame, array: Array | None = None) -> None:
-        self._link.queue(pack(frame, array))
+    def send(self, job: int, seconds: float, frame: Frame, array: Array | None = None) -> None:
+        self._link.queue(pack(job, seconds, frame, array))
 
     def flush(self) -> None:
         while not self._link.flush():
             select.select((), self._sockets, ())
+
+    def learn(self, run: Run, argument: Array, reply: Frame, value: Array) -> None:
+        self._repeats.learn(run, argument, reply, value)
 
     def close(self) -> None:
         with contextlib.suppress(OSError):
@@ -90,14 +98,14 @@ class CallPort:
 
     def __init__(self, number: int) -> None:
         self.number = number
-        self._calls: SimpleQueue[tuple[int, list[Frame], Any] | None] = SimpleQueue()
+        self._calls: SimpleQueue[tuple[int, list[Message], Any] | None] = SimpleQueue()
         self._replies: SimpleQueue[list[Message]] = SimpleQueue()
         self._early: dict[int, list[Message]] = {}
         self._next = 0
         self._unflushed: list[Message] = []
         self._closed = threading.Event()
 
-    def exchange(self, call: int, frames: list[Frame], x: Any, listen: bool) -> list[Message] | None:
+    def exchange(self, call: int, frames: list[Message], x: Any, listen: bool) -> list[Message] | None:
         self._calls.put((call, frames, x))
         if not listen:
             return None
@@ -110,7 +118,7 @@ class CallPort:
         messages: list[Message] = []
         with contextlib.suppress(Empty):
             while entry := self._calls.get(timeout=seconds):
-                self._early[entry[0]] = [(frame, entry[2]) for frame in entry[1]]
+                self._early[entry[0]] = [(*message[:3], entry[2]) for message in entry[1]]
                 while self._next in self._early:
                     messages += self._early.pop(self._next)
                     self._next += 1
@@ -119,13 +127,16 @@ class CallPort:
             raise ConnectionError("the master has connected again")
         return messages
 
-    def send(self, frame: Frame, array: Array | None = None) -> None:
-        self._unflushed.append((frame, array))
+    def send(self, job: int, seconds: float, frame: Frame, array: Array | None = None) -> None:
+        self._unflushed.append((job, seconds, frame, array))
 
     def flush(self) -> None:
         if self._unflushed:
             self._replies.put(self._unflushed)
             self._unflushed = []
+
+    def learn(self, run: Run, argument: Array, reply: Frame, value: Array) -> None:
+        pass
 
     def close(self) -> None:
         self._closed.set()

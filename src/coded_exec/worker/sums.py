@@ -82,7 +82,7 @@ def _lent(part: Any) -> Any:
 
 def _call(function: Callable[..., Any], part: Any, arguments: Sequence[Any], number: int) -> Any:
     try:
-        return function(_lent(part), *arguments)
+        return function(part if type(part) is np.ndarray else _lent(part), *arguments)
     except BaseException as error:
         if type(error) is ValueError and "read-only" in str(error):
             error.args = (f"{error}. {_READ_ONLY}",)
@@ -95,7 +95,7 @@ class PartsKernel:
     numbers: Sequence[int]
     parts: Sequence[Any]
 
-    def at_once(self, argument: Array) -> None:
+    def at_once(self, run: Run, argument: Array) -> None:
         return None
 
     def start(self, run: Run, argument: Array, stopped: Stopped, held: Mapping[int, Any]) -> Work:
@@ -114,6 +114,7 @@ class _Calls:
 
     def __init__(self, kernel: PartsKernel, function: Any, arguments: Sequence[Any], adding: bool) -> None:
         self._kernel, self._function, self._arguments, self._adding = kernel, function, arguments, adding
+        self._flat = {tuple, list, dict}.isdisjoint(map(type, arguments))
         self._total: Any = None
         self._results: list[Array] = []
 
@@ -121,7 +122,12 @@ class _Calls:
         if self._function is None:
             return False
         number = self._kernel.numbers[place]
-        value = _call(self._function, self._kernel.parts[place], _lent(self._arguments), number)
+        value = _call(
+            self._function,
+            self._kernel.parts[place],
+            self._arguments if self._flat else _lent(self._arguments),
+            number,
+        )
         if self._adding:  # the function may return the same buffer each time, so the first result is copied
             self._total = values.accumulate(self._total, value, number, copy=True)
             return True

@@ -5,7 +5,7 @@ driver add them with the same code, and a value keeps its exact type on the way.
 an addition is made.
 """
 
-import math
+import functools
 import struct
 from typing import Any
 
@@ -15,7 +15,7 @@ import numpy as np
 from ..channel.frames import LARGEST_ARRAY, Array
 
 _LENGTH = struct.Struct("<Q")
-_ALIGN = 64
+_PADDING = [bytes(-length % 64) for length in range(64)]
 _encode, _decode = msgspec.msgpack.Encoder().encode, msgspec.msgpack.Decoder().decode
 _PLAIN = (float, bool, str, bytes, type(None))
 _NUMBERS = (float, int, complex, np.number, np.bool_)
@@ -26,27 +26,22 @@ _ALLOWED = "arrays and numbers, or tuples, lists and dicts of them"
 def pack(value: Any) -> Array:
     arrays: list[Array] = []
     description = _encode(_describe(value, arrays))
-    starts = [_padded(8 + len(description))]
+    runs: list[Any] = [_LENGTH.pack(len(description)), description, _PADDING[len(description) + 8 & 63]]
+    size = 0
     for array in arrays:
-        starts.append(starts[-1] + _padded(array.nbytes))
-    if starts[-1] > LARGEST_ARRAY:
-        raise ValueError("it passes the limit of 4 GiB")
-    packed = np.empty(starts[-1], np.uint8)
-    packed.data[: starts[0]] = (_LENGTH.pack(len(description)) + description).ljust(starts[0], b"\0")
-    for array, start, end in zip(arrays, starts, starts[1:], strict=False):
-        packed[end - _ALIGN if end > start else end : end] = 0  # the padding must not leak the heap
-        np.ndarray(array.shape, array.dtype, packed, start)[...] = array
-    return packed
+        size += array.nbytes
+        if size > LARGEST_ARRAY - 2**24:
+            raise ValueError("it passes the limit of 4 GiB")
+        plain = array.flags.c_contiguous and array.dtype.kind not in "mM"  # which have no buffer
+        runs += array if plain else array.tobytes(), _PADDING[array.nbytes & 63]
+    return np.frombuffer(b"".join(runs), np.uint8)
 
 
 def unpack(packed: Array) -> Any:
     """Its arrays are views of `packed`."""
-    (length,) = _LENGTH.unpack_from(packed.data)
-    return _build(_decode(packed.data[8 : 8 + length]), packed, [_padded(8 + length)])
-
-
-def _padded(size: int) -> int:
-    return size + _ALIGN - 1 & -_ALIGN
+    data = packed.data
+    end = 8 + _LENGTH.unpack_from(data)[0]
+    return _build(_decode(data[8:end]), packed, [end + 63 & -64])
 
 
 def _describe(value: Any, arrays: list[Array]) -> Any:
@@ -76,11 +71,9 @@ def _build(description: Any, packed: Array, at: list[int]) -> Any:
     if type(description) is not list:
         return description
     kind, *rest = description
-    if kind in ("array", "scalar"):
-        if (dtype := np.dtype(rest[0])).hasobject:  # its bytes would be taken for pointers
-            raise ValueError("malformed value")
-        array = np.ndarray(rest[1], dtype, packed, at[0])
-        at[0] += _padded(math.prod(rest[1]) * dtype.itemsize)
+    if kind == "array" or kind == "scalar":
+        array = np.ndarray(rest[1], _dtype(rest[0]), packed, at[0])
+        at[0] += array.nbytes + 63 & -64
         return array if kind == "array" else array[()]
     if kind in ("int", "complex"):
         return int(rest[0], 16) if kind == "int" else complex(*rest)
@@ -88,6 +81,13 @@ def _build(description: Any, packed: Array, at: list[int]) -> Any:
     return (
         dict(zip(entries[::2], entries[1::2], strict=True)) if kind == "dict" else _CONTAINERS[kind](entries)
     )
+
+
+@functools.lru_cache(64)
+def _dtype(name: str) -> np.dtype[Any]:
+    if (dtype := np.dtype(name)).hasobject:  # its bytes would be taken for pointers
+        raise ValueError("malformed value")
+    return dtype
 
 
 def _unsupported(value: Any) -> TypeError:
@@ -115,6 +115,7 @@ def summand(value: Any, copy: bool) -> Any:
     raise _unsupported(value)
 
 
+@functools.lru_cache(64)
 def _wide(dtype: np.dtype[Any]) -> np.dtype[Any]:
     narrow = dtype.kind in "biu" and dtype.itemsize < 8
     return (
@@ -169,8 +170,7 @@ def accumulate(total: Any, value: Any, part: int, copy: bool) -> Any:
     try:
         if total is None:
             return summand(value, copy)
-        with np.errstate(all="ignore"):  # NaN and infinity are values like any other
-            return add(total, value)
+        return add(total, value)
     except (TypeError, ValueError, OverflowError) as error:
         raise type(error)(
             f"the result of part {part} cannot be added{' to that of the parts before it' * (total is not None)}: "
