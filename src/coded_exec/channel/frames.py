@@ -126,15 +126,10 @@ class Parser:
         label, whole, frame = self._last
         if self._unread:
             data = self._unread + data
-        elif len(data) == whole and data.startswith(
-            label, 16
-        ):  # as the one before, as a solver's replies are
+        elif len(data) == whole and data.startswith(label, 16):  # like the last, as a solver's replies are
+            job, seconds = ENVELOPE.unpack_from(data)
             return [
-                (
-                    *ENVELOPE.unpack_from(data),
-                    frame,
-                    np.ndarray(frame.shape, DTYPES[frame.dtype], data, 16 + len(label)),
-                )
+                (job, seconds, frame, np.ndarray(frame.shape, DTYPES[frame.dtype], data, 16 + len(label)))
             ]
         messages: list[Message] = []
         at, have = 0, len(data)
