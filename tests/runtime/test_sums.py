@@ -95,6 +95,25 @@ def test_a_function_may_keep_its_argument_and_reuse_its_result(small):
     assert [data.sum(stateful, np.full(100_000, first))[0] for first in (2.0, 3.0, 4.0)] == [240] * 3
 
 
+def test_large_results_of_many_kinds(small):
+    def several(part, w):
+        return {
+            "w": part * w,
+            "none": np.ones((0, 3)),
+            "one": np.array(part),
+            "mask": w[::2] > 0,
+            "loss": 0.5,
+        }
+
+    data, w = small.scatter(list(range(16))), RNG.standard_normal((301, 203)).T
+    small.stragglers = ce.Stragglers.fixed({0: 0.1})
+    total = data.sum(several, w)
+    np.testing.assert_allclose(total["w"], 120 * w)
+    assert np.array_equal(total["mask"], 16 * (w[::2] > 0)) and total["w"].flags.writeable
+    assert (total["none"].shape, total["one"], total["loss"]) == ((0, 3), 120, 8)
+    assert all(np.array_equal(result["w"], part * w) for part, result in enumerate(data.map(several, w)))
+
+
 def test_parts_and_arguments_are_read_only(small):
     for source, load in (X, None), (X, np.array), (sparse.csr_array(X), lambda part: part.copy().data):
         with pytest.raises(ValueError, match="cannot drift apart"):

@@ -10,7 +10,7 @@ frame's own bytes repeat. After the envelope come two lengths, the frame as Mess
 import math
 import struct
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -92,7 +92,25 @@ _encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder(Run | Stop | Pieces | Stopped | Failed | Missed | Relayed).decode
 
 
-def pack(job: int, seconds: float, frame: Frame, array: Array | None = None) -> tuple[Buffer, ...]:
+class Runs(NamedTuple):
+    """An array of bytes that still lies in several places, so that a large one is sent without being joined."""
+
+    buffers: list[Any]
+    nbytes: int
+    dtype: np.dtype[Any] = DTYPES[0]
+
+    @property
+    def shape(self) -> tuple[int]:
+        return (self.nbytes,)
+
+    def tobytes(self) -> bytes:
+        return b"".join(self.buffers)
+
+    def joined(self) -> Array:
+        return np.frombuffer(self.tobytes(), np.uint8)
+
+
+def pack(job: int, seconds: float, frame: Frame, array: Array | Runs | None = None) -> tuple[Buffer, ...]:
     fields = _encode(frame)
     size = 0 if array is None else array.nbytes
     head = _HEADER.pack(job, seconds, len(fields), size) + fields + _PADDING[len(fields) & 15]
@@ -100,7 +118,8 @@ def pack(job: int, seconds: float, frame: Frame, array: Array | None = None) -> 
         return (head,)
     if size < LARGE:
         return (head + array.tobytes() + _PADDING[size & 15],)
-    return head, array.reshape(-1).view(np.uint8).data
+    runs = array.buffers if isinstance(array, Runs) else [array]
+    return head, *(run if type(run) is bytes else run.reshape(-1).view(np.uint8).data for run in runs)
 
 
 def _fresh(frame: Any) -> Array:

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import numpy as np
 import ray
 
-from ..channel.frames import Array, Run
+from ..channel.frames import Array, Run, Runs
 from ..codes.shard import SHORT, Dense, Shard, assemble
 
 TINY = 100_000  # entries, up to which a shard's pieces are also kept joined
@@ -22,8 +22,8 @@ class Work(Protocol):
     def add(self, place: int) -> bool:
         """Computes the piece at that place, unless it is stopped on the way."""
 
-    def take(self) -> Array:
-        """The reply for the pieces added since the last."""
+    def take(self) -> Array | Runs:
+        """The reply for the pieces added since the last. It is sent before the next is added."""
 
 
 class Kernel(Protocol):

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from ..channel.frames import DTYPES, Array, Frame, Message, Parser, Place, Relayed, Run, pack
+from ..channel.frames import DTYPES, Array, Frame, Message, Parser, Place, Relayed, Run, Runs, pack
 from ..channel.link import Link
 from ..channel.slots import Slots
 from .repeats import Repeats
@@ -24,7 +24,7 @@ class Port(Protocol):
     def receive(self, seconds: float | None) -> list[Message]:
         """What comes within that time. A `Run` has no array if its argument could not be found."""
 
-    def send(self, job: int, seconds: float, frame: Frame, array: Array | None = None) -> None: ...
+    def send(self, job: int, seconds: float, frame: Frame, array: Array | Runs | None = None) -> None: ...
 
     def flush(self) -> None: ...
 
@@ -59,7 +59,7 @@ class SocketPort:
                     self.flush()
         return messages
 
-    def send(self, job: int, seconds: float, frame: Frame, array: Array | None = None) -> None:
+    def send(self, job: int, seconds: float, frame: Frame, array: Array | Runs | None = None) -> None:
         self._link.queue(pack(job, seconds, frame, array))
 
     def flush(self) -> None:
@@ -127,8 +127,8 @@ class CallPort:
             raise ConnectionError("the master has connected again")
         return messages
 
-    def send(self, job: int, seconds: float, frame: Frame, array: Array | None = None) -> None:
-        self._unflushed.append((job, seconds, frame, array))
+    def send(self, job: int, seconds: float, frame: Frame, array: Array | Runs | None = None) -> None:
+        self._unflushed.append((job, seconds, frame, array.joined() if isinstance(array, Runs) else array))
 
     def flush(self) -> None:
         if self._unflushed:

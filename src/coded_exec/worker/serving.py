@@ -15,6 +15,7 @@ from ..channel.frames import (
     Missed,
     Pieces,
     Run,
+    Runs,
     Stop,
     Stopped,
 )
@@ -121,7 +122,7 @@ class Server:
                 looked = now
         return True
 
-    def _reply(self, job: int, duration: float, first: int, count: int, value: Array) -> Pieces:
+    def _reply(self, job: int, duration: float, first: int, count: int, value: Array | Runs) -> Pieces:
         if value.nbytes > LARGEST_ARRAY:
             raise ValueError("a worker's result passes the limit of 4 GiB. Ask for less at a time.")
         self._port.send(

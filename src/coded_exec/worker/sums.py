@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import ray
 
-from ..channel.frames import Array, Run
+from ..channel.frames import Array, Run, Runs
 from . import values
 from .exceptions import add_note
 from .kernels import Stopped, Work
@@ -137,9 +137,9 @@ class _Calls:
             raise type(error)(f"the result of part {number} cannot return: {error}.") from None
         return True
 
-    def take(self) -> Array:
+    def take(self) -> Runs:
         results, self._results = self._results, []
-        return values.pack(self._total if self._adding else results)
+        return values.lay_out(self._total if self._adding else results)
 
 
 def describe(part: Any) -> tuple[int, bool, list[Any] | None]:

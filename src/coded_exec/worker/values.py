@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from ..channel.frames import LARGEST_ARRAY, Array
+from ..channel.frames import LARGEST_ARRAY, Array, Runs
 
 _LENGTH = struct.Struct("<Q")
 _PADDING = [bytes(-length % 64) for length in range(64)]
@@ -24,17 +24,22 @@ _ALLOWED = "arrays and numbers, or tuples, lists and dicts of them"
 
 
 def pack(value: Any) -> Array:
+    return lay_out(value).joined()
+
+
+def lay_out(value: Any) -> Runs:
+    """It shares the value's arrays."""
     arrays: list[Array] = []
     description = _encode(_describe(value, arrays))
     runs: list[Any] = [_LENGTH.pack(len(description)), description, _PADDING[len(description) + 8 & 63]]
-    size = 0
+    size = len(description) + 8 + 63 & -64
     for array in arrays:
-        size += array.nbytes
-        if size > LARGEST_ARRAY - 2**24:
+        size += array.nbytes + 63 & -64
+        if size > LARGEST_ARRAY:
             raise ValueError("it passes the limit of 4 GiB")
         plain = array.flags.c_contiguous and array.dtype.kind not in "mM"  # which have no buffer
         runs += array if plain else array.tobytes(), _PADDING[array.nbytes & 63]
-    return np.frombuffer(b"".join(runs), np.uint8)
+    return Runs(runs, size)
 
 
 def unpack(packed: Array) -> Any:
