@@ -244,6 +244,6 @@ def _record(fields: Any, bulky: dict[str, Any], where: str) -> Record:
         record = msgspec.convert(fields, Record)
     except msgspec.ValidationError as error:
         raise ValueError(f"{where} is not a valid record: {error}") from None
-    if min(record.n, record.k, record.chunks) < 1:
+    if min(record.n, record.k + (record.kind == "map"), record.chunks) < 1:  # a map may end no item
         raise ValueError(f"{where} is not a valid record: n, k and chunks must be at least 1")
     return replace(record, **shared) if shared else record

@@ -87,6 +87,8 @@ def _planned(setting: Setting, n: int) -> Setting:
         raise ValueError(
             f"the plan is for {plan.workers} workers, and this cluster has {n}. Plan with workers={n}."
         )
+    if plan.tolerate is not None and plan.strategy != "adaptive":
+        raise ValueError(f"the plan is for sums. Pass tolerate={plan.tolerate} to scatter.")
     if plan.tolerate is not None:
         return setting._replace(tolerate=plan.tolerate)
     return setting._replace(k=plan.k, code=plan.code or setting.code, backup=plan.backup, chunks=plan.chunks)

@@ -51,10 +51,8 @@ def choose(
     ]
     if not any(attempt.outcome == "done" for record in records for attempt in record.attempts):
         raise CodedExecError(f"no task finished in the {seconds:g} s of probing. Raise probe=, or give k.")
-    # The attempts' durations already hold the channel's overhead.
-    decoding = statistics.median(record.decoding for record in records)
     ks = [k for k in possible if k <= alive - tolerate]
-    return plan(records, n, tolerate=tolerate, strategies=["mds"], ks=ks, overhead=decoding)
+    return plan(records, n, tolerate=tolerate, strategies=["mds"], ks=ks)
 
 
 def _possible(context: Context, material: Material, code: Code, alive: int, tolerate: int) -> list[int]:
