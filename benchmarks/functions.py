@@ -46,7 +46,7 @@ def rates(pool):
 
         works = mapped, lambda: through("coded_exec"), lambda: through("loky")
         medians(2 if count == 10_000 else 0, *works)
-        *ours, loky = medians(3, *works)
+        *ours, loky = medians(11 if count == 10_000 else 3, *works)  # joblib polls, so a short run is noisy
         for way, taken in zip(("`map`", "joblib"), ours, strict=True):
             measured = (
                 f"{loky / taken:.3g}× loky's rate ({count / taken:,.0f} a second against {count / loky:,.0f})"
