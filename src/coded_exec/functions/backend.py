@@ -76,6 +76,10 @@ class Backend(ParallelBackendBase):
             + n_jobs,
         )
 
+    def apply_async(self, func: Any, callback: Any = None) -> Any:
+        """Before 1.5, joblib insists on this method."""
+        raise RuntimeError("tasks go to the back end that `configure` hands over")
+
     def configure(self, n_jobs: int = 1, parallel: Any = None, **given: Any) -> int:
         """One back end serves every `Parallel` in a `parallel_config`, so each is handed a part of its own."""
         n_jobs = self.effective_n_jobs(n_jobs)
