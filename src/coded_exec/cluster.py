@@ -213,8 +213,8 @@ class Cluster:
     ) -> list[Any]:
         """`[function(item) for item in items]`, n at a time, with a backup copy for an item that runs late.
 
-        The first result wins, and the loser's process is killed. So the function may run twice for an item,
-        or be killed halfway.
+        The first result wins, and the loser is killed unless it ends within 5 s. So the function may run twice for
+        an item, or be killed halfway.
 
         Args:
             backup: When a copy starts. None starts no copies.

@@ -61,6 +61,8 @@ class AdaptiveJob(Job):
         super().__init__(*arguments)
         self.outlook, self._memory = memory.outlook, memory
         self._own = self.code.own
+        # Plain pieces alone are as accurate as can be, so the wait rule comes in with the first spare.
+        self._fussy, self._checked = self._checked, self._checked and self.outlook.eager
         self._watched: dict[int, Task] = {}  # owners at work on their shares, and not yet late
         self._overtaken: set[int] = set()  # owners that became late in this job, and have not finished
         self._wanted: set[int] = set()  # the groups of late owners' pieces
@@ -166,6 +168,7 @@ class AdaptiveJob(Job):
         if not places:
             return
         del self._idle[worker]
+        self._checked = self._fussy
         if counts is None:  # any piece is as good as another
             self._start(worker, places[0], len(held), JITTER, now)
             return

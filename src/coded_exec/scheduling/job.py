@@ -31,8 +31,8 @@ class Task(msgspec.Struct, eq=False):
 
 
 def is_due(spent: float, done: int, total: int, hold: float) -> bool:
-    """Whether a worker sends what it has. One that is on course to end within `hold` sends a single reply."""
-    return done == total or spent * total >= hold * done
+    """Whether a worker sends what it has. It keeps its pieces as long as the next should end within `hold`."""
+    return done == total or spent * (done + 1) >= hold * done
 
 
 class Workers(NamedTuple):

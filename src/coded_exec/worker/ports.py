@@ -1,11 +1,13 @@
 """A worker's end of each transport."""
 
 import contextlib
+import os
 import select
 import socket
 import threading
 from collections.abc import Mapping
 from queue import Empty, SimpleQueue
+from time import perf_counter
 from typing import Any, Protocol
 
 import numpy as np
@@ -21,6 +23,9 @@ MOST_NEIGHBOURS = 4  # whose memory stays mapped. A dead one's would otherwise n
 class Port(Protocol):
     """All but `close` are for the serving thread, and raise OSError once the connection has gone."""
 
+    woke: float  # when the latest messages came
+    polite: bool  # times are being injected, so other workers should get to start their clocks first
+
     def receive(self, seconds: float | None) -> list[Message]:
         """What comes within that time. A `Run` has no array if its argument could not be found."""
 
@@ -35,6 +40,8 @@ class Port(Protocol):
 
 
 class SocketPort:
+    woke, polite = 0.0, False
+
     def __init__(self, connected: socket.socket, masters: Place | None, held: Mapping[int, Any]) -> None:
         found = Slots.find(masters)
         self._own = None if found else Slots.create()  # to relay from
@@ -49,6 +56,9 @@ class SocketPort:
             data = self._repeats.answer(self._held)
         elif not select.select(self._sockets, (), (), seconds)[0]:  # poll would round up to milliseconds
             return []
+        self.woke = perf_counter()
+        if self.polite:
+            os.sched_yield()
         messages = self._link.parser.feed(data) if data else self._link.receive()
         for index, (job, hold, frame, array) in enumerate(messages):
             if type(frame) is Run and frame.slot >= 0:
@@ -96,6 +106,8 @@ class SocketPort:
 class CallPort:
     """Ray's threads hand frames in through `exchange`, in any order, and take the replies out."""
 
+    woke, polite = 0.0, False
+
     def __init__(self, number: int) -> None:
         self.number = number
         self._calls: SimpleQueue[tuple[int, list[Message], Any] | None] = SimpleQueue()
@@ -123,6 +135,7 @@ class CallPort:
                     messages += self._early.pop(self._next)
                     self._next += 1
                 seconds = 0
+        self.woke = perf_counter()
         if self._closed.is_set():
             raise ConnectionError("the master has connected again")
         return messages

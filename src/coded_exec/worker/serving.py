@@ -33,7 +33,8 @@ class Server:
     ) -> None:
         """`keep` is given each job's exception, which the channel cannot carry."""
         self._port, self._held, self._keep = port, held, keep
-        self._queue: deque[tuple[int, float, Run, Array]] = deque()
+        self._queue: deque[tuple[int, float, Run, Array, float]] = deque()
+        self._free = 0.0  # when the last task ended
         self._current: tuple[int, int] | None = None  # a task's job and first place, until it is stopped
 
     def serve(self) -> None:
@@ -52,7 +53,7 @@ class Server:
                 if array is None:
                     self._port.send(job, 0.0, Missed(frame.first))
                 else:
-                    self._queue.append((job, hold, frame, array))
+                    self._queue.append((job, hold, frame, array, self._port.woke))
             elif type(frame) is Stop:
                 self._stop(job, frame.first)
 
@@ -60,7 +61,7 @@ class Server:
         if self._current == (job, first):
             self._current = None
             return
-        for place, (queued, _, run, _) in enumerate(self._queue):
+        for place, (queued, _, run, *_) in enumerate(self._queue):
             if (queued, run.first) == (job, first):
                 del self._queue[place]
                 self._port.send(job, 0.0, Stopped(first))
@@ -75,8 +76,9 @@ class Server:
                 self._current = None
         return self._current is None
 
-    def _answer(self, job: int, hold: float, run: Run, argument: Array, alone: bool) -> None:
-        began = perf_counter()
+    def _answer(self, job: int, hold: float, run: Run, argument: Array, arrived: float, alone: bool) -> None:
+        began = max(arrived, self._free)
+        self._port.polite = bool(run.delays)
         try:
             kernel = self._held[run.key]
             if not run.delays and (value := kernel.at_once(run, argument)) is not None:
@@ -86,13 +88,17 @@ class Server:
                     self._port.learn(run, argument, reply, value)
             elif not self._work(kernel, job, hold, run, argument, began):
                 self._port.send(job, 0.0, Stopped(run.first))
+                self._free = self._port.woke  # with its stop
+                return
         except BaseException as error:  # a user's function may call sys.exit
             self._keep(job, error)
             text = f"{type(error).__name__}"
             with contextlib.suppress(Exception):
                 text += f": {error}"[:2000].encode(errors="backslashreplace").decode()
             self._port.send(job, 0.0, Failed(run.first, text))
-        self._current = None
+        finally:
+            self._current = None
+        self._free = perf_counter()
 
     def _work(self, kernel: Kernel, job: int, hold: float, run: Run, argument: Array, began: float) -> bool:
         """Computes each piece, and then waits out the rest of its injected time. Says whether it got to the end."""
