@@ -229,6 +229,18 @@ class MPI(Peer):
         self.folder.cleanup()
 
 
+def injecting(cluster, stragglers):
+    """For `Field.race`, whose other peers are given the same draws."""
+
+    @contextlib.contextmanager
+    def injected(peer, lap):
+        cluster.stragglers = stragglers
+        yield
+        cluster.stragglers = None
+
+    return injected
+
+
 class Field:
     """Peers that take turns. All of them poll while idle, so each is paused outside its own turn."""
 

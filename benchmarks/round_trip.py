@@ -1,11 +1,10 @@
 """What a job costs when there is next to nothing to compute, against Ray, Dask and MPI on 12 workers."""
 
-import contextlib
 import tempfile
 from statistics import mean, median
 
 import numpy as np
-from peers import MPI, Coded, Dask, Field, NumPy, Ray, Released
+from peers import MPI, Coded, Dask, Field, NumPy, Ray, Released, injecting
 from rows import at_most, faster, show
 
 import coded_exec as ce
@@ -50,16 +49,9 @@ def submitted(field, rng):
 def same_draws(field, cluster, rng, jobs=40):
     """The peers split the job 12 ways, and so wait for the slowest."""
     stragglers = ce.Stragglers(MODEL, unit=0.02)
-
-    @contextlib.contextmanager
-    def injected(peer, lap):
-        cluster.stragglers = stragglers
-        yield
-        cluster.stragglers = None
-
     delays = [record.drawn for record in ce.simulate(stragglers, 12, 12, jobs)]
     names = ["(12,9)", "Ray", "Dask", "MPI"]
-    times = field.race(rng.standard_normal(1000), jobs, 1, names, injected, delays)
+    times = field.race(rng.standard_normal(1000), jobs, 1, names, injecting(cluster, stragglers), delays)
     ours = mean(times.pop("(12,9)"))
     for name, taken in times.items():
         yield faster(

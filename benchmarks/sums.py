@@ -1,6 +1,5 @@
 """Sums over resident parts, against Ray actors that are all waited for. Usage: sums.py [CASE...]"""
 
-import contextlib
 import sys
 import time
 from statistics import mean, median
@@ -8,7 +7,7 @@ from statistics import mean, median
 import numpy as np
 import psutil
 from pauses import pausing
-from peers import Field
+from peers import Field, injecting
 from rows import at_most, faster, show
 from sum_peers import Actors, Compiled, Cyclic, Scattered
 
@@ -49,15 +48,10 @@ def twelve():
         field.add("cyclic", Cyclic, 12)
         load(field, parts, gradient, ["two spare", "cyclic"])
         stragglers, jobs = ce.Stragglers(ce.ServiceModel(ce.Exponential(1), delta=1), unit=0.02), 60
-
-        @contextlib.contextmanager
-        def injected(peer, lap):
-            cluster.stragglers = stragglers
-            yield
-            cluster.stragglers = None
-
         delays = [record.drawn for record in ce.simulate(stragglers, 12, 12, jobs)]
-        times = field.race(w, jobs, 1, ["two spare", "actors", "cyclic"], injected, delays)
+        times = field.race(
+            w, jobs, 1, ["two spare", "actors", "cyclic"], injecting(cluster, stragglers), delays
+        )
         ours, actors, cyclic = map(mean, times.values())
         case = "injected 20 ms × (1 + Exp(1)), 12 workers, `tolerate=2`, mean"
         yield at_most(case, ours, actors, "actors that wait for all", 0.8)

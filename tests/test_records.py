@@ -98,3 +98,11 @@ for record in records:
     assert python("-c", script, tmp_path / "log").stderr.count("cannot write to the log") == 1
     with pytest.warns(UserWarning, match="line 3 is torn"):
         assert [record.job for record in ce.read_log(tmp_path / "log")] == [0, 1, 6, 7]
+
+
+@pytest.mark.parametrize("field", ["n", "k", "chunks"])
+def test_a_record_of_no_tasks_is_refused_with_its_line(tmp_path, field):
+    first = json.loads((ROOT / "tests/samples/log-version-1.jsonl").read_text().splitlines()[0])
+    (tmp_path / "run.jsonl").write_text(json.dumps(first | {field: 0}))
+    with pytest.raises(ValueError, match=r"line 1 .* at least 1"):
+        ce.read_log(tmp_path / "run.jsonl")

@@ -5,8 +5,8 @@ name=$1 disk=$2 shared=$3
 shift 3
 
 hostname "$name"
-mount -t tmpfs tmpfs /run
-mount -t tmpfs tmpfs /dev/shm
+mount -t tmpfs -o size=64m tmpfs /run
+mount -t tmpfs -o size=1g tmpfs /dev/shm
 mkdir -p /run/sshd "$disk/tmp/shared"
 for file in passwd hosts nsswitch.conf; do mount --bind "$disk/$file" "/etc/$file"; done
 # gRPC's resolver ignores nsswitch.conf.

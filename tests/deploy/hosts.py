@@ -4,13 +4,17 @@ They sit on a bridge inside an outer namespace with no route out. That namespace
 pipe from the test, so everything in it ends when the test does, however that happens.
 """
 
+import contextlib
 import json
 import subprocess
 import sys
+import threading
+import time
 from pathlib import Path
 
 import psutil
 
+MOST_MEMORY = 10e9  # bytes that the hosts' processes may hold, besides 1 GiB of shared memory on each host
 HOME = "/tmp/home"
 SHARED = "/tmp/shared"
 ENVIRONMENT = {"PATH": "/usr/sbin:/usr/bin:/sbin:/bin", "HOME": HOME, "USER": "root", "LANG": "C.UTF-8"}
@@ -25,6 +29,7 @@ UsePAM no
 BASHRC = """
 export PATH=/usr/sbin:/usr/bin:/sbin:/bin PIP_NO_INDEX=1 PIP_DISABLE_PIP_VERSION_CHECK=1
 export RAY_USAGE_STATS_ENABLED=0 RAY_USAGE_STATS_REPORT_URL=off
+export RAY_DEFAULT_OBJECT_STORE_MAX_MEMORY_BYTES=900000000
 """
 
 
@@ -80,6 +85,19 @@ class Network(Namespace):
         subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", folder / "key"], check=True)
         self.start([*UNSHARE, "bash", "-c", "echo up; read -r"])
         self.run("ip link add switch type bridge && ip link set switch up")
+        threading.Thread(target=self._bound_memory, daemon=True).start()
+
+    def _bound_memory(self):
+        """Every host believes that the whole machine is its own."""
+        while self.process.poll() is None:
+            held = 0
+            for process in psutil.Process().children(recursive=True):
+                with contextlib.suppress(psutil.Error):
+                    held += (memory := process.memory_info()).rss - memory.shared
+            if held > MOST_MEMORY:
+                print(f"the test hosts hold {held / 1e9:.1f} GB, and are being switched off", file=sys.stderr)
+                self.stop()
+            time.sleep(1)
 
 
 class Host(Namespace):

@@ -200,3 +200,18 @@ def test_workers_move_to_a_node_that_joins():
     world.nodes.remove("node 0")  # as a head with no CPUs ceases to be a candidate
     world.run(lambda: world.now > 40)
     assert {process.node for process in world.processes.values()} == {"node 1"}
+
+
+def test_a_shard_whose_source_has_changed_fails_the_jobs_though_others_would_do():
+    world = Quiet(layout(None, 4, 2), ce.Immediately())
+    world.kill(0)
+    world.loaded = lambda call: world.roster.loaded(call, ce.CodedExecError("part 3 has changed"), world.now)
+    world.loaded.__name__ = "loaded"
+    world.run(lambda: world.roster.members[0].failed)
+    world.submit(order := Order(world.key, world.code, world.policy))
+    (*_, finish) = world.dispatcher.actions
+    assert (finish.ticket, finish.job.outcome, str(finish.job.reason)) == (
+        order,
+        "failed",
+        "part 3 has changed",
+    )

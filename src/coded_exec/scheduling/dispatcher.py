@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from ..codes.code import Code
+from ..errors import CodedExecError
 from .adaptive import AdaptiveJob, Memory
 from .broadcast import IN_FRAME, MASTER, RELAYED_FROM, Argument, Broadcast
 from .fixed import FixedJob
@@ -214,7 +215,9 @@ class Dispatcher:
         self._nodes[worker] = status.node or self._nodes[worker]
         for ticket, job in list(self.serving.items()):
             serves, error = self._serves(status, ticket.key), status.failed.get(ticket.key)
-            if relinked or not serves:
+            if spoilt := self._spoilt([worker], ticket.key):
+                job.end("failed", now, spoilt)
+            elif relinked or not serves:
                 crashed = ticket.foreign and culprit is job and not status.dismissed
                 job.lost(worker, now, for_good=status.dead or error is not None, crashed=crashed)
             if serves:
@@ -253,6 +256,13 @@ class Dispatcher:
     def _serves(status: Status, key: int) -> bool:
         return bool(status.link) and key in status.loaded
 
+    def _spoilt(self, workers: list[int], key: int) -> CodedExecError | None:
+        """Our own error from loading says that the data's source has changed, which no spare should hide."""
+        errors = (self.status[worker].failed.get(key) for worker in workers)
+        return next(
+            (CodedExecError(*error.args) for error in errors if isinstance(error, CodedExecError)), None
+        )
+
     def _find(self, worker: int, serial: int, first: int) -> Task | None:
         for task in self.sent[worker]:
             if task.job.ticket.serial == serial and task.first == first:
@@ -287,7 +297,10 @@ class Dispatcher:
         if (absent := self._absent.get(key)) is None:
             absent = self._absent[key] = [s.worker for s in self.status if not self._serves(s, key)]
         self.actions.append(Begin(ticket))
-        job.begin(absent, [w for w in absent if self.status[w].dead or key in self.status[w].failed])
+        if absent and (spoilt := self._spoilt(absent, key)):
+            job.end("failed", now, spoilt)
+        else:
+            job.begin(absent, [w for w in absent if self.status[w].dead or key in self.status[w].failed])
         self._follow(job, now)
 
     def _follow(self, job: Job, now: float) -> None:
