@@ -30,6 +30,7 @@ from .settling import settled
 
 RERUNS = 20  # Ray also reruns a task to rebuild an output that was lost with its node
 INLINE = 100_000  # bytes. Ray hands a smaller result back to the driver, wherever it was made.
+MOVE_PATIENCE = 60.0  # seconds for a node to take its shard of one task's parts
 SLOWEST = 10e6  # bytes a second. A node that takes a value more slowly is not waited for.
 
 Nodes = Sequence[str | None]
@@ -120,9 +121,28 @@ def _send(spare: _Spare, here: str, node: str) -> _Backed:
     read, passing = _start(_read_spare, [spare.path], here, 2)
     if wait([done := read.future()], patience).done:
         _value(done)
-    (placed,) = _start(_same, [passing], node)
-    ray.wait([placed], timeout=patience, fetch_local=False)
-    return _Backed(placed, [spare])
+    return _Backed(_moved([passing], [node], patience, set())[0], [spare])
+
+
+def _moved(references: Sequence[Any], nodes: Nodes, patience: float, slow: set[str]) -> list[Any]:
+    """Each value on its node or, if that node is slow or turns out to be, where it is now.
+
+    Ray never reschedules a task that was waiting on a host when that lost power, so none is left pending.
+    """
+    moves = {
+        index: _start(_same, [references[index]], node)[0]
+        for index, node in enumerate(nodes)
+        if node and node not in slow
+    }
+    late = (
+        ray.wait([*moves.values()], num_returns=len(moves), timeout=patience, fetch_local=False)[1]
+        if moves
+        else []
+    )
+    for index in [index for index, move in moves.items() if move in late]:
+        ray.cancel(moves.pop(index))
+        slow.add(nodes[index] or "")
+    return [moves.get(index, reference) for index, reference in enumerate(references)]
 
 
 def _needs(given: Sequence[Any]) -> list[Any]:
@@ -152,6 +172,7 @@ def run_each(
     # Outputs that can be lost only along with the driver need no way back, which would keep their sources stored.
     alone, here = sum(node["Alive"] for node in ray.nodes()) == 1, _here()
     safe = [alone or (on is not None and on[position] == here) for position in waiting]
+    slow: set[str] = set()
     running: dict[Future[Any], tuple[int, str, list[Any]]] = {}
     try:
         while waiting or running:
@@ -181,9 +202,9 @@ def run_each(
                 position, slot, (_, *outputs) = running.pop(future)
                 free.append(slot)
                 value = _value(future)
-                for index, node in enumerate(to or ()):
-                    if node and node != slot:
-                        (outputs[index],) = _start(_same, [outputs[index]], node)
+                outputs = _moved(
+                    outputs, [None if node == slot else node for node in to or ()], MOVE_PATIENCE, slow
+                )
                 needs = [] if safe[position] else _needs(arguments[position])
                 yield position, value, [_Backed(output, needs) for output in outputs]
     finally:
