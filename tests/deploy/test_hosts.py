@@ -193,6 +193,12 @@ class TestTwoWorkersOnEachNode:
             assert on(host, driver.call(transport, "workers")).intersection(job["used"])
 
 
+def encode_parts(driver, name):
+    """Large enough for the shards to stay on their workers' nodes."""
+    for transport in TRANSPORTS:
+        driver.call(transport, "encode", name, 1_600_000, k=4, folder=f"{SHARED}/{name}-{transport}")
+
+
 class TestHostsThatDie:
     """Six workers, none on the head, with k = 4. The three hosts die one after another."""
 
@@ -201,12 +207,7 @@ class TestHostsThatDie:
     def opened(cls, driver, clusters):
         with clusters(workers=6, ray_options={"label_selector": {"role": "worker"}}):
             driver.both("encode", "plain", 400, k=4)
-            # Large enough to be encoded on every node, and for the shards to stay there.
-            for transport in TRANSPORTS:
-                for name in ("kept", "changed"):
-                    driver.call(
-                        transport, "encode", name, 1_600_000, k=4, folder=f"{SHARED}/{name}-{transport}"
-                    )
+            encode_parts(driver, "kept")
             yield
 
     def test_one_dies_in_a_job(self, site, driver):
@@ -237,6 +238,7 @@ class TestHostsThatDie:
 
     def test_a_job_waits_for_replacements_when_too_many_are_lost(self, site, driver, measured):
         until(lambda: all_up(driver, without=site.workers[:2]), "the workers to restart")
+        encode_parts(driver, "changed")  # only now, since an earlier rebuild could leave copies on the head
         for path in site.network.shared.glob("changed-*/*.npy"):
             np.save(path, np.load(path) + 1)
         site.workers[2].power_off()

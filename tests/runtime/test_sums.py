@@ -8,10 +8,13 @@ from fractions import Fraction
 import numpy as np
 import pandas as pd
 import pytest
+import ray
 from scipy import sparse
 from support import eventually, kill, paused
 
 import coded_exec as ce
+from coded_exec.operations.parts import Part
+from coded_exec.operations.sums import Scattered
 
 RNG = np.random.default_rng(0)
 X, Y, W = (
@@ -130,6 +133,14 @@ def test_load_may_give_anything_and_its_exception_is_raised(small):
     with pytest.raises(ZeroDivisionError) as caught:
         small.scatter(["1/3", "1/0"], load=Fraction)
     assert "part 1" in caught.value.__notes__[0]
+
+
+def test_a_part_that_cannot_be_rebuilt_gives_its_own_error_however_many_tasks_lie_between(small):
+    task = ray.remote(num_cpus=0)(lambda value: 1 / value)
+    broken = Part(task.remote(task.remote(0)), 8)
+    with pytest.raises(ce.CodedExecError, match="could not load its shard: division by zero") as caught:
+        Scattered(small._context, [broken], 0, None, "broken")
+    assert type(caught.value.__cause__) is ZeroDivisionError
 
 
 def test_an_exception_comes_at_once_with_its_class_part_and_traceback(small):

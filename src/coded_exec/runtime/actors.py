@@ -13,9 +13,9 @@ from ..channel.transport import Transport
 from ..errors import CodedExecError
 from ..scheduling.roster import Connect, Kill, Load, Roster, Spawn
 from ..worker.actor import THREADS, Worker
-from ..worker.exceptions import unpack_exception
+from ..worker.exceptions import root_cause, unpack_exception
 from ..worker.kernels import Recipe
-from .failures import explain, root_cause
+from .failures import explain
 from .lanes import Lane
 from .nodes import candidates, identify, placed, whereabouts
 from .session import require_ray

@@ -1,16 +1,6 @@
 """What Ray's long errors come down to."""
 
-from typing import Any
-
-import ray
-
 from ..errors import CodedExecError
-
-
-def root_cause(error: Any) -> Exception:
-    while isinstance(error, ray.exceptions.RayTaskError):
-        error = error.cause
-    return error
 
 
 def explain(error: Exception) -> str:

@@ -23,7 +23,8 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from ..errors import CodedExecError, JobTimeout
-from .failures import explain, root_cause
+from ..worker.exceptions import root_cause
+from .failures import explain
 from .nodes import capacities
 from .session import require_ray
 from .settling import settled

@@ -12,7 +12,7 @@ from typing import Any
 
 from ..channel.frames import Message, Place
 from ..channel.handshake import Invitation, dial
-from .exceptions import pack_exception
+from .exceptions import pack_exception, root_cause
 from .kernels import Recipe
 from .ports import CallPort, Port, SocketPort
 from .serving import Server
@@ -46,7 +46,7 @@ class Worker:
             if key is not None and recipe is not None:
                 self._held[key] = recipe.build()
         except BaseException as error:
-            return pack_exception(getattr(error, "cause", None) or error)  # Ray wraps what a task has raised
+            return pack_exception(root_cause(error))
         return None
 
     def failure(self, job: int) -> bytes | None:
