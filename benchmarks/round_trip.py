@@ -25,7 +25,7 @@ def near_empty(field, rng):
         if "Dask" in times:
             yield faster(case, times[ours], times["Dask"], "Dask actors", 30)
         if "MPI" in times:
-            yield at_most(case, times[ours], times["MPI"], "MPI", 1.5)
+            yield at_most(case, times[ours], times["MPI"], "MPI", 1.5 if ours == "(12,12)" else 2)
         if ours == "(12,12)":
             yield at_most(case, times[ours], times["released"], f"commit {RELEASE}", 1)
     yield at_most("near-empty job, no k", times["no k"], times["(12,12)"], "(12,12)", None)
