@@ -33,6 +33,10 @@ class Holder:
             time.sleep(max(0, due - time.perf_counter()))
         return total
 
+    def step_in_bytes(self, w):
+        """A compiled graph hangs for as long as anything refers to an array that it has delivered."""
+        return self.step(np.frombuffer(w)).tobytes()
+
 
 class Scattered(Peer):
     def __init__(self, cluster, tolerate):
@@ -91,10 +95,12 @@ class Compiled(Actors):
 
         super().load(parts, function)
         with InputNode() as w:
-            self.graph = MultiOutputNode([actor.step.bind(w) for actor in self.actors]).experimental_compile()
+            self.graph = MultiOutputNode(
+                [actor.step_in_bytes.bind(w) for actor in self.actors]
+            ).experimental_compile()
 
     def product(self, w, delays):
-        return added(ray.get(self.graph.execute(w)))
+        return added([np.frombuffer(result) for result in ray.get(self.graph.execute(w.tobytes()))])
 
     def close(self):
         self.graph.teardown()

@@ -1,6 +1,8 @@
 """Drives the cluster's own jobs on a virtual clock."""
 
-from collections.abc import Sequence
+import contextlib
+import gc
+from collections.abc import Iterator, Sequence
 from operator import itemgetter
 from typing import Any
 
@@ -66,6 +68,7 @@ def play(code: Code, backup: Policy | Memory, ends: Ends) -> tuple[Job, float]:
                 job.result(task, count, duration, now := time)
         else:
             job.tick(now := max(now, job.alarm))
+    job.stops.clear()  # they refer to the job
     return job, now
 
 
@@ -74,6 +77,18 @@ def limit(code: Code, backup: Policy | Memory, ends: Ends) -> float:
     if code.mds and isinstance(backup, Immediately):
         return sorted([end for row in ends for end in row])[code.quota - 1]
     return play(code, backup, ends)[1]
+
+
+@contextlib.contextmanager
+def _uncollected() -> Iterator[None]:
+    """Looking for cycles among its tasks would take most of a large job's time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def simulate(
@@ -132,8 +147,10 @@ def simulate(
     }
     records, free = [], 0.0
     for number in range(jobs):
-        ends, drawn = draw(stragglers, number, plan)
-        job, elapsed = play(plan, chosen, ends)
+        with _uncollected():
+            ends, drawn = draw(stragglers, number, plan)
+            job, elapsed = play(plan, chosen, ends)
+            del ends
         arrived = free if arrivals is None else arrivals[number]
         waited = max(free - arrived, 0.0)
         free = arrived + waited + elapsed
