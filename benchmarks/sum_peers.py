@@ -33,10 +33,6 @@ class Holder:
             time.sleep(max(0, due - time.perf_counter()))
         return total
 
-    def step_in_bytes(self, w):
-        """A compiled graph hangs for as long as anything refers to an array that it has delivered."""
-        return self.step(np.frombuffer(w)).tobytes()
-
 
 class Scattered(Peer):
     def __init__(self, cluster, tolerate):
@@ -92,15 +88,15 @@ class Compiled(Actors):
 
     def load(self, parts, function):
         from ray.dag import InputNode, MultiOutputNode
+        from ray.dag.context import DAGContext
 
+        DAGContext.get_current().get_timeout = 300  # its first step imports PyTorch, where that is installed
         super().load(parts, function)
         with InputNode() as w:
-            self.graph = MultiOutputNode(
-                [actor.step_in_bytes.bind(w) for actor in self.actors]
-            ).experimental_compile()
+            self.graph = MultiOutputNode([actor.step.bind(w) for actor in self.actors]).experimental_compile()
 
     def product(self, w, delays):
-        return added([np.frombuffer(result) for result in ray.get(self.graph.execute(w.tobytes()))])
+        return added(ray.get(self.graph.execute(w)))
 
     def close(self):
         self.graph.teardown()

@@ -1,6 +1,5 @@
 """Sums over resident parts, against Ray actors that are all waited for. Usage: sums.py [CASE...]"""
 
-import contextlib
 import sys
 import time
 from statistics import mean, median
@@ -37,16 +36,12 @@ def twelve():
     with ce.Cluster(12) as cluster, Field() as field:
         field.add("ours", Scattered, cluster, 1)
         field.add("actors", Actors, 12)
+        field.add("compiled", Compiled, 12)
         parts, w = list(RNG.standard_normal((48, 1, 100))), RNG.standard_normal(100)
         load(field, parts, gradient)
         times = field.race(w, lambda name: 30 if name == "actors" else 100, 7)
-        ours, actors = map(median, times.values())
+        ours, actors, compiled = map(median, times.values())
         yield faster("a near-empty step, 12 workers", ours, actors, "Ray actors", 6)
-        with contextlib.closing(Compiled(12)) as graph:  # it spins while idle, and can hang if it is paused
-            graph.load(parts, gradient)
-            laps, total = graph.times(w, 600)
-        np.testing.assert_allclose(total, field.expected(w))
-        ours, compiled = median(times["ours"] + field.race(w, 100, 7, ["ours"])["ours"]), median(laps[100:])
         yield faster("a near-empty step, 12 workers", ours, compiled, "Ray Compiled Graphs", 2)
 
         field.add("two spare", Scattered, cluster, 2)
