@@ -45,12 +45,12 @@ def soak(cluster, luck):
             continue
         wrong += not (abs(result.value - MATRIX @ x) <= 1e-11 * norms * np.linalg.norm(x)).all()
         slowest = max(slowest, result.record.elapsed)
-        if job == 999:
+        if job == 10_999:  # by now `cluster.records` is full
             early = driver.memory_info().rss
     growth = driver.memory_info().rss / early - 1
     case = f"soak, {JOBS:,} jobs, {kills} kills, {pauses} pauses"
     yield case, f"{wrong} wrong, {hung} hung, the slowest {duration(slowest)}", "none", not wrong and not hung
-    yield case, f"driver memory {growth:+.1%} after the first thousand", "≤ 10%", growth <= 0.1
+    yield case, f"driver memory {growth:+.1%} once `cluster.records` is full", "≤ 10%", growth <= 0.1
 
 
 def resumption(cluster):

@@ -279,7 +279,7 @@ def _inspected(code: types.CodeType, _file: str) -> tuple[bytes, tuple[str, ...]
     steps = [step for part in parts for step in dis.get_instructions(part)]
     used = {step.argval for step in steps if "GLOBAL" in step.opname or step.opname == "LOAD_NAME"}
     mentioned = {name for part in parts for name in part.co_names}
-    return marshal.dumps(code, 2), tuple(sorted(used)), tuple(sorted(mentioned))
+    return marshal.dumps(code), tuple(sorted(used)), tuple(sorted(mentioned))
 
 
 def nested_code(code: types.CodeType) -> Iterator[types.CodeType]:
