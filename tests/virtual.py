@@ -16,7 +16,7 @@ from msgspec import field
 import coded_exec as ce
 from coded_exec.codes.copies import Copies
 from coded_exec.codes.layout import layout, tolerant
-from coded_exec.scheduling.adaptive import Memory
+from coded_exec.scheduling.adaptive import BLIND, Memory
 from coded_exec.scheduling.broadcast import IN_FRAME, MASTER
 from coded_exec.scheduling.dispatcher import Begin, Check, Dispatcher, Finish, Replace, Stop, Ticket
 from coded_exec.scheduling.job import Task, is_due
@@ -200,7 +200,8 @@ class World:
             )
             assert decodes(order.code, frozenset(job.pieces)), "it ended on a set that does not decode"
             assert order.poison < 0
-        elif job.outcome == "timeout" and order.timeout == AMPLE:
+        elif job.outcome == "timeout" and order.timeout == AMPLE and getattr(job, "_patience", 0) != BLIND:
+            # With nothing to compare its only owner with, a job is meant to wait longer than this.
             assert len(order.troubled) > tolerance(order.code) or order.poison >= 0, (
                 "it waited for tolerable faults"
             )

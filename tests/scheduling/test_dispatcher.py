@@ -215,3 +215,12 @@ def test_a_shard_whose_source_has_changed_fails_the_jobs_though_others_would_do(
         "failed",
         "part 3 has changed",
     )
+
+
+def test_a_lone_part_does_not_wait_for_an_owner_that_is_stuck_on_an_earlier_job():
+    world = Quiet(sums(4))
+    world.pause(0, 100)
+    world.job()
+    world.code, world.policy = Copies(4, 3, parts=1, hosts=("",) * 4), Memory()
+    job = world.job()
+    assert (job.outcome, job.used) == ("done", (1,)) and job.elapsed < 0.3

@@ -13,6 +13,7 @@ ADAPTIVE = {"name": "adaptive"}  # as the log stores it
 LATE = 1.25  # times the median share's time
 UNSURE = 4.0  # times the longest share so far, while too few have finished to give a median
 BLIND = 10.0  # seconds, where there is nothing at all to compare with
+STUCK = 0.25  # seconds for which a stop has gone unanswered
 JITTER = 0.002  # seconds. Waking a process can take this long, so no smaller lag counts.
 GRACE = (
     0.4  # of the patience: how long a worker may go on with stopped work before its own share's time counts
@@ -113,14 +114,18 @@ class AdaptiveJob(Job):
             self._patience = max(LATE * max(median, min(usual, 2 * median)), median + JITTER)
         else:
             self._patience = UNSURE * known + JITTER if (known := max(usual, self._longest)) else BLIND
-        self.alarm = min(self._deadline, self._earliest + self._patience)
+        self.alarm = min(self._deadline, self._earliest + self._allowed(self._earliest))
+
+    def _allowed(self, since: float) -> float:
+        """A worker that is stuck on an earlier job needs no comparison."""
+        return STUCK if self._patience == BLIND and since < self.began else self._patience
 
     def _review(self, now: float) -> None:
         patience, slack, soonest = self._patience, self.outlook.slack, math.inf
         for worker, task in list(self._watched.items()):
             # A needless spare of the job before delays a worker a little. Hedging that would never end.
             since = min(self._since[worker], min(task.start, now) + GRACE * patience)
-            if (due := since + patience * slack.get(worker, 1.0)) > now:
+            if (due := since + self._allowed(since) * slack.get(worker, 1.0)) > now:
                 soonest = min(soonest, due)
                 continue
             del self._watched[worker]

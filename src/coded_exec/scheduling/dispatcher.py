@@ -10,7 +10,7 @@ import msgspec
 
 from ..codes.code import Code
 from ..errors import CodedExecError
-from .adaptive import AdaptiveJob, Memory
+from .adaptive import STUCK, AdaptiveJob, Memory
 from .broadcast import IN_FRAME, MASTER, RELAYED_FROM, Argument, Broadcast
 from .fixed import FixedJob
 from .job import Job, Outcome, Task, Workers
@@ -18,7 +18,6 @@ from .policies import Policy
 from .roster import Status
 
 STOP_DELAY = 0.001  # seconds that a finished job's stops wait, to travel with the next job's tasks
-STUCK = 0.25  # seconds for which a stop has gone unanswered
 SPARE_SLOTS = 8  # for the arguments that hung workers pin
 CLOSED = "closed"  # a job's `reason`, where its data has gone
 
