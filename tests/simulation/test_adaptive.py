@@ -73,3 +73,8 @@ def test_copies_go_to_different_hosts_and_are_spread(n, hosts, parts, tolerate):
         for owner, share in enumerate(code.shares):
             helpers = Counter(w for part in share for w in code.holders[part] if w != owner)
             assert len(helpers) == min(len(share) * tolerate, n - 1)
+
+
+def test_the_wait_for_a_lone_owner_that_hangs_does_not_grow_from_job_to_job():
+    records = ce.simulate(times(lambda job: [999 if job else 1, 1]), 2, jobs=30, parts=1)
+    assert max(record.elapsed for record in records) == pytest.approx(4 + 1, abs=0.01)

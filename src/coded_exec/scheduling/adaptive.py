@@ -186,7 +186,18 @@ class AdaptiveJob(Job):
 
     def end(self, outcome: Outcome, now: float, reason: Any = None) -> None:
         if not self.outcome and outcome == "done":
-            median = self._median or now - self.began
+            # Not the job's own time, which holds its wait for a hung owner and so would lengthen the next one's.
+            median = (
+                self._median
+                or self._longest
+                or self._own[0]
+                * self._size
+                * min(
+                    (attempt.end - attempt.start) / attempt.size
+                    for attempt in self.attempts
+                    if attempt.outcome == "done"
+                )
+            )
             lags = {worker: time / median for worker, time in self._times.items() if time > LATE * median > 0}
             rescued = bool(self._overtaken) and not self.code.repeats
             self._memory.learn(median, None if self.outlook.eager else rescued, lags)
