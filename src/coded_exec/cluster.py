@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, NoReturn, Self
 from .codes.layout import LinearCode
 from .errors import time_limit, whole
 from .functions.calls import Mapper
-from .models.stragglers import Stragglers
+from .models.stragglers import Stragglers, checked_stragglers
 from .operations.resident import unsendable
 from .records import Journal, Record
 from .runtime import nodes as ray_nodes
@@ -70,7 +70,7 @@ class Cluster:
         n = whole("workers", workers, 1, MOST_WORKERS)
         if transport not in ("direct", "ray"):
             raise ValueError(f"transport must be 'direct' or 'ray', not {transport!r}")
-        stragglers, timeout = _checked(stragglers), time_limit("timeout", timeout)
+        stragglers, timeout = checked_stragglers(stragglers), time_limit("timeout", timeout)
         patience = 60.0 + 2 * n if start_timeout is None else time_limit("start_timeout", start_timeout)
         nodes = 1 if nodes is None else whole("nodes", nodes)
         port, restarts = whole("port", port or 0, 0, 65535), whole("restarts", restarts, 0)
@@ -111,7 +111,7 @@ class Cluster:
 
     @stragglers.setter
     def stragglers(self, stragglers: Stragglers | None) -> None:
-        self._context.injection = Injection(_checked(stragglers), self._context.injection.epoch + 1)
+        self._context.injection = Injection(checked_stragglers(stragglers), self._context.injection.epoch + 1)
 
     def encode(
         self,
@@ -155,9 +155,8 @@ class Cluster:
             columns: The columns to take, by name or by number.
             plan: Takes k, the code, `backup`, `chunks` and `tolerate` from what `ce.plan` has chosen.
         """
-        from .operations import (
-            encoding,  # SciPy is slow to import, and a program that only maps does not need it
-        )
+        # SciPy is slow to import, and a program that only maps does not need it.
+        from .operations import encoding
 
         setting = encoding.Setting(k, code, backup, chunks, tolerate, probe, plan)
         options = {"dtype": dtype, "tolerance": tolerance, "precision": precision}
@@ -261,9 +260,3 @@ class Cluster:
     def __repr__(self) -> str:
         up = sum(worker.state == "up" for worker in self.workers)
         return f"<Cluster, {up} of {len(self.workers)} workers up, {self._context.master.transport.name} transport>"
-
-
-def _checked(stragglers: Any) -> Stragglers | None:
-    if stragglers is not None and not isinstance(stragglers, Stragglers):
-        raise TypeError(f"stragglers must be None or Stragglers(model, unit=...), not {stragglers!r}")
-    return stragglers

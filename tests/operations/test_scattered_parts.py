@@ -8,7 +8,7 @@ import ray
 from pandas.testing import assert_frame_equal
 from scipy import sparse
 
-from coded_exec.operations.sources import parts_of
+from coded_exec.operations.parts import parts_of
 
 pytestmark = pytest.mark.usefixtures("ray_session")
 
@@ -17,7 +17,7 @@ FRAME = pd.DataFrame({"a": X[:, 0], "text": list("abcdefghij"), "gap": [None, *r
 
 
 def fetched(data, count=4, **options):
-    return ray.get([part.reference for part in parts_of(data, count, 60, **options)])
+    return ray.get([part.stored() for part in parts_of(data, count, 60, **options)])
 
 
 @pytest.mark.parametrize(
@@ -52,9 +52,9 @@ def test_repeated_entries_do_not_wrap():
 def test_a_list_is_the_parts_themselves():
     reference = ray.put(X)
     parts = parts_of([reference, "notes.txt", {"w": X}, [1, 2]], 40, 60)
-    assert parts[0].reference is reference
+    assert parts[0].stored() is reference
     assert [parts[0].nbytes, parts[2].nbytes] == [240, 240]
-    assert ray.get([parts[1].reference, parts[3].reference]) == ["notes.txt", [1, 2]]
+    assert ray.get([parts[1].stored(), parts[3].stored()]) == ["notes.txt", [1, 2]]
 
 
 def test_sizes_are_known_before_anything_is_stored():

@@ -13,9 +13,11 @@ from numpy.testing import assert_allclose
 from scipy import sparse
 
 import coded_exec as ce
+from coded_exec.codes.frames import check_labels
 from coded_exec.codes.inputs import check_matrix
 from coded_exec.operations import sources
-from coded_exec.operations.sources import check_labels, parts_of, source_of
+from coded_exec.operations.parts import parts_of
+from coded_exec.operations.sources import source_of
 
 X = np.random.default_rng(0).standard_normal((60, 3))
 FRAME = pd.DataFrame(X, columns=["a", "b", "c"])
@@ -177,7 +179,7 @@ def test_a_dataset_keeps_its_order_though_its_first_block_is_late(cluster):
     with cluster.encode(dataset, 9, columns=["pair", "id"], code="reed-solomon") as A:
         assert (A @ [100, 10, 1]).tolist() == list(range(0, 40 * 231, 231))
     assert not dataset.context.execution_options.preserve_order
-    frames = ray.get([part.reference for part in parts_of(dataset, 8, 60, ["text"])])
+    frames = ray.get([part.stored() for part in parts_of(dataset, 8, 60, ["text"])])
     assert [frame["text"].tolist() for frame in frames] == np.arange(40).astype(str).reshape(8, 5).tolist()
 
 

@@ -9,7 +9,7 @@ from functools import lru_cache
 from typing import Any
 
 from ..errors import time_limit, whole
-from ..models.stragglers import Stragglers
+from ..models.stragglers import Stragglers, checked_stragglers
 from ..records import Journal
 from ..runtime.ledger import Ledger
 from ..scheduling.history import History
@@ -28,13 +28,11 @@ class Terms:
 
 
 def checked_terms(backup: Any, timeout: Any, retries: Any, stragglers: Any) -> Terms:
-    if stragglers is not None and not isinstance(stragglers, Stragglers):
-        raise TypeError(f"stragglers must be None or Stragglers(model, unit=...), not {stragglers!r}")
     return Terms(
         None if backup is None else policy(backup),
         float("inf") if timeout is None else time_limit("timeout", timeout),
         whole("retries", retries, 0),
-        stragglers,
+        checked_stragglers(stragglers),
     )
 
 

@@ -109,3 +109,9 @@ class Stragglers:
         if self.model is None:
             return f"Stragglers({self.description})"
         return f"Stragglers({self.model}, unit={self.unit:g}, seed={self.seed})"
+
+
+def checked_stragglers(stragglers: Any) -> Stragglers | None:
+    if stragglers is not None and not isinstance(stragglers, Stragglers):
+        raise TypeError(f"stragglers must be None or Stragglers(model, unit=...), not {stragglers!r}")
+    return stragglers

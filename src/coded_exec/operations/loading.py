@@ -47,7 +47,7 @@ def load(
     products: list[Product] = []
     check_fit(context, size := sum(chosen.shard_bytes for chosen in schemes), code)
     remedy = "Raise tolerate=" if code.adaptive else "Use a smaller k"
-    nodes = [worker.node_id if worker.state == "up" else None for worker in context.master.workers()]
+    nodes = context.homes()
     try:
         context.held[resident] = size
         copies = list(zip(material.sources, schemes, ("forward", "transpose"), strict=False))

@@ -1,7 +1,6 @@
 """The parts that `scatter` spreads over the workers. Each stays the kind of thing that it was cut from."""
 
 from collections.abc import Iterator, Mapping
-from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
@@ -26,14 +25,10 @@ from .origins import (
 
 
 class Part:
-    """`reference` is made when it is first asked for, so that what does not fit can be refused before."""
+    """It is stored only when it is asked for, so that what does not fit can be refused before."""
 
     def __init__(self, value: Any, nbytes: int, cut: bool = False) -> None:
         self._value, self.nbytes, self._cut = value, nbytes, cut
-
-    @cached_property
-    def reference(self) -> Any:
-        return self.stored()
 
     def stored(self, node: str | None = None) -> Any:
         """The reference. A part that is still in the driver's memory goes to the object store of that node."""

@@ -1,4 +1,4 @@
-"""What `encode` and `scatter` take, and the choice of how to read it."""
+"""What `encode` takes, and the choice of how to read it."""
 
 import mmap
 import os
@@ -9,14 +9,11 @@ import numpy as np
 from scipy import sparse
 
 from ..codes.encoding import Matrix, Scheme, Survey, check_matrix, survey, symmetry
-from ..codes.frames import Labels, check_columns, check_labels, column_labels, is_frame, pick, row_labels
+from ..codes.frames import Labels, check_columns, column_labels, is_frame, pick, row_labels
 from ..runtime.objects import Nodes, is_dataset, is_reference, store
 from .batches import Encoding
 from .origins import Origin, is_path, names_parquet, origins_of, require_order
-from .parts import Part, parts_of
 from .row_parts import RowParts
-
-__all__ = ["Part", "Source", "check_labels", "parts_of", "source_of"]
 
 PARQUET_CELLS = 8_000_000  # of a large file, that one task reads
 MAPPED_CELLS = 1_000_000  # of a memory-mapped array, that are converted at a time

@@ -49,10 +49,9 @@ class Scattered:
         context.check_fit(size, f"parts do not fit in memory: at tolerate={tolerate}", "Lower tolerate=")
         try:
             context.held[resident] = size
-            up = [worker.node_id if worker.state == "up" else None for worker in context.master.workers()]
             stored = [
                 parts[part].stored(node)
-                for share, node in zip(code.shares, up, strict=True)
+                for share, node in zip(code.shares, context.homes(), strict=True)
                 for part in share
             ]
             recipes = [

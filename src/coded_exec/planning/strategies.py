@@ -8,9 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..codes.kinds.repetition import Repetition
 from ..models.distributions import Floats
 from ..scheduling.policies import After, Immediately, Policy
-from ..theory.decoding import MOST_HEDGED_TASKS, AnyK, Copies, Pieces, Rule
+from ..theory.decoding import MOST_HEDGED_TASKS, AnyK, Pieces, Rule, rule
 from ..theory.jobs import JobTime
 from ..theory.queues import mean_wait, response_quantile
 from .crews import Crew, Sample
@@ -116,7 +117,7 @@ class Option:
     @cached_property
     def _rule(self) -> Rule:
         if self.family in ("map", "backups"):
-            return Copies(self._tasks, self.k)
+            return rule(Repetition(self._tasks, self.k))
         return Pieces(self._tasks, self.k, self.chunks) if self.chunks > 1 else AnyK(self._tasks, self.k)
 
     @property

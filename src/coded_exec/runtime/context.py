@@ -87,6 +87,10 @@ class Context:
                 self.master.require_open()
                 raise
 
+    def homes(self) -> list[str | None]:
+        """For each worker, the node whose object store should get its data. None, if it is not up."""
+        return [worker.node_id if worker.state == "up" else None for worker in self.master.workers()]
+
     def room(self) -> float:
         """How many more bytes each worker can hold."""
         return shard_room(

@@ -134,7 +134,8 @@ def demands(options: Mapping[str, Any]) -> dict[str, float]:
     return {name: amount for name, amount in (asked | (options.get("resources") or {})).items() if amount}
 
 
-def _fitting(asked: Mapping[str, float], has: Mapping[str, float]) -> int:
+def fitting(asked: Mapping[str, float], has: Mapping[str, float]) -> int:
+    """How many actors that each ask for this much fit in these resources."""
     return int(min(has.get(name, 0) / amount for name, amount in asked.items()) + 1e-9)
 
 
@@ -165,7 +166,7 @@ def _suitable(options: Mapping[str, Any], nodes: list[Node]) -> list[Node]:
         node
         for node in nodes
         if all(_selects(term, node["Labels"].get(key)) for key, term in selector.items())
-        and (not asked or _fitting(asked, node["Resources"]))
+        and (not asked or fitting(asked, node["Resources"]))
     ]
     return _with_cpus(suitable) or suitable
 
@@ -184,7 +185,7 @@ def check_room(options: Mapping[str, Any], count: int) -> None:
             node["Resources"] for node in (nodes if _users_choice(options) else _suitable(options, nodes))
         ]
         holder, remedy = "Ray", "add nodes, or give Cluster a start_timeout= to wait for an autoscaler"
-    if (room := sum(_fitting(asked, has) for has in places)) < count:
+    if (room := sum(fitting(asked, has) for has in places)) < count:
         raise NotEnoughWorkers(
             f"{holder} has room for {room} workers that each need {asked}, not for {count}. Ask for less in "
             f"ray_options, {remedy}."

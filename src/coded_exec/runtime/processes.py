@@ -16,7 +16,7 @@ from ..errors import CodedExecError
 from ..scheduling.crew import Claims
 from ..worker.parcel import Parcel
 from ..worker.runner import PLACES, Runner
-from .nodes import capacities, demands, placed, whereabouts
+from .nodes import capacities, demands, fitting, placed, whereabouts
 from .session import require_ray
 
 MOMENT = 0.004  # seconds
@@ -90,10 +90,7 @@ class Processes:
         nodes, asked = capacities(), demands(self._options)
         if not asked:
             return len(nodes), math.inf
-
-        def fit(has: dict[str, float]) -> int:
-            return int(min(has.get(name, 0) / amount for name, amount in asked.items()) + 1e-9)
-
+        fit = partial(fitting, asked)
         return len(nodes), min(sum(map(fit, nodes.values())), held + fit(ray.available_resources()))
 
     def kill(self, number: int) -> None:

@@ -2,12 +2,13 @@
 
 import math
 
+from ..codes.kinds.repetition import Repetition
 from ..errors import real, whole
 from ..models.distributions import Distribution
-from .decoding import AnyK, Copies
+from .decoding import AnyK, rule
 from .jobs import MOST_WORKERS, JobTime
+from .laws import stretched
 from .queues import Queue
-from .tasks import stretched
 
 
 def backup_queue(
@@ -35,6 +36,5 @@ def backup_queue(
     subtasks = workers if backup_after is None else workers // 2
     each = real("work", work, positive=True) / subtasks
     delay = each * real("backup_after", backup_after or 0)
-    return JobTime([stretched(distribution, 0, each / mean)], Copies(workers, subtasks), delay).queue(
-        arrival_rate
-    )
+    job = JobTime([stretched(distribution, 0, each / mean)], rule(Repetition(workers, subtasks)), delay)
+    return job.queue(arrival_rate)

@@ -14,7 +14,6 @@ import numpy as np
 from scipy import special
 
 from ..codes.code import Code
-from ..codes.kinds.repetition import Repetition
 from ..models.distributions import Floats
 
 MOST_SETS = 300_000
@@ -60,11 +59,6 @@ def rule(code: Code, delayed: bool = False) -> Rule:
         )
     groups = tuple((count, AnyK(size, code.quota)) for size, count in code.group_sizes.items())
     return groups[0][1] if code.groups == 1 else Groups(groups)
-
-
-def Copies(n: int, k: int) -> Rule:
-    """The rule of k tasks repeated over n workers."""
-    return rule(Repetition(n, k))
 
 
 def _at_least(least: int, count: int, q: Floats) -> Floats:
