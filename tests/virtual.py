@@ -29,9 +29,8 @@ PATIENCE = 2.0  # before a worker that ignores a stop is replaced
 
 class Order(Ticket):
     begun: float = math.inf
-    troubled: set = field(
-        default_factory=set
-    )  # workers that something was wrong with while it was in service
+    # Workers that something was wrong with while it was in service.
+    troubled: set = field(default_factory=set)
     replies: dict = field(default_factory=dict)
     then: object = None
     poison: int = -1  # a part that kills whoever computes it

@@ -55,9 +55,8 @@ def main(argv=None):
         predict = ce.per_process(Predictor, path)
         for name, backup in {"without backups": None, "with backups": ce.Speculative()}.items():
             pool = pools.enter_context(ce.Executor(args.workers, backup=backup, **options))
-            list(
-                pool.imap(predict, requests(X, 4 * args.workers))
-            )  # starts the processes, and loads the model
+            # Starts the processes, and loads the model.
+            list(pool.imap(predict, requests(X, 4 * args.workers)))
             with common.timed(times, name):
                 answers[name] = np.array(list(pool.imap(predict, requests(X, args.batches))))
     common.compare(times["with backups"], times["without backups"])

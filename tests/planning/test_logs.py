@@ -92,11 +92,8 @@ def test_a_worker_that_never_finished_is_not_counted_on():
 def test_a_trace_s_workers_are_modelled_and_keep_their_proportions_on_more():
     names = np.array(["a", "b", "c", "d"] * 100)
     trace = Trace(np.where(names > "b", 3, 1) * np.random.default_rng(0).uniform(1, 1.02, 400), names)
-    assert [plan(trace, workers=n).k for n in (4, 12, 400)] == [
-        2,
-        6,
-        pytest.approx(196, abs=4),
-    ]  # within 5% of the best
+    # Within 5% of the best.
+    assert [plan(trace, workers=n).k for n in (4, 12, 400)] == [2, 6, pytest.approx(196, abs=4)]
     assert "strike at random" in said(plan(trace, workers=3))
 
 

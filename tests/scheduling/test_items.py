@@ -201,9 +201,8 @@ def test_every_item_ends_once_whatever_happens(slots, nodes, claims, room, build
         elif outcome == "raised":
             assert any(isinstance(step, tuple) and step[1] == "raise" for step in history)
     world.run(200)
-    assert (
-        not world.scheduler.tries and world.scheduler.alarm == math.inf
-    )  # no loser is left, and nothing is due
+    # No loser is left, and nothing is due.
+    assert not world.scheduler.tries and world.scheduler.alarm == math.inf
     assert len(world.alive) <= 4 * slots
 
 

@@ -39,9 +39,8 @@ class Slots:
         with contextlib.suppress(OSError):
             if place and place[1] in os.readlink(place[0]):
                 slots = cls(descriptor := os.open(place[0], os.O_RDONLY), mmap.ACCESS_READ, place)
-                if place[1] in os.readlink(
-                    f"/proc/self/fd/{descriptor}"
-                ):  # the number may just have been reused
+                # The number may just have been reused.
+                if place[1] in os.readlink(f"/proc/self/fd/{descriptor}"):
                     return slots
         return None
 

@@ -31,9 +31,8 @@ def band_of(part: Matrix, whole: Survey | None = None) -> Matrix:
         return part.T.tocsr()
     if whole is None or whole.stored is None:
         return part.T
-    held = (
-        np.float32 if part.dtype.char == "e" else part.dtype.newbyteorder("=")
-    )  # the types that SciPy takes
+    # SciPy takes neither half precision nor the other byte order.
+    held = np.float32 if part.dtype.char == "e" else part.dtype.newbyteorder("=")
     return sparse.csr_array(part.T.astype(held, copy=False))
 
 

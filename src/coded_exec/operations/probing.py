@@ -77,16 +77,14 @@ def _probe(context: Context, name: str, material: Material, code: Code, seconds:
 
     with contextlib.closing(Resident(context, name, Immediately(), "matrix")) as resident:
         resident.keep = keep
-        (product,) = load(
-            resident, material, code, "probe", enough=bool
-        )  # one may have hung since the roll call
+        # One may have hung since the roll call.
+        (product,) = load(resident, material, code, "probe", enough=bool)
         x = (product.codec.field or np.asarray)(np.ones(product.codec.shape[1], dtype=int))
         end, patience = time.monotonic() + seconds, seconds
         while len(records) < MOST_JOBS and (left := end - time.monotonic()) > 0:
             with contextlib.suppress(JobTimeout, AccuracyError):  # such a job still shows its tasks' times
                 resident.run(product.call(x), min(left, patience))
             if done := [attempt.end for attempt in records[-1].attempts if attempt.outcome == "done"]:
-                patience = max(
-                    seconds / 4, 20 * statistics.median(done)
-                )  # one hung worker must not take it all
+                # One hung worker must not take it all.
+                patience = max(seconds / 4, 20 * statistics.median(done))
     return records[1:] if len(records) > 3 else records  # the first job pays for paging the shards in

@@ -58,9 +58,8 @@ class Call(NamedTuple):
 
     copy: Copy
     payload: Array
-    decode: Callable[
-        [Sequence[Reply], Collection[int]], tuple[Any, float | None]
-    ]  # to the value and its bound
+    # It gives the value and its bound.
+    decode: Callable[[Sequence[Reply], Collection[int]], tuple[Any, float | None]]
     like: Hashable  # jobs that are alike in this should take about as long
     accurate: Callable[[Collection[int]], bool] | None = None
     function: Lease | None = None
@@ -187,9 +186,8 @@ class Resident:
                 outcome, error = "failed", failure
         ended, record = time.perf_counter(), None
         try:
-            record = object.__new__(
-                Record
-            )  # a frozen dataclass's __init__ would be a thirtieth of a small job
+            # A frozen dataclass's __init__ would be a thirtieth of a small job.
+            record = object.__new__(Record)
             fields = record.__dict__
             fields.update(call.copy.record.__dict__)
             fields.update(

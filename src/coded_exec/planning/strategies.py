@@ -278,9 +278,8 @@ def _delayed(at_once: Option, most_busy: float) -> Iterator[Option]:
             too_early = option.delay
             continue
         yield option
-        if (
-            most_busy < math.inf
-        ):  # waiting only costs time, so the best delay is the least that the cap allows
+        # Waiting only costs time, so the best delay is the least that the cap allows.
+        if most_busy < math.inf:
             for _ in range(5):
                 sooner = after((too_early + option.delay) / 2)
                 option, too_early = (

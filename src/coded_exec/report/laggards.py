@@ -84,9 +84,8 @@ def _ranked(record: Record) -> Iterator[tuple[Attempt, float | None]]:
     usual = done[len(done) // 2] if done else 0.0
 
     def slowness(last: Attempt, time: float) -> tuple[float, ...] | None:
-        if (
-            last.outcome == "stopped" and time < usual
-        ):  # a late backup, stopped before it could show its speed
+        # A late backup, stopped before it could show its speed.
+        if last.outcome == "stopped" and time < usual:
             return None
         if last.outcome == "failed":
             return (math.inf,)

@@ -69,9 +69,8 @@ class Context:
         self.master, self.journal, self.closer, self.timeout = master, journal, closer, timeout
         self.injection = Injection(stragglers, 0)
         self.arrivals = threading.RLock()
-        self.held: weakref.WeakKeyDictionary[object, float] = (
-            weakref.WeakKeyDictionary()
-        )  # bytes on each worker
+        # Bytes on each worker.
+        self.held: weakref.WeakKeyDictionary[object, float] = weakref.WeakKeyDictionary()
         weakref.finalize(self, closer.close_soon).atexit = False
 
     @contextlib.contextmanager

@@ -36,9 +36,8 @@ from .nodes import identify
 from .processes import MOMENT, Process, Processes
 from .session import require_ray
 
-ROUND = (
-    0.5  # seconds between looks at what sends no event: whether Ray is still there, and records that are due
-)
+# Seconds between looks at what sends no event: whether Ray is still there, and records that are due.
+ROUND = 0.5
 SURVEY = 2.0  # seconds for which a count of the nodes is good
 _INITIALIZER = "initializer"
 

@@ -8,10 +8,8 @@ from ..errors import JobTimeout
 from ..records import Attempt, Journal, Record
 
 MOST_ATTEMPTS = 5_000
-QUIET, OLDEST = (
-    1.0,
-    60.0,
-)  # seconds: the record of an open-ended call is written after such a pause, or at this age
+QUIET = 1.0  # seconds of pause, after which the record of an open-ended call is written
+OLDEST = 60.0  # seconds, after which it is written without one
 
 
 class Ledger:

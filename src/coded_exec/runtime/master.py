@@ -34,10 +34,8 @@ from .lanes import Lane
 from .objects import store
 from .requests import Awaited, Request, forked
 
-LIGHT_BYTES, LIGHT_PIECES = (
-    100_000,
-    128,
-)  # up to these, a check or a decode takes about as long as handing it over
+# Up to these, a check or a decode takes about as long as handing it over.
+LIGHT_BYTES, LIGHT_PIECES = 100_000, 128
 
 
 @dataclass(frozen=True)
@@ -209,9 +207,8 @@ class Master:
             if type(frame) is Pieces:
                 if task := dispatcher.pieces(worker, job, frame.first, frame.count, duration, now):
                     task.job.ticket.replies.append((task, frame.first, frame.count, array))
-                    if (
-                        dispatcher.actions and type(dispatcher.actions[-1]) is Check
-                    ):  # before more replies are read
+                    # A set is judged before more replies are read.
+                    if dispatcher.actions and type(dispatcher.actions[-1]) is Check:
                         self._check(*dispatcher.actions.pop())  # type: ignore[misc]
             elif type(frame) is Stopped:
                 dispatcher.stopped(worker, job, frame.first, now)

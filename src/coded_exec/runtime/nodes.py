@@ -244,9 +244,8 @@ def placed(
         index = min(homes, key=lambda index: crowding(homes[index]))
         chosen = PlacementGroupSchedulingStrategy(group, index, strategy.placement_group_capture_child_tasks)
         return full | {"scheduling_strategy": chosen}, homes[index]
-    if not demands(
-        options
-    ):  # Ray puts an actor that asks for nothing on a random node, whatever its strategy
+    # Ray puts an actor that asks for nothing on a random node, whatever its strategy.
+    if not demands(options):
         full["memory"] = 1
     if not _with_cpus(nodes) and (unheard := {node["NodeID"] for node in nodes} - _warned_of):
         _warned_of.update(unheard)

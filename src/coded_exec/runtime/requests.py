@@ -98,9 +98,10 @@ class JobFuture(Future[Any]):
 
     def add_done_callback(self, fn: Callable[[Future[Any]], object]) -> None:
         def call(future: Future[Any]) -> None:
-            self._callbacks.put(partial(fn, future)) if self._deliverer == threading.get_ident() else fn(
-                future
-            )
+            if self._deliverer == threading.get_ident():
+                self._callbacks.put(partial(fn, future))
+            else:
+                fn(future)
 
         super().add_done_callback(call)
 

@@ -29,9 +29,8 @@ _STARTED = (psutil.Process().create_time() - 1) * 1e9
 class _Watcher:
     def __init__(self) -> None:
         self.lock = threading.RLock()
-        self._seen: dict[
-            str, tuple[Any, Module | None]
-        ] = {}  # by name, with the spec that it was loaded from
+        # By name, with the spec that it was loaded from.
+        self._seen: dict[str, tuple[Any, Module | None]] = {}
         self._modules: dict[str, Module] = {}
         self._imports: tuple[int, Any] = 0, None
         self._state: tuple[Any, ...] = ()

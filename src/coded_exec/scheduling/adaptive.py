@@ -15,9 +15,8 @@ UNSURE = 4.0  # times the longest share so far, while too few have finished to g
 BLIND = 10.0  # seconds, where there is nothing at all to compare with
 STUCK = 0.25  # seconds for which a stop has gone unanswered
 JITTER = 0.002  # seconds. Waking a process can take this long, so no smaller lag counts.
-GRACE = (
-    0.4  # of the patience: how long a worker may go on with stopped work before its own share's time counts
-)
+# Of the patience: how long a worker may go on with stopped work before its own share's time counts.
+GRACE = 0.4
 EAGER_JOBS = 9  # Parity that starts at once is used even when nobody is late, so every tenth job looks again.
 REMEMBERED = 16  # jobs
 
@@ -187,17 +186,8 @@ class AdaptiveJob(Job):
     def end(self, outcome: Outcome, now: float, reason: Any = None) -> None:
         if not self.outcome and outcome == "done":
             # Not the job's own time, which holds its wait for a hung owner and so would lengthen the next one's.
-            median = (
-                self._median
-                or self._longest
-                or self._own[0]
-                * self._size
-                * min(
-                    (attempt.end - attempt.start) / attempt.size
-                    for attempt in self.attempts
-                    if attempt.outcome == "done"
-                )
-            )
+            paces = ((a.end - a.start) / a.size for a in self.attempts if a.outcome == "done")
+            median = self._median or self._longest or self._own[0] * self._size * min(paces)
             lags = {worker: time / median for worker, time in self._times.items() if time > LATE * median > 0}
             rescued = bool(self._overtaken) and not self.code.repeats
             self._memory.learn(median, None if self.outlook.eager else rescued, lags)

@@ -31,9 +31,8 @@ class Argument:
 class Broadcast:
     def __init__(self, nodes: Sequence[str], slots: int) -> None:
         self.nodes = nodes
-        self.sources = [IN_FRAME] * len(
-            nodes
-        )  # what each worker can do: MASTER, or its own number for relays
+        # What each worker can do: MASTER, or its own number for relays.
+        self.sources = [IN_FRAME] * len(nodes)
         self.free = set(range(slots))
         self._pace: dict[str, float] = {}
         self._blind: set[int] = set()  # workers that could not open a neighbour's memory

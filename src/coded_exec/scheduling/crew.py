@@ -96,9 +96,8 @@ class Crew:
         self._losers: list[dict[int, None]] = [{}, {}]
         self._needs: dict[Hashable, _Need] = {}
         self._past: dict[Hashable, _Need] = {}
-        self._lingering: Hashable = (
-            None  # the latest need stays current, so that spares are ready for the next call
-        )
+        # The latest need stays current, so that spares are ready for the next call.
+        self._lingering: Hashable = None
         self._deaths: dict[Hashable, int] = {}
         self._alarms: Alarms[int] = Alarms()
         self._stalled = math.inf

@@ -128,10 +128,8 @@ class Dispatcher:
             self._admit(now)
 
     def cancel_all(self, chosen: Callable[[Ticket], bool], reason: Any, now: float) -> None:
-        for ticket in [
-            *filter(chosen, self.queue),
-            *filter(chosen, self.serving),
-        ]:  # so that none of them begins
+        # The queue goes first, so that none of it begins.
+        for ticket in [*filter(chosen, self.queue), *filter(chosen, self.serving)]:
             self.cancel(ticket, reason, now)
 
     def release(self, key: int, now: float) -> None:
@@ -171,7 +169,8 @@ class Dispatcher:
             job, live = task.job, task.live
             if live:
                 job.lost(worker, now, for_good=True)
-                job.end("failed", now) if job.ticket.foreign else None
+                if job.ticket.foreign:
+                    job.end("failed", now)
                 job.reason = why if job.outcome in (None, "failed") else None
             self._answered(task, now)
             if live:
@@ -311,9 +310,8 @@ class Dispatcher:
                 self._stop(task, now)
         if job.starts:
             starts, job.starts = job.starts, []
-            if (
-                ticket.size >= RELAYED_FROM
-            ):  # the first on each node is its relay, and should be free to listen
+            # The first on each node is its relay, and should be free to listen.
+            if ticket.size >= RELAYED_FROM:
                 starts.sort(key=lambda task: len(self.sent[task.worker]))
             self._start(starts, ticket.argument, now)
         if job.question:
@@ -333,9 +331,8 @@ class Dispatcher:
                 continue
             if self.in_flight > 1 and line and (line[-1].live or any(other.live for other in line)):
                 task.start = math.inf
-            elif (
-                not line and not unsent and (not argument or sources[worker] == MASTER)
-            ):  # what `_send` would do
+            elif not line and not unsent and (not argument or sources[worker] == MASTER):
+                # The usual case of `_send`, without a call for each worker.
                 if argument:
                     task.source, argument.readers = MASTER, argument.readers + 1
                 since[worker] = now

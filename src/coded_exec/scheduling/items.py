@@ -116,9 +116,8 @@ class Scheduler:
         self._queued = 0
         self._active: dict[Batch, None] = {}
         self._orphans: dict[Batch, None] = {}  # whose process died
-        self._late: dict[
-            Batch, float | None
-        ] = {}  # that await a copy, and until when they insist on another node
+        # Those that await a copy, and until when they insist on another node.
+        self._late: dict[Batch, float | None] = {}
         self._alarms: Alarms[Batch | Watch | Try | float] = Alarms()
         self._spare = False
         self._read = 0  # how many of the orders have been looked through

@@ -87,9 +87,8 @@ class Member:
     source: int = -1
     loaded: frozenset[int] = frozenset()
     failed: Mapping[int, Any] = field(default_factory=dict)
-    calls: dict[bool, Load] = field(
-        default_factory=dict
-    )  # at most one light and one heavy, so a pause costs nothing
+    # At most one light and one heavy, so a pause costs nothing.
+    calls: dict[bool, Load] = field(default_factory=dict)
     crashes: Counter[int] = field(default_factory=Counter)  # by key: deaths in a row while loading it
     silent: bool = False  # it has let a whole grace pass
 

@@ -92,9 +92,8 @@ class JobTime:
             if not top or task.sf(top) > 1e-12:
                 raise ValueError("these times span more than float64 can hold. Use a lighter tail.")
             kinks = np.array([least(stage) for stage in self._stages])
-            steps = np.append(
-                0, top / 4.0 ** np.arange(math.log(top / median, 4) + 60)
-            )  # a kink may be a cusp
+            # A kink may be a cusp.
+            steps = np.append(0, top / 4.0 ** np.arange(math.log(top / median, 4) + 60))
         edges = np.union1d([0, delay], np.add.outer(np.append(kinks, kinks + delay), steps))
         return refined(self._survival, edges) if task.atoms is None else edges
 

@@ -31,10 +31,5 @@ def _predicted(job: bytes) -> float | None:
         model, unit = ServiceModel.from_description(injected["model"]), injected["unit"]
         chosen = code if generator is None else LinearCode(generator)
         return unit * expected_time(model, n, k, chosen, After(seconds / unit), chunks)
-    except (
-        ValueError,
-        TypeError,
-        KeyError,
-        ArithmeticError,
-    ):  # past the theory's limits, or of a later release
-        return None
+    except (ValueError, TypeError, KeyError, ArithmeticError):
+        return None  # past the theory's limits, or of a later release

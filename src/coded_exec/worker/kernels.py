@@ -11,9 +11,8 @@ from ..channel.frames import Array, Run, Runs
 from ..codes.shard import SHORT, Dense, Shard, assemble
 
 TINY = 100_000  # entries, up to which a shard's pieces are also kept joined
-Stopped = Callable[
-    [float], bool
-]  # waits up to that many seconds for the task to be stopped, and says if it has
+# Waits up to that many seconds for the task to be stopped, and says if it has.
+Stopped = Callable[[float], bool]
 
 
 class Work(Protocol):

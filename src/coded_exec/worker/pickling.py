@@ -22,9 +22,8 @@ from . import namespaces
 
 LARGE = 2**18  # bytes from which a buffer travels apart from its pickle
 SHARED = 100_000_000  # bytes above which an array is not copied for each process
-ATOMS = frozenset(
-    {int, float, bool, type(None)}
-)  # they cannot change or fail, so need no pickle of their own
+# They cannot change or fail, so need no pickle of their own.
+ATOMS = frozenset({int, float, bool, type(None)})
 CACHED = type(functools.cache(abs))
 _CONSTANT = ATOMS | {str, bytes, types.CodeType, types.EllipsisType}
 _NAMED = type, types.FunctionType, types.BuiltinFunctionType

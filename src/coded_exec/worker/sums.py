@@ -46,9 +46,8 @@ class PartsRecipe:
         return PartsKernel(self.numbers, parts)
 
 
-@functools.lru_cache(
-    1
-)  # functions of the main script share their globals, so only the latest opened is sound
+# Functions of the main script share their globals, so only the latest opened is sound.
+@functools.lru_cache(1)
 def _opened(parcel: Parcel) -> Callable[..., Any]:
     return parcel.open()
 
