@@ -44,9 +44,8 @@ class Stream(Call):
 
     def arrivals(self, ordered: bool, raising: bool, deadline: float = math.inf) -> Iterator[tuple[int, Any]]:
         """Yields numbers and results. A `Failure` among them is to be raised, and the stream cancelled."""
-        ready: dict[
-            int, Any
-        ] = {}  # the only reference to a result, so that it is freed as soon as the caller is done
+        # The only reference to a result, so that it is freed as soon as the caller is done.
+        ready: dict[int, Any] = {}
         given = 0
         while arrived := self._next(deadline):
             numbers, results = arrived
