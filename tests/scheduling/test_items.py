@@ -200,10 +200,29 @@ def test_every_item_ends_once_whatever_happens(slots, nodes, claims, room, build
             assert any(not isinstance(step, tuple) and step < HANG for step in history)
         elif outcome == "raised":
             assert any(isinstance(step, tuple) and step[1] == "raise" for step in history)
-    world.run(200)
+    world.run(200 + 61 * builds.count(HANG))  # a spare that hangs in loading is replaced after a minute
     # No loser is left, and nothing is due.
     assert not world.scheduler.tries and world.scheduler.alarm == math.inf
     assert len(world.alive) <= 4 * slots
+
+
+def test_a_function_that_only_a_spare_can_load_is_refused():
+    world = World(1, claims=Claims(cpu=True), build=lambda worker, need: 0 if worker else "raise")
+    world.map(lambda item, tries: 0.1, 1)
+    assert world.outcomes() == ["dropped"]
+    assert [order.error for _, order in world.seen(Refuse)] == ["no module"]
+
+
+def test_two_functions_that_each_bench_the_others_process_do_not_wait_for_each_other():
+    broken = set()
+    world = warm(2, build=lambda *pair: "raise" if pair in broken else 0)
+    first, *others = world.alive
+    broken.update({(first, "g"), *((worker, "h") for worker in others)})
+    for need in "g", "f":
+        world.map(lambda item, tries: 0.05, 4, need=need)
+    lanes = [world.call(lambda item, tries: 0.05, 40, need=need) for need in ("h", "g")]
+    world.run()
+    assert [len(world.outcomes(lane)) for lane in lanes] == [40, 40]
 
 
 @pytest.mark.parametrize("original_ends", [0.5, 50])

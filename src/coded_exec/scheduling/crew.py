@@ -159,7 +159,7 @@ class Crew:
             else:
                 self._set(member, "benched")
                 need.benched.add(worker)
-                if not (need.ready or need.trying):
+                if not (member.light or self._any_usable(need.ready | need.trying)):
                     self._refuse(Refuse(key, "error", error), now)
                 return
         self._advance(member, now)
@@ -223,7 +223,7 @@ class Crew:
             member = self.members[worker]
             key = member.need if member.state == "preparing" else None
             self._kill(member, now)
-            if (need := self._needs.get(key)) and not need.ready:
+            if (need := self._needs.get(key)) and not self._any_usable(need.ready):
                 self._refuse(Refuse(key, "timeout"), now)
         if now >= self._stalled:
             self._refuse(Refuse(None, "timeout"), now)
@@ -252,6 +252,11 @@ class Crew:
         short = spare and self._peak and standing <= (0 if light else self._peak)
         if short and len(self.members) < most and not (self._claims.other and self._claiming() >= self.room):
             self._spawn(light)
+
+    def _any_usable(self, workers: set[int]) -> bool:
+        """Whether one of them may come to take an original."""
+        members = (self.members[worker] for worker in workers)
+        return any(not member.light and member.state != "benched" for member in members)
 
     def _claiming(self) -> int:
         return sum(self._counts[light]["all"] for light in (False, True) if self._claims.by(light))
@@ -323,7 +328,8 @@ class Crew:
         for need in (*self._needs.values(), *self._past.values()):
             for group in need.ready, need.trying, need.benched:
                 group.discard(member.number)
-            while need.benched and not need.ready:  # nobody else is left to do the work, so they try again
+            # Nobody else is left to do the work, so they try again.
+            while need.benched and not self._any_usable(need.ready):
                 self._advance(self.members[need.benched.pop()], now)
 
     def _set(self, member: _Member, state: State) -> None:
