@@ -1,6 +1,7 @@
 """One private Ray serves all the tests. The product starts it, so it is on loopback with or without a wrapper."""
 
 import os
+import signal
 
 import pytest
 from hypothesis import settings
@@ -8,6 +9,7 @@ from hypothesis import settings
 import coded_exec as ce
 
 os.environ.pop("RAY_ADDRESS", None)  # or the tests would join the developer's own cluster
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell ignores Ctrl-C for a job in the background
 settings.register_profile("quick", derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
 

@@ -3,9 +3,10 @@
     with loopback_nodes(0, 2, 2) as nodes:  # the CPUs of the head, and of each other node
         subprocess.run([sys.executable, "driver.py"], env=nodes.environment)
 
-A process of their own starts them, so the caller's Ray and environment are untouched. A driver lands on the head.
+A process of their own starts them, so the caller's Ray and environment are untouched.
 """
 
+import atexit
 import contextlib
 import json
 import os
@@ -82,16 +83,36 @@ def loopback_nodes(*nodes, store=200_000_000, dashboard=False, environment=None)
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
+            cwd=home,
             start_new_session=True,
         ) as keeper:
             try:
                 started = Nodes(keeper, common, store)
                 for place, node in enumerate(nodes):
-                    options = node if isinstance(node, dict) else {"num_cpus": node}
-                    started.add(**options, include_dashboard=dashboard and not place)
+                    started.add(**_options(node), include_dashboard=dashboard and not place)
                 yield started
             finally:
                 _kill(_trees([psutil.Process(keeper.pid)]))
+
+
+def join_new_nodes(head, *others, **options):
+    """For a script that must be the driver on the head, before it imports Ray. The nodes last until it exits.
+
+    The others start after it has joined, since Ray 2.52 gives a driver any of the nodes at its address.
+    """
+    atexit.register((stack := contextlib.ExitStack()).close)
+    nodes = stack.enter_context(loopback_nodes(head, **options))
+    os.environ.update(nodes.environment)
+    import ray
+
+    ray.init(nodes.address, logging_level="ERROR")
+    for node in others:
+        nodes.add(**_options(node))
+    return nodes
+
+
+def _options(node):
+    return node if isinstance(node, dict) else {"num_cpus": node}
 
 
 def _trees(roots):

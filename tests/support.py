@@ -28,6 +28,12 @@ def python(*arguments, timeout=200, **options):
     return subprocess.run(command, capture_output=True, text=True, timeout=timeout, check=False, **options)
 
 
+def python_with_helpers(*arguments, **options):
+    """The script can import this module and `nodes`."""
+    path = os.pathsep.join([str(ROOT / "src"), str(ROOT / "tests")])
+    return python(*arguments, env={**os.environ, "PYTHONPATH": path}, **options)
+
+
 def cli(*arguments, **options):
     return python("-m", "coded_exec", *arguments, **options)
 

@@ -18,6 +18,7 @@ from support import ROOT
 
 NAMES = ["on-premises", "aws", "gcp"]
 RAY = Path(ray.__file__).parent
+PINNED = re.search(r"==(\S+)", (ROOT / "cluster/requirements.txt").read_text())[1]
 SCHEMA = json.loads((RAY / "autoscaler/ray-schema.json").read_text())
 
 
@@ -28,7 +29,10 @@ def load(name):
 def check(config):
     """Ray's own validation, and then what it lets through."""
     prepared = prepare_config(copy.deepcopy(config))
-    validate_config(prepared)
+    if ray.__version__ == PINNED or "auth_mode" in SCHEMA["properties"]:
+        validate_config(prepared)
+    else:  # an older launcher than the files are for
+        validate_config({key: value for key, value in prepared.items() if key != "auth_mode"})
     for section in ("provider", "auth"):
         unknown = set(config[section]) - set(SCHEMA["properties"][section]["properties"])
         assert not unknown, f"unknown under {section}: {unknown}"

@@ -17,8 +17,7 @@ from concurrent.futures.process import BrokenProcessPool
 import numpy as np
 import pytest
 import ray
-from nodes import loopback_nodes
-from support import eventually, python, running
+from support import eventually, python, python_with_helpers, running
 
 import coded_exec as ce
 from coded_exec.functions.kinds import kind_of
@@ -395,6 +394,9 @@ def test_a_script_gives_what_it_gives_with_a_process_pool_and_its_work_is_done_a
 
 
 DRIVER = """
+from nodes import join_new_nodes
+join_new_nodes(0, 1, 1)
+
 import os, sys, time, ray, coded_exec as ce
 import mine
 
@@ -420,8 +422,7 @@ with ce.Executor(1, backup=ce.After(1)) as pool:
 def test_other_nodes_get_the_code_and_the_copies_but_not_the_environment(tmp_path):
     (tmp_path / "mine.py").write_text("value = 7")
     (tmp_path / "driver.py").write_text(DRIVER)
-    with loopback_nodes(0, 1, 1) as nodes:
-        done = python("driver.py", cwd=tmp_path, env=nodes.environment)
+    done = python_with_helpers("driver.py", cwd=tmp_path)
     assert done.stdout.splitlines()[-1:] == ["(None, 7, True) True"], done.stderr
 
 

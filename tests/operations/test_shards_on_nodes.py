@@ -8,17 +8,15 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from nodes import loopback_nodes
+from nodes import join_new_nodes
 from numpy.testing import assert_allclose
-from support import ROOT, eventually, python
+from support import eventually, python_with_helpers
 
 import coded_exec as ce
 
 
 def test_shards_go_to_their_nodes_and_are_rebuilt_unless_their_source_has_changed(tmp_path):
-    done = python(
-        __file__, env={**os.environ, "PYTHONPATH": f"{ROOT / 'src'}:{ROOT / 'tests'}"}, cwd=tmp_path
-    )
+    done = python_with_helpers(__file__, cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     assert re.search(r"refused: .*changed\.npy has changed or gone", done.stdout), done.stdout
 
@@ -30,6 +28,7 @@ def lose_a_node(nodes):
     from coded_exec.codes.encoding import scheme
     from coded_exec.codes.layout import layout
     from coded_exec.operations.sources import source_of
+    from coded_exec.runtime.borrowed import setting
 
     def holders(reference):
         def known():
@@ -59,6 +58,8 @@ def lose_a_node(nodes):
                     assert [holders(reference) for reference in references] == [[home]] * len(references)
 
         kept = [cluster.encode(given(), 2, transpose=True) for given in sources]
+        with setting(tempfile, "tempdir", "absent"):  # so the driver's object store keeps the way back
+            kept.append(cluster.encode(matrix, 2, transpose=True))
         changed = cluster.encode(["changed.npy"], 2)
         np.save("changed.npy", -matrix)
         Path("top.npy").touch()  # only the content counts
@@ -79,6 +80,4 @@ def lose_a_node(nodes):
 
 
 if __name__ == "__main__":
-    with loopback_nodes(0, 1, 1) as started:
-        os.environ.update(started.environment)
-        lose_a_node(started)
+    lose_a_node(join_new_nodes(0, 1, 1))

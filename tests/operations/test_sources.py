@@ -1,5 +1,6 @@
 """Data as users hold it: frames, lists of parts, references, Parquet, Datasets and mapped arrays."""
 
+import threading
 import tracemalloc
 from decimal import Decimal
 
@@ -11,6 +12,7 @@ import pytest
 import ray
 from numpy.testing import assert_allclose
 from scipy import sparse
+from support import eventually
 
 import coded_exec as ce
 from coded_exec.codes.frames import check_labels
@@ -181,6 +183,24 @@ def test_a_dataset_keeps_its_order_though_its_first_block_is_late(cluster):
     assert not dataset.context.execution_options.preserve_order
     frames = ray.get([part.stored() for part in parts_of(dataset, 8, 60, ["text"])])
     assert [frame["text"].tolist() for frame in frames] == np.arange(40).astype(str).reshape(8, 5).tolist()
+
+
+def test_a_dataset_that_is_never_computed_runs_out_of_time(cluster, tmp_path):
+    import ray.data
+
+    def held_up(batch):
+        import time
+
+        while not (tmp_path / "go").exists():
+            time.sleep(0.05)
+        return batch
+
+    try:
+        with pytest.raises(ce.JobTimeout, match=r"not computed in 0\.5 s.*materialize"):
+            source_of(ray.data.range(1).map_batches(held_up, num_cpus=0.25), 0.5, False)
+    finally:
+        (tmp_path / "go").touch()
+        eventually(lambda: "coded-exec dataset" not in [thread.name for thread in threading.enumerate()])
 
 
 def test_a_mapped_array_is_never_converted_whole(cluster, tmp_path):

@@ -2,14 +2,15 @@
 
 import json
 
-from nodes import loopback_nodes
-from support import ROOT, python
+from support import python_with_helpers
 
 DRIVER = """
-import json, os, sys, warnings, numpy as np, psutil, ray, coded_exec as ce
+from nodes import join_new_nodes
+join_new_nodes({"num_cpus": 0, "object_store_memory": 80_000_000}, 1, 1, store=500_000_000)
+
+import json, warnings, numpy as np, ray, coded_exec as ce
 from coded_exec.channel.link import Link
-sys.path.insert(0, sys.argv[1])
-from support import eventually, kill, paused
+from support import kill, paused
 
 sent, queue = [0], Link.queue
 def counted(link, buffers):
@@ -50,8 +51,7 @@ print(json.dumps(seen | {"nodes": len(set(nodes) - {head})}))
 
 
 def test_one_copy_for_each_node_and_a_lost_relay_never_costs_the_job():
-    with loopback_nodes({"num_cpus": 0, "object_store_memory": 80_000_000}, 1, 1, store=500_000_000) as nodes:
-        done = python("-c", DRIVER, ROOT / "tests", env=nodes.environment)
+    done = python_with_helpers("-c", DRIVER)
     assert done.returncode == 0, done.stderr
     seen = json.loads(done.stdout.splitlines()[-1])
     assert seen == {"default k": 2, "quiet": 2, "summed": 2, "a host paused": 120, "nodes": 2}
