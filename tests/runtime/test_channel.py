@@ -20,6 +20,7 @@ from support import eventually
 import coded_exec as ce
 from coded_exec.channel import frames
 from coded_exec.channel.handshake import Acceptor, dial
+from coded_exec.channel.slots import Slots
 
 M = np.arange(12.0).reshape(4, 3)
 
@@ -169,3 +170,11 @@ def test_frames_survive_any_cutting_of_the_stream(lengths, cut):
     assert [message[:3] for message in got] == [message[:3] for message in sent]
     for (*_, array), (*_, original) in zip(got, sent, strict=True):
         assert np.array_equal(array, original) and (array is None or array.flags.aligned)
+
+
+def test_memory_is_shared_on_a_python_that_lacks_memfd_create(monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    slots = Slots.create()
+    slots.array(3, 0, (2,))[:] = 7, 9
+    assert Slots.find(slots.place).array(3, 0, (2,)).tolist() == [7, 9]
+    assert not os.get_inheritable(int(slots.place[0].rpartition("/")[2]))

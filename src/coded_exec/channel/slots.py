@@ -1,6 +1,7 @@
 """Numbered slots of memory that the processes of one node share (Linux only)."""
 
 import contextlib
+import ctypes
 import math
 import mmap
 import os
@@ -11,6 +12,14 @@ import numpy as np
 from .frames import DTYPES, LARGEST_ARRAY, Array, Place
 
 MOST_SLOTS = 2048
+_CLOSE_ON_EXEC = 1
+
+
+def _memory_file(name: str) -> int:
+    """`os.memfd_create`, which is left out of a Python that was built for old systems, as conda's is."""
+    if (descriptor := ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), _CLOSE_ON_EXEC)) < 0:
+        raise OSError(ctypes.get_errno(), "no shared memory")
+    return descriptor
 
 
 class Slots:
@@ -27,7 +36,7 @@ class Slots:
     def create(cls) -> "Slots | None":
         with contextlib.suppress(AttributeError, OSError):
             name = f"coded-exec-{secrets.token_hex(16)}"
-            descriptor = os.memfd_create(name)
+            descriptor = _memory_file(name)
             slots = cls(descriptor, mmap.ACCESS_WRITE, (f"/proc/{os.getpid()}/fd/{descriptor}", name))
             os.ftruncate(descriptor, MOST_SLOTS * LARGEST_ARRAY)
             return slots
