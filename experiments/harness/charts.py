@@ -120,7 +120,7 @@ def _draw_series(axes: Axes, below: Axes | None, rows: list[Row], style: dict) -
         if row.setting and (exact or (row.source == "simulated" and row.theory is None)):
             text = {"textcoords": "offset points", "fontsize": 7.5, "color": style["color"]}
             offset = (-9, -14) if row.setting == "best" else (5, 4)  # a minimum has room below it
-            offset = (-12, -12) if number % 2 and not exact else offset  # these lie close together
+            offset = offset if exact else (-12, -12 if number % 2 else 10)  # these lie close together
             axes.annotate(row.setting, (row.x, row.y), offset, **text)
     if exact:
         plot(rows, marker="+" if len(rows) == 1 else "")
