@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PYTEST := -m pytest -q --numprocesses 2 --dist loadfile
+PYTEST := -m pytest -q --numprocesses 3 --dist loadfile
 TESTS ?=
 
 # For test-versions. Each Python is a path, or a version that uv finds or downloads. Ray has no newer one.
