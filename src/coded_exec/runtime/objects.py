@@ -175,43 +175,40 @@ def run_each(
     safe = [alone or (on is not None and on[position] == here) for position in waiting]
     slow: set[str] = set()
     running: dict[Future[Any], tuple[int, str, list[Any]]] = {}
-    try:
-        while waiting or running:
-            for _ in range(len(waiting)):
-                if not free:
-                    break
-                position = waiting.popleft()
-                wanted = on[position] if on else None
-                if (slot := wanted if wanted and wanted in cpus else free[0]) not in free:
-                    waiting.append(position)
-                    continue
-                free.remove(slot)
-                returns = 1 + (kept if isinstance(kept, int) else kept[position])
-                reruns = (
-                    0
-                    if safe[position] and returns > 1 and any(map(is_reference, arguments[position]))
-                    else RERUNS
-                )
-                outputs = _start(function, arguments[position], wanted or slot, returns, reruns)
-                running[outputs[0].future()] = position, slot, outputs
-            done, _ = wait(running, min(timeout, 1e6), FIRST_COMPLETED)
-            if not done:
-                raise JobTimeout(
-                    f"no part was finished in {timeout:g} s. Use smaller parts, or raise timeout=."
-                )
-            for future in done:
-                position, slot, (_, *outputs) = running.pop(future)
-                free.append(slot)
-                value = _value(future)
-                outputs = _moved(
-                    outputs, [None if node == slot else node for node in to or ()], MOVE_PATIENCE, slow
-                )
-                needs = [] if safe[position] else _needs(arguments[position])
-                yield position, value, [_Backed(output, needs) for output in outputs]
-    finally:
-        for _, _, outputs in running.values():
-            if ray.is_initialized():
+    while waiting or running:
+        for _ in range(len(waiting)):
+            if not free:
+                break
+            position = waiting.popleft()
+            wanted = on[position] if on else None
+            if (slot := wanted if wanted and wanted in cpus else free[0]) not in free:
+                waiting.append(position)
+                continue
+            free.remove(slot)
+            returns = 1 + (kept if isinstance(kept, int) else kept[position])
+            reruns = (
+                0
+                if safe[position] and returns > 1 and any(map(is_reference, arguments[position]))
+                else RERUNS
+            )
+            outputs = _start(function, arguments[position], wanted or slot, returns, reruns)
+            running[outputs[0].future()] = position, slot, outputs
+        done, _ = wait(running, min(timeout, 1e6), FIRST_COMPLETED)
+        if not done:
+            # Only here: Ray can abort the driver if a task is cancelled just as it ends, as the neighbours of a
+            # bad part often do. After any other error the running tasks are left to end by themselves.
+            for _, _, outputs in running.values():
                 ray.cancel(outputs[0], force=True)
+            raise JobTimeout(f"no part was finished in {timeout:g} s. Use smaller parts, or raise timeout=.")
+        for future in done:
+            position, slot, (_, *outputs) = running.pop(future)
+            free.append(slot)
+            value = _value(future)
+            outputs = _moved(
+                outputs, [None if node == slot else node for node in to or ()], MOVE_PATIENCE, slow
+            )
+            needs = [] if safe[position] else _needs(arguments[position])
+            yield position, value, [_Backed(output, needs) for output in outputs]
 
 
 def _value(future: Future[Any]) -> Any:
