@@ -429,3 +429,8 @@ def test_other_nodes_get_the_code_and_the_copies_but_not_the_environment(tmp_pat
 def test_references_are_resolved_as_items_and_travel_inside_them(pool):
     assert list(pool.map(abs, [ray.put(-1)])) == [1]
     assert pool.submit(ray.get, [ray.put(2)]).result() == [2]
+
+
+def test_a_process_for_functions_starts_without_numpy():
+    done = python("-c", "import sys, coded_exec.worker.runner, coded_exec.runtime.nodes; print(*sys.modules)")
+    assert {"ray", "numpy"} & set(done.stdout.split()) == {"ray"}

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from time import perf_counter
 from typing import Any, Literal
 
-import numpy as np
 import ray
 
 from ..errors import CodedExecError
@@ -132,8 +131,14 @@ class Runner:
             self._initialized = importer().generation
 
 
+def _as_array(buffer: memoryview) -> Any:
+    import numpy as np  # a large part of a process's start, which many functions can do without
+
+    return np.frombuffer(buffer, np.uint8)
+
+
 def _packed(result: Any) -> bytes | Bundle:
-    pickler = Pickler(lambda buffer: np.frombuffer(buffer, np.uint8), reply=True)
+    pickler = Pickler(_as_array, reply=True)
     try:
         data = pickler.dumps(result)
     except Exception as error:
