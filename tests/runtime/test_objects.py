@@ -8,9 +8,26 @@ import coded_exec as ce
 from coded_exec.runtime import objects
 
 
-def test_a_bad_part_cancels_no_other(ray_session, tmp_path, monkeypatch):
-    """Ray can abort the driver if it cancels a task that is just ending."""
+@pytest.fixture
+def two_at_a_time(ray_session, monkeypatch):
     monkeypatch.setattr(objects, "capacities", lambda: {objects._here(): {"CPU": 2}})
+
+
+def test_the_first_bad_part_is_named_though_a_later_one_fails_sooner(two_at_a_time, tmp_path):
+    def part(number):
+        (tmp_path / str(number)).touch()
+        while not (tmp_path / "1").exists():
+            time.sleep(0.01)
+        time.sleep(1 if number == 0 else 0)
+        raise ValueError(f"part {number}")
+
+    with pytest.raises(ValueError, match="part 0"):
+        list(objects.run_each(part, [[0], [1], [2]], 60))
+    assert {path.name for path in tmp_path.iterdir()} == {"0", "1"}
+
+
+def test_a_bad_part_cancels_no_other(two_at_a_time, tmp_path):
+    """Ray can abort the driver if it cancels a task that is just ending."""
     began, go, ended = (tmp_path / name for name in ("began", "go", "ended"))
 
     def part(bad):

@@ -165,6 +165,7 @@ def run_each(
 
     With `kept`, the function yields its value and then that many more, which stay in the object store.
     `on` gives the node for each task, and `to` the node for each of a task's kept values.
+    If several tasks fail, the error is that of the first in the list, whichever ends first.
     """
     cpus = {node: max(1, int(has.get("CPU", 0))) for node, has in capacities().items()}
     # One entry for each CPU, the nodes taking turns. Left to Ray, tasks would also go to a head with no CPUs.
@@ -175,6 +176,7 @@ def run_each(
     safe = [alone or (on is not None and on[position] == here) for position in waiting]
     slow: set[str] = set()
     running: dict[Future[Any], tuple[int, str, list[Any]]] = {}
+    failure: Exception | None = None
     while waiting or running:
         for _ in range(len(waiting)):
             if not free:
@@ -200,15 +202,20 @@ def run_each(
             for _, _, outputs in running.values():
                 ray.cancel(outputs[0], force=True)
             raise JobTimeout(f"no part was finished in {timeout:g} s. Use smaller parts, or raise timeout=.")
-        for future in done:
-            position, slot, (_, *outputs) = running.pop(future)
-            free.append(slot)
+        position, slot, (_, *outputs) = running.pop(future := done.pop())
+        free.append(slot)
+        try:
             value = _value(future)
-            outputs = _moved(
-                outputs, [None if node == slot else node for node in to or ()], MOVE_PATIENCE, slow
-            )
-            needs = [] if safe[position] else _needs(arguments[position])
-            yield position, value, [_Backed(output, needs) for output in outputs]
+        except Exception as error:
+            failure, waiting = error, deque(other for other in waiting if other < position)
+            for later in [task for task, (other, _, _) in running.items() if other > position]:
+                free.append(running.pop(later)[1])
+            continue
+        outputs = _moved(outputs, [None if node == slot else node for node in to or ()], MOVE_PATIENCE, slow)
+        needs = [] if safe[position] else _needs(arguments[position])
+        yield position, value, [_Backed(output, needs) for output in outputs]
+    if failure is not None:
+        raise failure
 
 
 def _value(future: Future[Any]) -> Any:
