@@ -3,6 +3,9 @@ BIN := .venv/bin
 PYTEST := -m pytest -q --numprocesses 3 --dist loadfile
 TESTS ?=
 
+# Or each of the tests' many processes would compile its modules again.
+unexport PYTHONDONTWRITEBYTECODE
+
 # For test-versions. Each Python is a path, or a version that uv finds or downloads. Ray has no newer one.
 VERSIONS ?= .venv/versions
 LOWEST_PYTHON ?= 3.11
@@ -68,5 +71,5 @@ $(VERSIONS)/newest/installed: WANTED := $(NEWEST_PYTHON)
 $(VERSIONS)/newest/installed: RESOLUTION := highest
 $(VERSIONS)/%/installed: pyproject.toml | $(UV)
 	test -x $(@D)/bin/python || $(UV) venv --quiet --no-project --python $(WANTED) $(@D)
-	$(UV) pip install --quiet --python $(@D) --upgrade --resolution $(RESOLUTION) --compile-bytecode --editable '.[test]'
+	$(UV) pip install --quiet --python $(@D) --upgrade --resolution $(RESOLUTION) --editable '.[test]'
 	touch $@
