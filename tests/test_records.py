@@ -46,9 +46,11 @@ def test_a_long_trace_is_stored_once(tmp_path):
     path = write(tmp_path / "log", records)
     assert path.stat().st_size < 2 * len(path.read_bytes().splitlines()[0])
     assert ce.read_log(path) == records
-    path.write_bytes(path.read_bytes().split(b"\n", 1)[1])
-    with pytest.raises(ValueError, match="earlier line"):
-        ce.read_log(path)
+    first, rest = path.read_text().split("\n", 1)
+    for start in "", json.dumps(json.loads(first), sort_keys=True):
+        path.write_text(f"{start}\n{rest}")
+        with pytest.raises(ValueError, match="earlier line that is gone or was changed"):
+            ce.read_log(path)
 
 
 @pytest.mark.parametrize("kept", [1, 5, 300])

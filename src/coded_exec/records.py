@@ -235,7 +235,8 @@ def _record(fields: Any, bulky: dict[str, Any], where: str) -> Record:
         if isinstance(value, dict) and isinstance(value.get("same_as"), str):
             if value["same_as"] not in bulky:
                 raise ValueError(
-                    f"{where} takes its {field} from an earlier line that is gone. Read the whole log."
+                    f"{where} takes its {field} from an earlier line that is gone or was changed. "
+                    "Read the whole log, as it was written."
                 )
             shared[field], fields[field] = bulky[value["same_as"]], None
         elif digest := _digest_if_bulky(msgspec.json.encode(value)):
