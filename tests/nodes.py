@@ -76,6 +76,7 @@ def loopback_nodes(*nodes, store=200_000_000, dashboard=False, environment=None)
             "RAY_AUTH_TOKEN": secrets.token_hex(32),
             "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
             "RAY_worker_niceness": "0",
+            "RAY_agent_register_timeout_ms": "300000",
         }
         with subprocess.Popen(
             [sys.executable, __file__],
@@ -135,12 +136,17 @@ def _keep():
     os.dup2(2, 1)  # Ray prints too
     from ray.cluster_utils import Cluster
 
+    from coded_exec.runtime.private_ray import agents_may_be_late
+
     cluster = Cluster(shutdown_at_exit=False)
     try:
         for line in sys.stdin:
             with socket.create_server(("127.0.0.1", 0)) as free:  # given 0, Ray 2.52 cannot find a job's logs
                 port = free.getsockname()[1]
-            node = cluster.add_node(**json.loads(line), dashboard_port=0, dashboard_agent_listen_port=port)
+            with agents_may_be_late():
+                node = cluster.add_node(
+                    **json.loads(line), dashboard_port=0, dashboard_agent_listen_port=port
+                )
             pids = [info.process.pid for infos in node.all_processes.values() for info in infos]
             answer = node.node_id, pids, cluster.address, cluster.webui_url
             print(json.dumps(answer), file=answers, flush=True)

@@ -16,8 +16,18 @@ from coded_exec import memory
 
 GB = 10**9
 
+# As on a busy machine or a slow disk, Ray's agents are later than any limit: they wait until the driver lets them go.
+LATE_AGENTS = """
+import os, pathlib, sys, time
+if any(word.endswith(("dashboard/agent.py", "agent/main.py")) for word in sys.orig_argv):
+    pathlib.Path(f"held-{os.getpid()}").touch()
+    parent = os.getppid()
+    while not os.path.exists("go") and os.getppid() == parent:
+        time.sleep(0.05)
+"""
+
 CRAMPED = """
-import json, os, signal, numpy as np, psutil, ray, threadpoolctl, coded_exec as ce
+import glob, json, os, signal, numpy as np, psutil, ray, threadpoolctl, coded_exec as ce
 from coded_exec.codes.fields import lagrange
 
 def look(_):
@@ -30,6 +40,10 @@ before, handled = dict(os.environ), []
 with ce.Cluster(1, address="local") as cluster:
     seen = cluster.map(look, [0], backup=None)[0]
     seen["product"] = (cluster.encode(np.eye(2), 1) @ [3, 4]).tolist()
+    seen["held"] = len(glob.glob("held-*"))
+    open("go", "w").close()
+    late = ray.remote(runtime_env={"env_vars": {"LATE": "served"}})(lambda: os.environ["LATE"])
+    seen["late"] = ray.get(late.remote())
     seen["inherited"] = psutil.Process(cluster.workers[0].pid).parent().environ()
     signal.raise_signal(signal.SIGTERM)
 signal.raise_signal(signal.SIGTERM)
@@ -46,6 +60,7 @@ def cramped(tmp_path_factory):
         Path(ce.__file__).parent, top / "site" / "coded_exec", ignore=shutil.ignore_patterns("__pycache__")
     )
     (install / "codes" / "fields" / "__pycache__").touch()  # not even root can write into a file
+    (install.parent / "sitecustomize.py").write_text(LATE_AGENTS)
     home, long = top / "home", top / ("long" * 30)
     home.mkdir()
     long.mkdir()
@@ -69,7 +84,7 @@ def cramped(tmp_path_factory):
             "RAY_gcs_storage": "redis",
             "RAY_DEDUP_LOGS": "0",
         }
-        done = python("-c", CRAMPED, env=kept | settings)
+        done = python("-c", CRAMPED, env=kept | settings, cwd=top)
         assert done.returncode == 0, done.stderr
         yield json.loads(done.stdout) | {"top": top, "long": long, "listener": listener, "outside": outside}
 
@@ -81,6 +96,10 @@ def test_it_inherits_nothing_that_points_outside(cramped):
     assert [name for name, value in cramped["inherited"].items() if cramped["outside"] in value] == []
     assert cramped["inherited"]["RAY_DEDUP_LOGS"] == "0"
     assert cramped["restored"]
+
+
+def test_it_starts_however_late_rays_agents_are_and_they_serve_afterwards(cramped):
+    assert (cramped["held"], cramped["product"], cramped["late"]) == (2, [3, 4], "served")
 
 
 def test_a_long_tmpdir_works_and_still_gets_rays_files(cramped):

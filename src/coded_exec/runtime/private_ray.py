@@ -9,6 +9,7 @@ import re
 import secrets
 import shutil
 import site
+import socket
 import tempfile
 import warnings
 from collections.abc import Callable, Iterator
@@ -35,6 +36,7 @@ _TUNING = {
     "RAY_worker_niceness": "0",  # at Ray's 15, any other process makes a straggler of a worker
     "RAY_enable_metrics_collection": "0",  # with no dashboard, nothing reads metrics or task events
     "RAY_task_events_report_interval_ms": "0",
+    "RAY_agent_register_timeout_ms": "300000",  # or a runtime_env ends the node if its agent is 30 s late
 }
 # Ray's settings that name a server, or that describe another cluster, its node or its job. Matched to NAME=value.
 _FOREIGN = re.compile(
@@ -69,6 +71,8 @@ def private_ray(init: Callable[..., None], shutdown: Callable[[], None]) -> Iter
             with _understood():
                 reread()
                 _confine(undo)
+                if os.environ["RAY_enable_metrics_collection"] == "0":  # noqa: SIM112
+                    undo.enter_context(agents_may_be_late())
             before = set(psutil.Process().children())
             started: list[psutil.Process] = []
             undo.callback(_end, started, shutdown)
@@ -125,6 +129,35 @@ def _confine(undo: contextlib.ExitStack) -> None:
 
 def _log_notice(notice: dict[str, Any], ignore_prefix: bool = False) -> None:
     logging.getLogger("coded_exec").info("Ray: %s", " ".join(notice["lines"]))
+
+
+def agents_may_be_late() -> contextlib.AbstractContextManager[None]:
+    """Nodes that start in this block do not wait for their agents, and export no metrics.
+
+    A node aborts unless its agents report their ports within 15 s, and no setting lifts that limit. On a busy
+    machine or a slow disk their imports take longer, so we settle the ports beforehand.
+    """
+    report = getattr(importlib.import_module("ray._raylet"), "persist_port", None)
+    if report is None:  # an older Ray, which does not wait
+        return contextlib.nullcontext()
+    node_class = importlib.import_module("ray._private.node").Node
+    usual = node_class.start_raylet
+
+    def start_raylet(node: Any, *arguments: Any, **options: Any) -> None:
+        node._ray_params.update(runtime_env_agent_port=_reserved_port())
+        for name in "metrics_agent_port", "metrics_export_port", "dashboard_agent_listen_port":
+            port = getattr(node._ray_params, name) or -1  # Ray's mark for a service that is not in use
+            report(node.get_session_dir_path(), node.node_id, name, port)
+        usual(node, *arguments, **options)
+
+    return setting(node_class, "start_raylet", start_raylet)
+
+
+def _reserved_port() -> int:
+    """A port left in TIME_WAIT. For a minute, the system gives it only to a server that asks for it by number."""
+    with socket.create_server(("127.0.0.1", 0)) as server, socket.create_connection(server.getsockname()):
+        server.accept()[0].close()  # the side that closes first is the one that waits
+        return server.getsockname()[1]
 
 
 def _folders(undo: contextlib.ExitStack) -> dict[str, str]:
