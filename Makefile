@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PYTEST := -m pytest -q --numprocesses 3 --dist loadfile
+PYTEST := -m pytest -q --numprocesses 2 --dist loadfile --no-loadscope-reorder
 TESTS ?=
+INSTALL ?= $(BIN)/python -m pip install --quiet
 
 # Or each of the tests' many processes would compile its modules again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -50,15 +51,15 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/has-package: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable .
+	$(INSTALL) --editable .
 	touch $@
 
 .venv/has-hosts: .venv/has-test cluster/requirements.txt
-	$(BIN)/python -m pip install --quiet --requirement cluster/requirements.txt
+	$(INSTALL) --requirement cluster/requirements.txt
 	touch $@
 
 .venv/has-%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable '.[$*]'
+	$(INSTALL) --editable '.[$*]'
 	touch $@
 
 $(UV):

@@ -2,6 +2,7 @@
 
 import os
 import signal
+from collections import defaultdict
 
 import pytest
 from hypothesis import settings
@@ -9,9 +10,20 @@ from hypothesis import settings
 import coded_exec as ce
 
 os.environ.pop("RAY_ADDRESS", None)  # or the tests would join the developer's own cluster
+# Or Ray would look at the log of every worker that ever lived, ten times a second.
+os.environ |= {"RAY_LOG_MONITOR_MANY_FILES_THRESHOLD": "0", "RAY_LOG_MONITOR_MAX_OPEN_FILES": "30"}
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell ignores Ctrl-C for a job in the background
 settings.register_profile("quick", derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    """Each idle Ray process takes 1% of a core, so the files that need a lasting fixture run last."""
+    lasting = defaultdict(set)
+    for item in items:
+        lasting[item.path] |= {"ray_session", "shared_cluster"}.intersection(item.fixturenames)
+    items.sort(key=lambda item: len(lasting[item.path]))
 
 
 @pytest.fixture(scope="session")

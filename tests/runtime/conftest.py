@@ -3,7 +3,7 @@ import pytest
 import coded_exec as ce
 
 
-@pytest.fixture(scope="session", params=["direct", "ray"])
+@pytest.fixture(scope="module", params=["direct", "ray"])
 def four(request, ray_session, tmp_path_factory):
     """Four workers on each transport, with a log. They restart by themselves, so tests may kill them."""
     log = tmp_path_factory.mktemp("log") / "run.jsonl"
