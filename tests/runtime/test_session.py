@@ -63,15 +63,17 @@ def driver(tmp_path, users_environment):
 
 
 def test_a_private_ray_keeps_to_loopback_and_leaves_nothing_after_ctrl_c(driver, tmp_path):
-    ends, homes = [], set()
+    ends, homes, programs = [], set(), set()
     for process in driver.tree:
         with contextlib.suppress(psutil.NoSuchProcess):
             ends += [end.ip for link in process.net_connections() for end in (link.laddr, link.raddr) if end]
-            if any(word.endswith("dashboard.py") for word in process.cmdline()):
+            programs |= {os.path.basename(word) for word in process.cmdline()[:3]}
+            if process.name() == "gcs_server":
                 homes.add(process.environ()["HOME"])
     assert len(ends) > 10
     assert [end for end in ends if not ipaddress.ip_address(end.removeprefix("::ffff:")).is_loopback] == []
-    # This file is what keeps that process from asking the cloud metadata addresses.
+    assert programs & {"log_monitor.py", "monitor.py", "dashboard.py"} == {"log_monitor.py"}
+    # With this file, not even the dashboard's process would ask the cloud metadata addresses.
     assert [os.listdir(home) for home in homes] == [["ray_bootstrap_config.yaml"]]
     os.killpg(driver.pid, signal.SIGINT)
     assert "still usable: [3. 4.] True" in driver.communicate(timeout=60)[0]

@@ -44,7 +44,8 @@ _FOREIGN = re.compile(
     r"|(JOB|NODE|OVERRIDE|GCS_STORAGE|EXTERNAL_STORAGE|GCS_SERVER_PORT=|AUTH_TOKEN_PATH|NAMESPACE)|\w*=.*://)",
     re.IGNORECASE | re.DOTALL,
 )
-# Without this file in its home, Ray asks the cloud metadata addresses which cloud it is on.
+# Without this file in its home, Ray's usage reporter asks the cloud metadata addresses which cloud it is on.
+# We leave the reporter out, but a later Ray may start it by another way.
 _BOOTSTRAP = "ray_bootstrap_config.yaml"
 # That is decided in another process, so all that can be checked beforehand is that its source still reads so.
 _RELIED_ON = {
@@ -71,8 +72,7 @@ def private_ray(init: Callable[..., None], shutdown: Callable[[], None]) -> Iter
             with _understood():
                 reread()
                 _confine(undo)
-                if os.environ["RAY_enable_metrics_collection"] == "0":  # noqa: SIM112
-                    undo.enter_context(agents_may_be_late())
+                _pare(undo)
             before = set(psutil.Process().children())
             started: list[psutil.Process] = []
             undo.callback(_end, started, shutdown)
@@ -129,6 +129,15 @@ def _confine(undo: contextlib.ExitStack) -> None:
 
 def _log_notice(notice: dict[str, Any], ignore_prefix: bool = False) -> None:
     logging.getLogger("coded_exec").info("Ray: %s", " ".join(notice["lines"]))
+
+
+def _pare(undo: contextlib.ExitStack) -> None:
+    """Leaves out the autoscaler, and the dashboard's process, which with no dashboard only reports on usage."""
+    node_class = importlib.import_module("ray._private.node").Node
+    for name in "start_monitor", "start_api_server":
+        undo.enter_context(setting(node_class, name, lambda *_, **__: None))
+    if os.environ["RAY_enable_metrics_collection"] == "0":  # noqa: SIM112
+        undo.enter_context(agents_may_be_late())
 
 
 def agents_may_be_late() -> contextlib.AbstractContextManager[None]:
