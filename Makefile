@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PYTEST := -m pytest -q --numprocesses 2 --dist loadfile --no-loadscope-reorder
+PROCESSES ?= 2
+PYTEST := -m pytest -q --numprocesses $(PROCESSES) --dist loadfile --no-loadscope-reorder
 TESTS ?=
 INSTALL ?= $(BIN)/python -m pip install --quiet
 

@@ -12,6 +12,8 @@ import coded_exec as ce
 os.environ.pop("RAY_ADDRESS", None)  # or the tests would join the developer's own cluster
 # Or Ray would look at the log of every worker that ever lived, ten times a second.
 os.environ |= {"RAY_LOG_MONITOR_MANY_FILES_THRESHOLD": "0", "RAY_LOG_MONITOR_MAX_OPEN_FILES": "30"}
+os.environ["REPORTER_UPDATE_INTERVAL_MS"] = "600000"  # for a dashboard, which no test reads
+os.environ["OPENBLAS_NUM_THREADS"] = "1"  # its idle threads spin, on cores that the workers need
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell ignores Ctrl-C for a job in the background
 settings.register_profile("quick", derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")

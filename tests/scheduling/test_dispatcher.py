@@ -69,7 +69,7 @@ def a_paused_relay_is_waited_for(patch):
 )
 def test_a_planted_bug_is_found_with_its_seed_and_events(monkeypatch, plant, symptom):
     plant(monkeypatch)
-    for seed in range(300):
+    for seed in [195, *range(300)]:  # few seeds show the paused relay, and this one does
         try:
             soak(seed, JOBS)
         except AssertionError as error:
