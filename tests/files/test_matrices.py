@@ -65,6 +65,8 @@ def test_matrix_market_fields_and_symmetries(tmp_path, kind, body, expected):
         ("coordinate real general", "2 2 2\n1 1 1\n2 2", "line 4 .* truncated"),
         ("coordinate real general", "2 2 1\n\n1 1 1,5\n", "line 4 .* '1 1 1,5'"),
         ("coordinate real general", "2 2 1\n1 1 1 2\n", "line 3"),
+        ("coordinate real general", "2 2 1\n1 1 1.5e", "line 3 .* '1 1 1.5e'.* truncated"),
+        ("array real general", "1 1\n2E-", "line 3 .* '2E-'.* truncated"),
         ("coordinate integer general", "2 2 1\n1 1 1.5\n", "line 3 .* whole number"),
         ("coordinate integer general", f"2 2 1\n1 1 {2**63}\n", "Line 3: Integer out of range"),
         ("coordinate real general", "% c\n2 2 1\n3 1 1\n", "Line 4: Row index out of bounds"),

@@ -20,8 +20,9 @@ from .text import read_text
 
 MAX_BYTES = 2 * 10**9
 
+# No group may be possessive: before Python 3.11.5, one that fails halfway keeps what it has matched.
 _INDEX, _WHOLE = r"\d++", r"[-+]?+\d++"
-_REAL = r"[-+]?+(?:\d++\.?+\d*+|\.\d++)(?:[eEdD][-+]?+\d++)?+"
+_REAL = r"[-+]?+(?:\d++\.?+\d*+|\.\d++)(?:[eEdD][-+]?+\d++)?"
 _EXPONENTS = bytes.maketrans(b"dD", b"ee")
 _FIELDS = {
     "pattern": ([], ""),
@@ -33,7 +34,7 @@ _FIELDS = {
 }
 _HEAD = re.compile(
     rf"\s*+%%?MatrixMarket[ \t]+matrix[ \t]+(coordinate|array)[ \t]+({'|'.join(_FIELDS)})[ \t]+"
-    r"(general|symmetric|skew-symmetric|hermitian)[ \t]*\n(?:\s*+%.*+)*+\s*+(.*+)",
+    r"(general|symmetric|skew-symmetric|hermitian)[ \t]*\n(?>(?:\s*+%.*+)*)\s*+(.*+)",
     re.IGNORECASE,
 )
 
@@ -116,7 +117,7 @@ def _count_entries(body: str, line: int, dense: bool, field: str) -> int:
     """The number of entries in `body`, which begins at the end of `line`. Each must be well formed."""
     value, meaning = _FIELDS[field]
     entry = r"[ \t]++".join(value if dense else [_INDEX, _INDEX, *value])
-    if bad := re.search(rf"\n(?![ \t]*+(?:{entry}[ \t]*+)?+$)(.*)", body, re.MULTILINE | re.ASCII):
+    if bad := re.search(rf"\n(?![ \t]*+(?:{entry}[ \t]*+)?$)(.*)", body, re.MULTILINE | re.ASCII):
         wanted = ", then ".join(filter(None, ["" if dense else "a row and a column", meaning]))
         line += body.count("\n", 0, bad.start(1))
         cut = ". The file may be truncated." * (not body[bad.end() :].strip())
