@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PROCESSES ?= 2
-PYTEST := -m pytest -q --numprocesses $(PROCESSES) --dist loadfile --no-loadscope-reorder
+PYTEST := -m pytest -q --numprocesses $(PROCESSES) --dist loadgroup --no-loadscope-reorder
 TESTS ?=
 INSTALL ?= $(BIN)/python -m pip install --quiet
 

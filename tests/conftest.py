@@ -19,13 +19,21 @@ settings.register_profile("quick", derandomize=True, deadline=None, database=Non
 settings.load_profile("quick")
 
 
-@pytest.hookimpl(trylast=True)
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Each idle Ray process takes 1% of a core, so the files that need a lasting fixture run last."""
-    lasting = defaultdict(set)
+    """A file's tests run in one process, and so do all that share the twelve workers.
+
+    Each idle Ray process takes 1% of a core. So the files that need no shared Ray run first, and the twelve
+    workers end with the last test that uses them.
+    """
+    used = defaultdict(set)
     for item in items:
-        lasting[item.path] |= {"ray_session", "shared_cluster"}.intersection(item.fixturenames)
-    items.sort(key=lambda item: len(lasting[item.path]))
+        used[item.path].update(item.fixturenames)
+    items.sort(key=lambda item: ("ray_session" in used[item.path], "cluster" not in used[item.path]))
+    for item in items:
+        if not item.get_closest_marker("xdist_group"):
+            group = "twelve" if "cluster" in used[item.path] else f"{item.path.parent.name}/{item.path.stem}"
+            item.add_marker(pytest.mark.xdist_group(group))
 
 
 @pytest.fixture(scope="session")
@@ -44,7 +52,9 @@ def shared_cluster(ray_session):
 
 
 @pytest.fixture
-def cluster(shared_cluster):
+def cluster(shared_cluster, request):
     """Twelve workers on the direct transport, shared between tests. A test that harms workers makes its own."""
     yield shared_cluster
     shared_cluster.stragglers = None
+    if request.node is [item for item in request.session.items if "cluster" in item.fixturenames][-1]:
+        shared_cluster.close()

@@ -17,7 +17,14 @@ WITH_DOCTESTS = [path for path in sorted((ROOT / "src").rglob("*.py")) if ">>> "
 
 
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda p: p.name
+    "page",
+    [
+        pytest.param(
+            page, id=page.name, marks=pytest.mark.xdist_group(page.name)
+        )  # for any process that is free
+        for page in PAGES
+        if BLOCK.search(page.read_text())
+    ],
 )
 def test_the_examples_run(page, ray_session, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
