@@ -12,7 +12,6 @@ import json
 import os
 import secrets
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
@@ -136,13 +135,12 @@ def _keep():
     os.dup2(2, 1)  # Ray prints too
     from ray.cluster_utils import Cluster
 
-    from coded_exec.runtime.private_ray import agents_may_be_late
+    from coded_exec.runtime.private_ray import agents_may_be_late, reserved_port
 
     cluster = Cluster(shutdown_at_exit=False)
     try:
         for line in sys.stdin:
-            with socket.create_server(("127.0.0.1", 0)) as free:  # given 0, Ray 2.52 cannot find a job's logs
-                port = free.getsockname()[1]
+            port = reserved_port()  # given 0, Ray 2.52 cannot find a job's logs
             with agents_may_be_late():
                 node = cluster.add_node(
                     **json.loads(line), dashboard_port=0, dashboard_agent_listen_port=port

@@ -21,14 +21,14 @@ import coded_exec as ce
 from coded_exec.channel import frames
 from coded_exec.channel.handshake import Acceptor, dial
 from coded_exec.channel.slots import Slots
+from coded_exec.runtime.private_ray import reserved_port
 
 M = np.arange(12.0).reshape(4, 3)
 
 
 @pytest.fixture(scope="module")
 def listening(ray_session):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = reserved_port()
     with ce.Cluster(2, port=port, timeout=60) as cluster:
         yield cluster, ("127.0.0.1", port)
 
@@ -94,8 +94,7 @@ def test_an_invitation_needs_its_secret_and_works_once():
 @pytest.mark.skipif(sys.platform != "linux", reason="needs socket filters")
 @pytest.mark.parametrize("when", ["before the task", "before the reply"])
 def test_a_connection_that_a_firewall_drops_is_made_again_within_the_timeout(ray_session, when):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = reserved_port()
     with ce.Cluster(1, port=port, timeout=20) as cluster:
         A, pid = cluster.encode(M, 1), cluster.workers[0].pid
         (ours,) = [

@@ -153,7 +153,7 @@ def agents_may_be_late() -> contextlib.AbstractContextManager[None]:
     usual = node_class.start_raylet
 
     def start_raylet(node: Any, *arguments: Any, **options: Any) -> None:
-        node._ray_params.update(runtime_env_agent_port=_reserved_port())
+        node._ray_params.update(runtime_env_agent_port=reserved_port())
         for name in "metrics_agent_port", "metrics_export_port", "dashboard_agent_listen_port":
             port = getattr(node._ray_params, name) or -1  # Ray's mark for a service that is not in use
             report(node.get_session_dir_path(), node.node_id, name, port)
@@ -162,7 +162,7 @@ def agents_may_be_late() -> contextlib.AbstractContextManager[None]:
     return setting(node_class, "start_raylet", start_raylet)
 
 
-def _reserved_port() -> int:
+def reserved_port() -> int:
     """A port left in TIME_WAIT. For a minute, the system gives it only to a server that asks for it by number."""
     with socket.create_server(("127.0.0.1", 0)) as server, socket.create_connection(server.getsockname()):
         server.accept()[0].close()  # the side that closes first is the one that waits
