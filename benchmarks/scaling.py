@@ -11,7 +11,7 @@ from rows import at_most, show
 import coded_exec as ce
 from coded_exec.codes.layout import layout
 from coded_exec.scheduling.dispatcher import Dispatcher, Ticket
-from coded_exec.scheduling.roster import Status
+from coded_exec.scheduling.supervisor import Status
 
 
 def cpu_time(call, *arguments):

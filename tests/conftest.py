@@ -39,7 +39,7 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(scope="session")
 def ray_session():
     """Keeps Ray up, so that a test's own `Cluster` joins it and starts only its workers."""
-    from coded_exec.runtime.session import connection
+    from coded_exec.backend.session import connection
 
     with connection(None):
         yield
@@ -58,3 +58,45 @@ def cluster(shared_cluster, request):
     shared_cluster.stragglers = None
     if request.node is [item for item in request.session.items if "cluster" in item.fixturenames][-1]:
         shared_cluster.close()
+
+
+@pytest.fixture(scope="module", params=["direct", "ray"])
+def four(request, ray_session, tmp_path_factory):
+    """Four workers on each transport, with a log. They restart by themselves, so tests may kill them."""
+    log = tmp_path_factory.mktemp("log") / "run.jsonl"
+    with ce.Cluster(4, transport=request.param, log=log, timeout=60) as cluster:
+        cluster.log_path, cluster.transport_name = log, request.param
+        yield cluster
+
+
+@pytest.fixture
+def small(four):
+    from support import eventually, running
+
+    eventually(lambda: all(worker.state == "up" and running(worker.pid) for worker in four.workers))
+    yield four
+    four.stragglers = None
+
+
+@pytest.fixture
+def first_try(tmp_path):
+    """Says whether this is an item's first try, and notes the process that makes it."""
+
+    def first(item):
+        try:
+            with open(tmp_path / str(item), "x") as file:
+                file.write(str(os.getpid()))
+        except FileExistsError:
+            return False
+        return True
+
+    first.pid = lambda item: int((tmp_path / str(item)).read_text())
+    return first
+
+
+@pytest.fixture(scope="module")
+def pool(ray_session, tmp_path_factory):
+    log = tmp_path_factory.mktemp("log") / "pool.jsonl"
+    with ce.Executor(2, log=log) as pool:
+        pool.logged = lambda name: [record for record in ce.read_log(log) if record.name.startswith(name)]
+        yield pool

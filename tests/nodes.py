@@ -135,7 +135,7 @@ def _keep():
     os.dup2(2, 1)  # Ray prints too
     from ray.cluster_utils import Cluster
 
-    from coded_exec.runtime.private_ray import agents_may_be_late, reserved_port
+    from coded_exec.backend.private_ray import agents_may_be_late, reserved_port
 
     cluster = Cluster(shutdown_at_exit=False)
     try:

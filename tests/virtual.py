@@ -14,13 +14,13 @@ import numpy as np
 from msgspec import field
 
 import coded_exec as ce
-from coded_exec.codes.copies import Copies
 from coded_exec.codes.layout import layout, tolerant
+from coded_exec.codes.replicated import Copies
 from coded_exec.scheduling.adaptive import BLIND, Memory
 from coded_exec.scheduling.broadcast import IN_FRAME, MASTER
 from coded_exec.scheduling.dispatcher import Begin, Check, Dispatcher, Finish, Replace, Stop, Ticket
 from coded_exec.scheduling.job import Task, is_due
-from coded_exec.scheduling.roster import Connect, Kill, Load, Roster, Settled, Spawn, Survey
+from coded_exec.scheduling.supervisor import Connect, Kill, Load, Roster, Settled, Spawn, Survey
 
 SHARE = 0.01  # seconds for a worker's share of a job
 AMPLE = 4.0  # a timeout that only faults can use up

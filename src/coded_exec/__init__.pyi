@@ -1,12 +1,12 @@
 from .cluster import Cluster as Cluster
 from .codes.layout import LinearCode as LinearCode
+from .data.formats.matrices import read_matrix as read_matrix
 from .errors import AccuracyError as AccuracyError
 from .errors import CodedExecError as CodedExecError
 from .errors import JobTimeout as JobTimeout
 from .errors import NotEnoughWorkers as NotEnoughWorkers
-from .files.matrices import read_matrix as read_matrix
-from .functions.executor import Executor as Executor
-from .functions.registration import register_joblib as register_joblib
+from .executor.executor import Executor as Executor
+from .executor.joblib_registration import register_joblib as register_joblib
 from .models.distributions import BiModal as BiModal
 from .models.distributions import Empirical as Empirical
 from .models.distributions import Exponential as Exponential
@@ -14,21 +14,21 @@ from .models.distributions import Pareto as Pareto
 from .models.distributions import Weibull as Weibull
 from .models.service import ServiceModel as ServiceModel
 from .models.stragglers import Stragglers as Stragglers
-from .operations.operator import CodedMatrix as CodedMatrix
 from .planning.planner import Plan as Plan
 from .planning.planner import plan as plan
+from .products.coded_matrix import CodedMatrix as CodedMatrix
 from .records import Record as Record
 from .records import read_log as read_log
 from .scheduling.policies import After as After
 from .scheduling.policies import Immediately as Immediately
 from .scheduling.policies import Speculative as Speculative
-from .simulation.simulator import simulate as simulate
+from .scheduling.simulator import simulate as simulate
+from .shipping.per_process import per_process as per_process
 from .theory.backups import backup_queue as backup_queue
 from .theory.jobs import expected_time as expected_time
 from .theory.jobs import job_time as job_time
 from .theory.optima import best_k as best_k
 from .theory.optima import closed_form_k as closed_form_k
 from .theory.optima import large_n_time as large_n_time
-from .worker.residents import per_process as per_process
 
 __version__: str

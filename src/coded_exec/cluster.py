@@ -6,22 +6,22 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Literal, NoReturn, Self
 
+from .backend import nodes as ray_nodes
+from .backend.session import connection
 from .codes.layout import LinearCode
+from .engine.context import Closer, Context, Injection
+from .engine.master import Master, WorkerInfo
+from .engine.resident import unsendable
 from .errors import time_limit, whole
-from .functions.calls import Mapper
+from .executor.cluster_map import Mapper
 from .models.stragglers import Stragglers, checked_stragglers
-from .operations.resident import unsendable
 from .records import Journal, Record
-from .runtime import nodes as ray_nodes
-from .runtime.context import Closer, Context, Injection
-from .runtime.master import Master, WorkerInfo
-from .runtime.session import connection
 from .scheduling.policies import Policy, Speculative, policy
 
 if TYPE_CHECKING:
-    from .operations.operator import CodedMatrix
-    from .operations.sums import Scattered
     from .planning.planner import Plan
+    from .products.coded_matrix import CodedMatrix
+    from .sums.scattered import Scattered
 
 MOST_WORKERS = 4096
 MOST_IN_FLIGHT = 1024
@@ -156,7 +156,7 @@ class Cluster:
             plan: Takes k, the code, `backup`, `chunks` and `tolerate` from what `ce.plan` has chosen.
         """
         # SciPy is slow to import, and a program that only maps does not need it.
-        from .operations import encoding
+        from .products import encode as encoding
 
         setting = encoding.Setting(k, code, backup, chunks, tolerate, probe, plan)
         options = {"dtype": dtype, "tolerance": tolerance, "precision": precision}
@@ -185,8 +185,8 @@ class Cluster:
             columns: The columns to take, by name or by number.
             name: What the records call this data.
         """
-        from .operations.parts import parts_of
-        from .operations.sums import PARTS_EACH, Scattered
+        from .data.parts import parts_of
+        from .sums.scattered import PARTS_EACH, Scattered
 
         context, n = self._context, self._context.master.n
         tolerate = whole("tolerate", tolerate, 0, max(n - 1, 1))

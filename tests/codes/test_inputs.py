@@ -4,7 +4,7 @@ import pytest
 from scipy import sparse
 
 from coded_exec.codes.encoding import check_matrix, symmetry
-from coded_exec.codes.inputs import as_vectors
+from coded_exec.data.inputs import as_vectors
 
 pytestmark = [
     pytest.mark.filterwarnings("error::RuntimeWarning"),

@@ -5,7 +5,7 @@ import pytest
 from scipy import stats
 
 import coded_exec as ce
-from coded_exec.files.traces import Trace
+from coded_exec.data.formats.traces import Trace
 from coded_exec.planning.lifetables import life_tables
 from coded_exec.planning.timings import timings
 

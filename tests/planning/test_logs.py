@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import coded_exec as ce
-from coded_exec.files.traces import Trace
+from coded_exec.data.formats.traces import Trace
 from coded_exec.planning.changes import changes
 from coded_exec.planning.differences import of_items, of_workers
 from coded_exec.planning.timings import timings

@@ -7,7 +7,7 @@ import pytest
 from support import shared
 
 import coded_exec as ce
-from coded_exec.files.traces import Trace
+from coded_exec.data.formats.traces import Trace
 
 RARE = [1.0] * 1960 + [20.0] * 40
 HEAVY = 1 + np.random.default_rng(0).pareto(1.5, 3000)

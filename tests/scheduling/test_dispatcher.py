@@ -9,8 +9,8 @@ import pytest
 from virtual import AMPLE, PATIENCE, SHARE, Order, World, soak
 
 import coded_exec as ce
-from coded_exec.codes.copies import Copies
 from coded_exec.codes.layout import layout, tolerant
+from coded_exec.codes.replicated import Copies
 from coded_exec.scheduling.adaptive import Memory
 from coded_exec.scheduling.broadcast import Broadcast
 from coded_exec.scheduling.dispatcher import Dispatcher

@@ -48,8 +48,8 @@ def run(
 
     from ..cluster import Cluster
     from ..codes.layout import default_tolerate, layout, tolerant
+    from ..data.formats.matrices import read_matrix, read_vector
     from ..errors import whole
-    from ..files.matrices import read_matrix, read_vector
     from ..models.service import ServiceModel
     from ..models.stragglers import Stragglers
     from . import trial

@@ -9,7 +9,7 @@ import numpy as np
 from scipy import sparse
 
 from ..codes.layout import kind_of
-from ..operations.resident import Result
+from ..engine.resident import Result
 
 VECTORS = 3  # taken in turn, so that a reply to the job before would show as an error
 MOST_FIELD_ENTRIES = 10**9

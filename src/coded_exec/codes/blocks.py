@@ -7,8 +7,8 @@ from itertools import pairwise
 import numpy as np
 from scipy import sparse
 
+from ..data.inputs import Matrix, Survey
 from .code import Code
-from .inputs import Matrix, Survey
 from .long_sums import real_size, sparse_runs
 from .scaling import STRIP
 from .shard import Block, Shard, Sparse

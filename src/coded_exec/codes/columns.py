@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse
 
+from ..data.inputs import Matrix, Survey
 from .blocks import sparse_blocks, strip_rows
-from .inputs import Matrix, Survey
 from .scaling import log_norms
 from .shard import Block, Shard, Sparse, Stacked
 

@@ -7,15 +7,15 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from ..data.inputs import Matrix, Survey, check_matrix, survey, symmetry
 from ..errors import AccuracyError, real
 from .blocks import Cut
 from .code import Code
-from .dealt import MANY_ROWS, Dealt, dealings
-from .inputs import Matrix, Survey, check_matrix, survey, symmetry
+from .finite import field_scheme
 from .kinds.reed_solomon import ReedSolomon
 from .real import real_scheme
-from .reed_solomon import field_scheme
 from .shard import Shard
+from .striped import MANY_ROWS, Dealt, dealings
 
 __all__ = ["Codec", "Matrix", "Query", "Scheme", "Survey", "check_matrix", "scheme", "survey", "symmetry"]
 

@@ -13,12 +13,12 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
+from ..data.inputs import Matrix, Survey, check_vector
 from ..errors import AccuracyError, whole
 from .blocks import Cut, shards
 from .code import Code
 from .fields.prime import PrimeField
-from .inputs import Matrix, Survey, check_vector
-from .reed_solomon import Decoder, Encoder
+from .finite import Decoder, Encoder
 from .scaling import exponents_of, scale_back, scaled, strips
 from .shard import Shard, Stacked
 

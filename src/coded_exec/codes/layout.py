@@ -7,8 +7,8 @@ from typing import Any
 from ..errors import whole
 from . import kinds
 from .code import Code
-from .dealt import Dealt, dealings
 from .linear import Linear, LinearCode
+from .striped import Dealt, dealings
 
 __all__ = ["LinearCode", "default_tolerate", "kind_of", "layout", "tolerant"]
 

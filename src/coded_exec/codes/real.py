@@ -14,10 +14,10 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
+from ..data.inputs import Matrix, Survey, check_vector
 from ..errors import AccuracyError
 from .blocks import Cut, shards, sparse_blocks
 from .code import Code
-from .inputs import Matrix, Survey, check_vector
 from .kinds.gaussian import Gaussian
 from .recovery import Recovery, arrange, by_stripe, cached
 from .scaling import STRIP, ZERO_ROW, as_real, exponents_of, scale_back, scaled, strips

@@ -10,7 +10,7 @@ import numpy as np
 
 from ..models.distributions import Floats
 from ..models.stragglers import Stragglers
-from ..simulation.simulator import simulate
+from ..scheduling.simulator import simulate
 from .laws import TaskTimes
 
 _NEVER = 1e60  # seconds. A true infinity would make NaN of differences.

@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from ..files.traces import Trace, read_trace
+from ..data.formats.traces import Trace, read_trace
 from ..models.distributions import Floats
 from ..records import Record, read_log
 from . import logs

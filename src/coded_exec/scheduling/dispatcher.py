@@ -15,7 +15,7 @@ from .broadcast import IN_FRAME, MASTER, RELAYED_FROM, Argument, Broadcast
 from .fixed import FixedJob
 from .job import Job, Outcome, Task, Workers
 from .policies import Policy
-from .roster import Status
+from .supervisor import Status
 
 STOP_DELAY = 0.001  # seconds that a finished job's stops wait, to travel with the next job's tasks
 SPARE_SLOTS = 8  # for the arguments that hung workers pin

@@ -1,0 +1,1 @@
+"""Sources, row parts, frames and file formats."""

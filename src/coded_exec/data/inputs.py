@@ -1,0 +1,207 @@
+"""Users' matrices and vectors, checked and measured. Nothing here writes to them."""
+
+import math
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+from scipy import sparse
+
+from ..codes.scaling import log_norms
+from .dataframes import check_labels, frame_numbers, is_frame, is_pandas, pick, whole_type
+
+# A 2-D ndarray, a galois array, or a CSR array with sorted indices and no duplicates.
+Matrix: TypeAlias = Any
+
+
+def field_of(array: Any) -> Any:
+    """The class of a galois array, else None. Whoever has such an array has imported galois already."""
+    galois = sys.modules.get("galois")
+    return type(array) if galois and isinstance(array, galois.FieldArray) else None
+
+
+def _leaves(value: Any, name: str, depth: int = 3) -> set[Any]:
+    """The types of the numbers in nested lists, or the field of a galois array. NumPy would drop masks."""
+    if isinstance(value, list | tuple) and depth:
+        kinds = set(map(type, value))
+        if all(issubclass(kind, int | float | complex | np.generic) for kind in kinds):
+            return kinds
+        return {kind for item in value for kind in _leaves(item, name, depth - 1)}
+    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
+        raise ValueError(f"{name} has masked entries. Say what they stand for, as with .filled(0).")
+    return {field_of(value) or getattr(getattr(value, "dtype", None), "type", type(value))}
+
+
+def _numbers(name: str, value: Any) -> Any:
+    """Anything like an array as a plain, sparse or galois one, with no number rounded and none unmasked."""
+    if sparse.issparse(value) or field_of(value) is not None:
+        return value
+    if is_frame(value) or is_pandas(value):
+        return frame_numbers(value, name)
+    kinds = _leaves(value, name)
+    if isinstance(value, list | tuple) and value and is_pandas(value[0]):
+        for row in value:
+            check_labels(value[0].index, row, f"a row of {name}", "the first row")
+    try:
+        array = np.asarray(value)
+    except ValueError as error:
+        raise ValueError(f"the rows of {name} must all have the same length") from error
+    if fields := [kind for kind in kinds if hasattr(kind, "characteristic")]:
+        if len(fields) > 1:
+            raise TypeError(f"the entries of {name} must all be over the same field")
+        return fields[0](array)
+    if (
+        array.dtype.kind == "f"
+        and array.size
+        and all(issubclass(k, int | np.integer | np.bool_) for k in kinds)
+    ):
+        exact = np.frompyfunc(int, 1, 1)(np.asarray(value, object))
+        return exact.astype(whole_type(exact.min(), exact.max(), name))
+    if array.dtype.kind not in "biufc":
+        found = f"dtype {array.dtype}" if array.ndim else type(value).__name__
+        raise TypeError(f"{name} must be an array of floats, complex numbers or 64-bit integers, not {found}")
+    return array
+
+
+def canonical(matrix: Any) -> sparse.csr_array:
+    """A sparse matrix as CSR with sorted indices. Repeated entries are added in a type that holds the sums."""
+    plain = sparse.csr_array(matrix)
+    plain.check_format()  # SciPy's kernels trust the indices
+    if not plain.has_canonical_format:
+        plain = plain.copy()
+        plain.sum_duplicates()
+    if matrix.format not in ("coo", "csr", "csc", "bsr") or plain.nnz == matrix.nnz:
+        return plain
+    entries = matrix.tocoo()
+
+    def summed(dtype: Any) -> sparse.csr_array:
+        return sparse.csr_array((entries.data.astype(dtype), entries.coords), entries.shape)
+
+    if matrix.dtype.kind in "fc":
+        return summed(np.result_type(matrix.dtype, float))
+    wide = summed(np.uint64 if matrix.dtype == np.uint64 else np.int64)
+    if matrix.dtype.itemsize == 8 and (wrapped := np.abs(summed(float).data - wide.data) > 2.0**63).any():
+        row, column = (int(axis[wrapped.argmax()]) for axis in wide.tocoo().coords)
+        raise ValueError(
+            f"the repeated entries at row {row}, column {column} (counted from 0) add up to more than "
+            f"{wide.dtype} holds. Store them as floats."
+        )
+    return wide
+
+
+def check_matrix(matrix: Any, columns: list[Any] | None = None) -> Matrix:
+    """The matrix in one of the forms that the codes take. It may share memory with the source."""
+    if is_frame(matrix):
+        matrix, columns = pick(matrix, columns), None
+    matrix = _numbers("the matrix", matrix)
+    if matrix.ndim != 2 or 0 in matrix.shape:
+        raise ValueError(f"the matrix must be 2-D and not empty; this has shape {matrix.shape}")
+    if not sparse.issparse(matrix):
+        return pick(matrix, columns)
+    return canonical(matrix) if columns is None else canonical(pick(canonical(matrix), columns))
+
+
+def as_vectors(x: Any) -> Any:
+    """x as something that can be transposed. Unlike `numpy.asanyarray`, it loses no label, mask, field or digit."""
+    if is_pandas(x):
+        return x
+    # galois reads elements that no NumPy type holds, such as long integers and polynomials as text.
+    spelt = _leaves(x, "x") <= {int, str, np.object_} and (array := np.asanyarray(x)).dtype.kind in "OU"
+    return array if spelt else _numbers("x", x)
+
+
+def check_vector(x: Any, length: int, field: Any = None) -> np.ndarray:
+    """x as a plain array of shape (length,) or (length, c), which may be the caller's own memory."""
+    if type(x) is np.ndarray and field is None and x.dtype.kind in "biufc":
+        array = x
+    else:
+        # galois also reads elements that no NumPy type holds, such as long integers and polynomials as text.
+        spelt = field is not None and _leaves(x, "x") <= {int, str, np.object_}
+        array = x if spelt else _numbers("x", x)
+        if sparse.issparse(array):
+            array = (canonical(array) if array.ndim == 2 else canonical(array.reshape(1, -1))[0]).toarray()
+        if (own := field_of(array)) not in (None, field):
+            home = "the ordinary numbers" if field is None else f"another field, {field.name}"
+            raise TypeError(f"x is over {own.name}, but the matrix is over {home}. Convert x first.")
+        if field is not None:
+            array = (array if own else field(array)).view(np.ndarray)  # galois refuses what is not an element
+    if array.ndim not in (1, 2) or len(array) != length or not array.size:
+        raise ValueError(
+            f"x must have shape ({length},) or ({length}, c), since the matrix has {length} columns; "
+            f"this has shape {array.shape}"
+        )
+    return array
+
+
+@dataclass(frozen=True)
+class Survey:
+    """What choosing a scheme needs to know of one row part."""
+
+    shape: tuple[int, int]
+    dtype: np.dtype
+    stored: int | None = None  # the entries of a sparse part; None for a dense one
+    terms: int = 0  # the most entries in a row
+    smallest: float = math.inf  # log₂ of the norms of the rows that are not zero
+    largest: float = -math.inf
+    zero_rows: bool = False
+    field: Any = None
+
+    def with_norms(self, logs: np.ndarray) -> "Survey":
+        filled = logs > -np.inf
+        smallest = float(logs.min(initial=np.inf, where=filled))
+        return replace(self, smallest=smallest, largest=float(logs.max()), zero_rows=not filled.all())
+
+
+def survey(matrix: Matrix) -> Survey:
+    """Measures a checked matrix in one pass, and refuses NaN and infinity."""
+    if (field := field_of(matrix)) is not None:
+        return Survey(matrix.shape, matrix.dtype, terms=matrix.shape[1], field=field)
+    thin = sparse.issparse(matrix)
+    terms = int(np.diff(matrix.indptr).max()) if thin else matrix.shape[1]
+    return Survey(matrix.shape, matrix.dtype, matrix.nnz if thin else None, terms).with_norms(
+        log_norms(matrix)
+    )
+
+
+def stacked(surveys: Sequence[Survey]) -> Survey:
+    """The survey of parts of one kind, one above the other."""
+    first = surveys[0]
+    return replace(
+        first,
+        shape=(sum(part.shape[0] for part in surveys), first.shape[1]),
+        stored=None if first.stored is None else sum(part.stored or 0 for part in surveys),
+        terms=max(part.terms for part in surveys),
+        smallest=min(part.smallest for part in surveys),
+        largest=max(part.largest for part in surveys),
+        zero_rows=any(part.zero_rows for part in surveys),
+    )
+
+
+def _mirrors(matrix: Matrix, flip: Any) -> bool:
+    """Whether the matrix equals `flip` of its transpose. A small sample settles most that do not."""
+    if sparse.issparse(matrix):
+        if not matrix.nnz:
+            return True
+        places = np.linspace(0, matrix.nnz - 1, 64).astype(int)
+        rows = np.searchsorted(matrix.indptr, places, side="right") - 1
+        if not np.array_equal(matrix.data[places], flip(matrix[matrix.indices[places], rows])):
+            return False
+        return not (matrix != flip(matrix.T)).nnz
+    size, tile = len(matrix), 128
+    plain = matrix.view(np.ndarray)
+    return np.array_equal(plain[-1], flip(plain[:, -1])) and all(
+        np.array_equal(plain[i : i + tile, j : j + tile], flip(plain[j : j + tile, i : i + tile].T))
+        for i in range(0, size, tile)
+        for j in range(i, size, tile)
+    )
+
+
+def symmetry(matrix: Matrix) -> Literal["symmetric", "hermitian"] | None:
+    """Whether a checked matrix is exactly its own transpose or, failing that, its conjugate transpose."""
+    if matrix.shape[0] != matrix.shape[1]:
+        return None
+    if _mirrors(matrix, lambda same: same):
+        return "symmetric"
+    return "hermitian" if matrix.dtype.kind == "c" and _mirrors(matrix, lambda part: part.conj()) else None

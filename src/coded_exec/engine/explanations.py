@@ -1,0 +1,100 @@
+"""The errors that name which workers let a job, a load or a start down, and what to do about it."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from ..errors import CodedExecError, JobTimeout, NotEnoughWorkers
+from ..scheduling.dispatcher import CLOSED
+from ..scheduling.job import Job
+from ..scheduling.supervisor import Member, Settled
+
+
+class Raised(NamedTuple):
+    """A task's failure, as its frame told it."""
+
+    worker: int
+    text: str
+
+
+def name(member: Member) -> str:
+    return f"worker {member.index} on {member.node}" if member.node else f"worker {member.index}"
+
+
+def _names(members: Sequence[Member], indices: Iterable[int], key: int) -> str:
+    named = []
+    for member in (members[index] for index in sorted(indices)):
+        problem = member.failed.get(key) or member.problem
+        named.append(name(member) + (f" ({problem})" if problem else ""))
+    return ", ".join(named[:64]) + (f" and {len(named) - 64} more" if len(named) > 64 else "")
+
+
+def closed_data() -> CodedExecError:
+    return CodedExecError(
+        "the matrix or data was closed before this job ended. Wait for results before closing."
+    )
+
+
+def of_job(job: Job, members: Sequence[Member], now: float) -> BaseException:
+    code, key, reason = job.code, job.ticket.key, job.reason
+    safer = "raise tolerate=" if code.adaptive else "encode with a smaller k"
+    if isinstance(reason, BaseException):
+        return reason
+    if reason is CLOSED:
+        return closed_data()
+    if isinstance(reason, Raised) and job.outcome == "failed":
+        return CodedExecError(f"{name(members[reason.worker])} could not compute its task: {reason.text}")
+    if job.crasher is not None:
+        return CodedExecError(
+            f"part {job.crasher} crashed each worker that ran the function on it. The function may call os._exit, "
+            "crash in native code or run out of memory there. Try it on that part in the driver."
+        )
+    if job.outcome == "failed":
+        lacking = [
+            str(group)
+            for group in range(code.groups * job.ticket.foreign)
+            if group not in job.pieces and job.gone.issuperset(code.holders[group])
+        ]
+        parts = (
+            f" No holder is left of part {', '.join(lacking[:16])}, which may be what killed them."
+            * bool(lacking)
+        )
+        return NotEnoughWorkers(
+            f"too few of the {code.n} workers are left for k={code.k}, and their restarts are used up or switched "
+            f"off. Lost: {_names(members, job.down, key)}.{parts} Make a new Cluster with more restarts=, or {safer}."
+        )
+    late = job.down | {attempt.worker for attempt in job.attempts if attempt.outcome == "stopped"}
+    if not late:
+        return JobTimeout(
+            "the job's time ran out while it waited behind earlier jobs. Raise timeout=, or queue fewer."
+        )
+    return JobTimeout(
+        f"the job had {len(job.pieces)} of the {code.groups * code.quota} results that it needs after "
+        f"{now - job.began:.3g} s. No answer from {_names(members, late, key)}. Raise timeout=, or {safer}."
+    )
+
+
+def of_load(settled: Settled, members: Sequence[Member], key: int, remedy: str) -> BaseException | None:
+    for member in members:
+        if (error := member.failed.get(key)) is not None:
+            failure = CodedExecError(f"{name(member)} could not load its shard: {error}")
+            failure.__cause__ = error if isinstance(error, BaseException) else None
+            return failure
+    if settled.enough:
+        return None
+    return NotEnoughWorkers(
+        f"too few workers took their shards. Missing: {_names(members, settled.missing, key)}. "
+        f"{remedy}, or make a new Cluster."
+    )
+
+
+def of_start(settled: Settled, members: Sequence[Member], seconds: float) -> BaseException | None:
+    if settled.enough:
+        return None
+    for member in members:
+        if member.problem:
+            return NotEnoughWorkers(f"{name(member)} did not start: {member.problem}")
+    return NotEnoughWorkers(
+        f"only {len(members) - len(settled.missing)} of {len(members)} workers had started after {seconds:g} s. "
+        "See `ray status` for what is free, and ask for fewer workers or less in ray_options, or raise "
+        "start_timeout=."
+    )

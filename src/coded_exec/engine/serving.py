@@ -1,0 +1,137 @@
+"""A worker's loop: one task at a time, in order of arrival, on either transport."""
+
+import contextlib
+from collections import deque
+from collections.abc import Callable, Mapping
+from time import perf_counter
+from typing import Any
+
+from ..channel.frames import (
+    DTYPE_CODES,
+    LARGEST_ARRAY,
+    Array,
+    Failed,
+    Message,
+    Missed,
+    Pieces,
+    Run,
+    Runs,
+    Stop,
+    Stopped,
+)
+from ..channel.ports import Port
+from ..scheduling.job import is_due
+from .kernel import Kernel
+
+_OVERSLEEP = 0.0003  # a sleep ends about this late, so the last of an injected time is spent polling
+_LOOK_EVERY = 0.0005  # seconds of work between pieces, before it is worth looking for a stop
+
+
+class Server:
+    def __init__(
+        self, port: Port, held: Mapping[int, Any], keep: Callable[[int, BaseException], None]
+    ) -> None:
+        """`keep` is given each job's exception, which the channel cannot carry."""
+        self._port, self._held, self._keep = port, held, keep
+        self._queue: deque[tuple[int, float, Run, Array, float]] = deque()
+        self._free = 0.0  # when the last task ended
+        self._current: tuple[int, int] | None = None  # a task's job and first place, until it is stopped
+
+    def serve(self) -> None:
+        port, queue = self._port, self._queue
+        with contextlib.suppress(OSError):
+            while True:
+                alone = len(queue) == 1
+                while queue:
+                    self._answer(*queue.popleft(), alone)
+                port.flush()
+                self._take(port.receive(None))
+
+    def _take(self, messages: list[Message]) -> None:
+        for job, hold, frame, array in messages:
+            if type(frame) is Run:
+                if array is None:
+                    self._port.send(job, 0.0, Missed(frame.first))
+                else:
+                    self._queue.append((job, hold, frame, array, self._port.woke))
+            elif type(frame) is Stop:
+                self._stop(job, frame.first)
+
+    def _stop(self, job: int, first: int) -> None:
+        if self._current == (job, first):
+            self._current = None
+            return
+        for place, (queued, _, run, *_) in enumerate(self._queue):
+            if (queued, run.first) == (job, first):
+                del self._queue[place]
+                self._port.send(job, 0.0, Stopped(first))
+                return
+
+    def _stopped(self, seconds: float) -> bool:
+        if self._current:
+            try:
+                self._take(self._port.receive(seconds))
+                self._port.flush()
+            except OSError:  # `serve` will meet it too, and a kernel must not take it for its own
+                self._current = None
+        return self._current is None
+
+    def _answer(self, job: int, hold: float, run: Run, argument: Array, arrived: float, alone: bool) -> None:
+        began = max(arrived, self._free)
+        self._port.polite = bool(run.delays)
+        try:
+            kernel = self._held[run.key]
+            if not run.delays and (value := kernel.at_once(run, argument)) is not None:
+                reply = self._reply(job, perf_counter() - began, run.first, run.end - run.first, value)
+                if alone:
+                    self._port.flush()
+                    self._port.learn(run, argument, reply, value)
+            elif not self._work(kernel, job, hold, run, argument, began):
+                self._port.send(job, 0.0, Stopped(run.first))
+                self._free = self._port.woke  # with its stop
+                return
+        except BaseException as error:  # a user's function may call sys.exit
+            self._keep(job, error)
+            text = f"{type(error).__name__}"
+            with contextlib.suppress(Exception):
+                text += f": {error}"[:2000].encode(errors="backslashreplace").decode()
+            self._port.send(job, 0.0, Failed(run.first, text))
+        finally:
+            self._current = None
+        self._free = perf_counter()
+
+    def _work(self, kernel: Kernel, job: int, hold: float, run: Run, argument: Array, began: float) -> bool:
+        """Computes each piece, and then waits out the rest of its injected time. Says whether it got to the end."""
+        self._port.flush()
+        self._current = job, run.first
+        work = kernel.start(run, argument, self._stopped, self._held)
+        sent, replied, looked, total = 0, began, began, run.end - run.first
+        for done in range(1, total + 1):
+            if not work.add(run.first + done - 1):
+                return False
+            now = perf_counter()
+            due = max(now, began + run.delays[done - 1]) if run.delays else now
+            sending = sent or is_due(due - began, done, total, hold)
+            value = work.take() if sending else None
+            while sending and now < due:
+                # Only the end of a task is worth the polling.
+                if self._stopped(min(max(due - now - _OVERSLEEP * (done == total), 0), 3600)):
+                    return False
+                now = looked = perf_counter()
+            if value is not None:
+                self._reply(job, now - replied, run.first + sent, done - sent, value)
+                self._port.flush()
+                sent, replied = done, now
+            if done < total and now - looked > _LOOK_EVERY:
+                if self._stopped(0):
+                    return False
+                looked = now
+        return True
+
+    def _reply(self, job: int, duration: float, first: int, count: int, value: Array | Runs) -> Pieces:
+        if value.nbytes > LARGEST_ARRAY:
+            raise ValueError("a worker's result passes the limit of 4 GiB. Ask for less at a time.")
+        self._port.send(
+            job, duration, reply := Pieces(first, count, DTYPE_CODES[value.dtype], value.shape), value
+        )
+        return reply

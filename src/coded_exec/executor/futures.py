@@ -1,0 +1,57 @@
+"""Single calls, each with a future."""
+
+import logging
+import pickle
+from concurrent.futures import CancelledError, Future
+from typing import Any
+
+from ..shipping.packing import Packer
+from ..shipping.pickling import ATOMS
+from .loop import FunctionLoop
+from .workload import Call, Failure, Item
+
+
+class Singles(Call):
+    """Those of one function. An item's tag is its future and its weight."""
+
+    def submit(
+        self, loop: FunctionLoop, number: int, value: Any, weight: int = 1, packer: Packer | None = None
+    ) -> Future[Any]:
+        """Without a `packer`, the value is (args, kwargs)."""
+        future: Future[Any] = Future()
+        if packer is None and not value[1] and ATOMS.issuperset(map(type, value[0])):
+            loop.add(self, (number, pickle.dumps(value), (future, weight), None))
+            return future
+        try:
+            packed, packer = self.pack(value, packer)
+        except Exception as error:
+            loop.reject(self, (number, None, (future, weight), None), error)
+        else:
+            self._latest = packer.held  # so that a large argument of the next call is found in the store
+            loop.add(self, (number, packed, (future, weight), packer.held))
+        return future
+
+    def admit(self, items: list[Item]) -> list[Item]:
+        return [item for item in items if item[2][0].set_running_or_notify_cancel()]
+
+    def weigh(self, items: list[Item]) -> int:
+        return sum([item[2][1] for item in items])
+
+    def deliver(self, items: list[Item], results: list[Any]) -> None:
+        for (_, _, (future, _), _), result in zip(items, results, strict=True):
+            try:
+                _settle(future, result)
+            except BaseException:  # a callback raised SystemExit or the like, which must not end the loop
+                logging.getLogger("coded_exec").exception("a future's callback failed")
+
+
+def _settle(future: Future[Any], result: Any) -> None:
+    if type(result) is not Failure:
+        future.set_result(result)
+        return
+    if not future.running():
+        if not result.own and isinstance(result.error, CancelledError):
+            future.cancel()
+        if not future.set_running_or_notify_cancel():
+            return
+    future.set_exception(result.error)

@@ -1,0 +1,64 @@
+"""Row parts as tasks take them: small neighbours together."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby, islice
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+from ..data.inputs import Matrix, Survey, check_matrix, stacked
+from ..data.sources import File
+
+Encoding = tuple[list[Any], list[list[Any]]]  # each part's notes, and each worker's references
+
+LEAST_SHARD = 300_000  # bytes from one task. Ray sends a result under 100 kB to the driver, not to its store.
+MOST_PARTS_A_TASK = 250  # each holds a file open
+
+
+class Batch(NamedTuple):
+    """Neighbouring parts of one kind, which the codes take as one."""
+
+    values: list[Any]
+    survey: Survey
+
+    @property
+    def nbytes(self) -> int:
+        return 8 * (math.prod(self.survey.shape) if self.survey.stored is None else self.survey.stored)
+
+
+def runs(batches: Iterable[Batch], enough: float) -> Iterator[list[Batch]]:
+    """Neighbours with about `enough` bytes or more."""
+    run, size, parts = [], 0, 0
+    for batch in batches:
+        run.append(batch)
+        size, parts = size + batch.nbytes, parts + len(batch.values)
+        if size >= enough or parts >= MOST_PARTS_A_TASK:
+            yield run
+            run, size, parts = [], 0, 0
+    if run:
+        yield run
+
+
+def merged(batches: list[Batch], enough: float) -> list[Batch]:
+    kinds = groupby(batches, lambda each: (each.survey.dtype, each.survey.stored is None, each.survey.field))
+    return [
+        Batch([value for each in run for value in each.values], stacked([each.survey for each in run]))
+        for _, alike in kinds
+        for run in runs(alike, enough)
+    ]
+
+
+def spread(run: list[Batch]) -> tuple[Any, ...]:
+    """A task's arguments: how many values each batch has, and then the values, so that Ray sees each reference."""
+    return [len(batch.values) for batch in run], *(value for batch in run for value in batch.values)
+
+
+def matrices(columns: list[Any] | None, counts: list[int], values: Sequence[Any]) -> Iterator[Matrix]:
+    """The matrix of each batch that `spread` gave."""
+    parts = (check_matrix(each.read(columns) if isinstance(each, File) else each, columns) for each in values)
+    for count in counts:
+        first, *rest = islice(parts, count)
+        stack = sparse.vstack if sparse.issparse(first) else np.concatenate
+        yield stack([first, *rest]) if rest else first

@@ -1,0 +1,94 @@
+"""`Cluster.encode`: from its arguments to a code, and from that to a `CodedMatrix`."""
+
+from typing import Any, NamedTuple
+
+from ..codes.code import Code
+from ..codes.layout import default_tolerate, layout, tolerant
+from ..engine.context import Context
+from ..engine.resident import Resident
+from ..errors import real, whole
+from ..scheduling.policies import policy
+from .coded_matrix import CodedMatrix
+from .loading import Material, check_dense_fit, fullest_host, load, warn_if_crowded
+from .matrix_sources import Source, source_of
+
+
+class Setting(NamedTuple):
+    """The arguments that choose the redundancy."""
+
+    k: Any
+    code: Any
+    backup: Any
+    chunks: int
+    tolerate: int | None
+    probe: float | None
+    plan: Any
+
+
+def encode(
+    context: Context,
+    matrix: Any,
+    setting: Setting,
+    options: dict[str, Any],
+    name: str,
+    transpose: bool,
+    progress: bool | None,
+    columns: Any,
+) -> CodedMatrix:
+    n = context.master.n
+    k, named, backup, chunks, tolerate, probe, plan = (
+        setting if setting.plan is None else _planned(setting, n)
+    )
+    auto = isinstance(k, str) and k == "auto"
+    if probe is not None and not auto:
+        raise ValueError("probe= goes with k='auto'")
+    if k is None:
+        tolerate = default_tolerate(n, fullest_host(context)[1]) if tolerate is None else tolerate
+        code: Code = tolerant(named, n, tolerate, chunks, backup)
+        start = None
+    elif tolerate is not None and not auto:
+        raise ValueError("tolerate= goes with no k, or with k='auto'. A given k tolerates n−k lost workers.")
+    else:
+        code, start = layout(named, n, n if auto else k, chunks), policy(backup)
+    if auto:
+        from . import probing
+
+        tolerate = whole("tolerate", min(1, n - 1) if tolerate is None else tolerate, 0, n - 1)
+        probe = real("probe", 10 if probe is None else probe, positive=True)
+        probing.check_plannable(code, policy(backup))
+    if columns is None:
+        check_dense_fit(context, matrix, code)
+    source = source_of(matrix, context.timeout, progress, columns)
+    symmetry = source.symmetry()
+    sources: list[Source] = [source, source.transposed()] if transpose and not symmetry else [source]
+    material = Material(sources, options | {"default_code": named is None})
+    if tolerate is not None and probe is not None:
+        plan = probing.choose(context, name, material, code, tolerate, probe)
+        code = layout(named, n, plan.k, chunks)
+    resident = Resident(context, name, start, "matrix")
+    products = load(resident, material, code)
+    warn_if_crowded(context, code)
+    return CodedMatrix(resident, products, symmetry, plan)
+
+
+def _planned(setting: Setting, n: int) -> Setting:
+    from ..planning.planner import Plan
+
+    plan = setting.plan
+    if not isinstance(plan, Plan):
+        raise TypeError(f"plan must come from ce.plan(...), not {plan!r:.60}")
+    if setting._replace(code=None) != Setting(None, None, None, 1, None, None, plan) or (
+        plan.code and setting.code
+    ):
+        raise ValueError(
+            "a plan sets k, backup=, chunks=, tolerate= and any code that it needs. Leave them out."
+        )
+    if plan.workers != n:
+        raise ValueError(
+            f"the plan is for {plan.workers} workers, and this cluster has {n}. Plan with workers={n}."
+        )
+    if plan.tolerate is not None and plan.strategy != "adaptive":
+        raise ValueError(f"the plan is for sums. Pass tolerate={plan.tolerate} to scatter.")
+    if plan.tolerate is not None:
+        return setting._replace(tolerate=plan.tolerate)
+    return setting._replace(k=plan.k, code=plan.code or setting.code, backup=plan.backup, chunks=plan.chunks)

@@ -1,0 +1,90 @@
+"""`k="auto"`: time the live workers at two task sizes, and plan from those times alone."""
+
+import contextlib
+import statistics
+import time
+from bisect import bisect_left
+from dataclasses import replace
+
+import numpy as np
+
+from ..codes.code import Code
+from ..engine.context import Context
+from ..engine.kernel import RollCall
+from ..engine.resident import Lease, Resident
+from ..errors import AccuracyError, CodedExecError, JobTimeout, NotEnoughWorkers
+from ..planning.planner import Plan, plan
+from ..records import Record
+from ..scheduling.policies import Immediately, Policy
+from .loading import Material, check_fit, load
+
+MOST_JOBS = 400  # at each size
+MEMORY_SHARE = 0.8  # of what is free
+
+
+def check_plannable(code: Code, policy: Policy) -> None:
+    if code.repeats or not code.counted or code.chunks > 1 or policy != Immediately():
+        raise ValueError(
+            "k='auto' plans for an MDS code whose tasks all start at once, in one chunk. To compare backups or "
+            "chunks, log some jobs and give the records to ce.plan."
+        )
+
+
+def choose(
+    context: Context, name: str, material: Material, code: Code, tolerate: int, seconds: float
+) -> Plan:
+    n, master = code.n, context.master
+    alive = sum(worker.state != "dead" for worker in master.workers())
+    if alive <= tolerate:
+        raise NotEnoughWorkers(
+            f"only {alive} workers are left, so {tolerate} cannot be spare. Lower tolerate=."
+        )
+    lease = Lease(master)
+    alive = n - len(master.load(lease.key, [RollCall()] * n, bool, context.timeout, "Try again"))
+    tolerate = min(tolerate, alive - 1)  # a hung worker is itself one of those tolerated
+    possible = _possible(context, material, code, alive, tolerate)
+    # A job that waits for every worker sees whole durations. One with larger tasks shows how they scale.
+    sizes = dict.fromkeys([possible[-1], min(possible, key=lambda k: abs(k - alive / 2))])
+    forward = replace(material, sources=material.sources[:1])
+    records = [
+        r for k in sizes for r in _probe(context, name, forward, replace(code, k=k), seconds / len(sizes))
+    ]
+    if not any(attempt.outcome == "done" for record in records for attempt in record.attempts):
+        raise CodedExecError(f"no task finished in the {seconds:g} s of probing. Raise probe=, or give k.")
+    ks = [k for k in possible if k <= alive - tolerate]
+    return plan(records, n, tolerate=tolerate, strategies=["mds"], ks=ks)
+
+
+def _possible(context: Context, material: Material, code: Code, alive: int, tolerate: int) -> list[int]:
+    """The values of k that fit in memory, and at which a job can run at all."""
+    stragglers = context.injection.stragglers
+    ks = [k for k in range(1, alive + 1) if stragglers is None or stragglers.allows(code.n / k)]
+    most = replace(code, k=max(k for k in ks if k <= alive - tolerate))
+    check_fit(context, material.bytes_each(most), most)
+    room = MEMORY_SHARE * context.room()
+    first = bisect_left(
+        ks, True, key=lambda k: k >= most.k or material.bytes_each(replace(code, k=k)) <= room
+    )
+    return ks[first:]
+
+
+def _probe(context: Context, name: str, material: Material, code: Code, seconds: float) -> list[Record]:
+    records: list[Record] = []
+
+    def keep(record: Record) -> None:
+        records.append(record)
+        context.journal.write(record)
+
+    with contextlib.closing(Resident(context, name, Immediately(), "matrix")) as resident:
+        resident.keep = keep
+        # One may have hung since the roll call.
+        (product,) = load(resident, material, code, "probe", enough=bool)
+        x = (product.codec.field or np.asarray)(np.ones(product.codec.shape[1], dtype=int))
+        end, patience = time.monotonic() + seconds, seconds
+        while len(records) < MOST_JOBS and (left := end - time.monotonic()) > 0:
+            with contextlib.suppress(JobTimeout, AccuracyError):  # such a job still shows its tasks' times
+                resident.run(product.call(x), min(left, patience))
+            if done := [attempt.end for attempt in records[-1].attempts if attempt.outcome == "done"]:
+                # One hung worker must not take it all.
+                patience = max(seconds / 4, 20 * statistics.median(done))
+    return records[1:] if len(records) > 3 else records  # the first job pays for paging the shards in

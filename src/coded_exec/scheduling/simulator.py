@@ -1,0 +1,184 @@
+"""Drives the cluster's own jobs on a virtual clock."""
+
+import contextlib
+import gc
+from collections.abc import Iterator, Sequence
+from operator import itemgetter
+from typing import Any
+
+import numpy as np
+
+from ..codes.code import Code
+from ..codes.layout import LinearCode, default_tolerate, layout, tolerant
+from ..codes.replicated import Copies
+from ..errors import real, whole
+from ..models.service import ServiceModel
+from ..models.stragglers import Stragglers
+from ..records import Record
+from .adaptive import ADAPTIVE, Memory
+from .dispatcher import new_job
+from .job import Job, Task, Workers, is_due
+from .policies import Immediately, Policy, policy
+
+MOST_TASKS = 50_000_000  # each keeps an attempt of about 130 bytes
+
+Ends = Sequence[Sequence[float]]  # for each worker, when it would end each of its pieces if it ran them all
+
+
+def draw(stragglers: Stragglers, job: int, code: Code) -> tuple[Ends, tuple[float, ...]]:
+    """A job's injected times: those of every piece, and the one drawn for each worker."""
+    ends = stragglers.times(job, code.n, code.size, code.chunks).tolist()
+    drawn = tuple([row[-1] for row in ends])
+    if isinstance(code, Copies):  # every part takes as long as one of the worker's own
+        shares = zip(drawn, code.own, code.held, strict=True)
+        ends = [[time * (i + 1) / max(own, 1) for i in range(len(held))] for time, own, held in shares]
+    return ends, drawn
+
+
+def delays(ends: Ends, task: Task) -> Sequence[float]:
+    """When each of the task's pieces ends, from the task's start."""
+    row = ends[task.worker]
+    if not task.first:
+        return row if task.end == len(row) else row[: task.end]
+    return [end - row[task.first - 1] for end in row[task.first : task.end]]
+
+
+def play(code: Code, backup: Policy | Memory, ends: Ends) -> tuple[Job, float]:
+    """The finished job and its time, if its pieces take exactly these times."""
+    job, now = new_job(backup, code, Workers(("",) * code.n, (0.0,) * code.n)), 0.0
+    job.begin()
+    # Tasks start in waves, and each costs one merge. A heap of tuples would outgrow the CPU's cache.
+    replies: list[tuple[float, Task, int, float]] = []
+    past = 0
+    while job.outcome is None:
+        if job.starts:
+            del replies[:past]
+            for task in job.starts:
+                times, sent, before = delays(ends, task), 0, 0.0
+                for done, time in enumerate(times, 1):
+                    if sent or is_due(time, done, len(times), task.hold):
+                        replies.append((now + time, task, done - sent, time - before))
+                        sent, before = done, time
+            replies.sort(key=itemgetter(0))
+            job.starts, past = [], 0
+        if replies[past][0] <= job.alarm:
+            time, task, count, duration = replies[past]
+            past += 1
+            if task.live:
+                job.result(task, count, duration, now := time)
+        else:
+            job.tick(now := max(now, job.alarm))
+    job.stops.clear()  # they refer to the job
+    return job, now
+
+
+def limit(code: Code, backup: Policy | Memory, ends: Ends) -> float:
+    """When a job would end on these draws with no overhead."""
+    if code.mds and isinstance(backup, Immediately):
+        return sorted([end for row in ends for end in row])[code.quota - 1]
+    return play(code, backup, ends)[1]
+
+
+@contextlib.contextmanager
+def _uncollected() -> Iterator[None]:
+    """Looking for cycles among its tasks would take most of a large job's time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def simulate(
+    model: ServiceModel | Stragglers,
+    n: int,
+    k: int | None = None,
+    jobs: int = 10_000,
+    seed: int | None = None,
+    *,
+    code: str | LinearCode | None = None,
+    backup: Policy | None = None,
+    chunks: int = 1,
+    arrival_rate: float | None = None,
+    tolerate: int | None = None,
+    parts: int | None = None,
+) -> list[Record]:
+    """The records of `jobs` jobs on n workers, with no overhead and no Ray.
+
+    With no k they are the products of `encode(matrix, tolerate=)` or, with `parts`, sums over that many parts.
+    Job j gets the draws that job j of a matrix gets on a cluster with the same `Stragglers`. `seed` is 0 for
+    a model; given with `Stragglers`, it replaces theirs. With `arrival_rate`, jobs arrive as a Poisson stream
+    and queue. Otherwise each arrives as the one before ends.
+
+    >>> from coded_exec import Exponential, ServiceModel, simulate
+    >>> records = simulate(ServiceModel(Exponential(mean=1)), n=12, k=6, jobs=2000)
+    >>> round(sum(record.elapsed for record in records) / 2000, 1)
+    1.3
+    """
+    plan, jobs = _code(code, n, k, chunks, backup, tolerate, parts), whole("jobs", jobs)
+    if jobs * max(plan.n * plan.chunks, (parts or 0) * (plan.n - plan.k + 1)) > MOST_TASKS:
+        raise ValueError(
+            f"jobs × n × chunks passes the limit of {MOST_TASKS:,}. Simulate fewer jobs at a time."
+        )
+    chosen = Memory() if plan.adaptive else policy(backup)
+    stragglers = model if isinstance(model, Stragglers) else Stragglers(model)
+    if seed is not None:
+        stragglers = stragglers.reseeded(seed)
+    arrivals = None
+    if arrival_rate is not None:
+        gap = 1 / real("arrival_rate", arrival_rate, positive=True)
+        stream = np.random.default_rng(np.random.SeedSequence(stragglers.seed, spawn_key=[1]))
+        arrivals = stream.exponential(gap, jobs).cumsum().tolist()
+    same: dict[str, Any] = {
+        "kind": "sum" if parts else "product",
+        "shape": (parts,) if parts else None,
+        "name": "simulation",
+        "transport": "simulated",
+        "n": plan.n,
+        "k": plan.k,
+        "chunks": plan.chunks,
+        "code": plan.name,
+        "generator": plan.generator,
+        "policy": ADAPTIVE if isinstance(chosen, Memory) else chosen.describe(),
+        "stragglers": stragglers.description,
+        "seed": stragglers.seed,
+    }
+    records, free = [], 0.0
+    for number in range(jobs):
+        with _uncollected():
+            ends, drawn = draw(stragglers, number, plan)
+            job, elapsed = play(plan, chosen, ends)
+            del ends
+        arrived = free if arrivals is None else arrivals[number]
+        waited = max(free - arrived, 0.0)
+        free = arrived + waited + elapsed
+        records.append(
+            Record(
+                job=number,
+                arrived=arrived,
+                waited=waited,
+                elapsed=elapsed,
+                used=job.used,
+                drawn=drawn,
+                limit=elapsed,
+                attempts=tuple(job.attempts),
+                **same,
+            )
+        )
+    return records
+
+
+def _code(code: Any, n: int, k: Any, chunks: int, backup: Any, tolerate: Any, parts: Any) -> Code:
+    if k is not None:
+        if tolerate is not None or parts is not None:
+            raise ValueError("tolerate= and parts= go with no k. A given k tolerates n−k lost workers.")
+        return layout(code, n, k, chunks)
+    n = whole("the number of workers", n)
+    if parts is None:
+        return tolerant(code, n, default_tolerate(n) if tolerate is None else tolerate, chunks, backup)
+    if (code, chunks, backup) != (None, 1, None):
+        raise ValueError("a sum over parts= takes no code=, chunks= or backup=")
+    tolerate = whole("tolerate", min(1, n - 1) if tolerate is None else tolerate, 0, n - 1)
+    return Copies(n, n - tolerate, parts=whole("parts", parts, 1, MOST_TASKS), hosts=("",) * n)

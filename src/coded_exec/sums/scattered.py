@@ -1,0 +1,180 @@
+"""`Scattered`: what `Cluster.scatter` returns."""
+
+import contextlib
+import threading
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Sequence
+from concurrent.futures import Future
+from functools import partial
+from typing import TYPE_CHECKING, Any, NoReturn, Self
+
+from ..codes.replicated import Copies
+from ..data.parts import Part
+from ..engine.context import Context
+from ..engine.resident import Call, Lease, Resident, Result, unsendable
+from ..engine.submission import Reply
+from ..errors import CodedExecError
+from ..shipping import values
+from ..shipping.packing import pack
+from .parts_kernel import FunctionRecipe, PartsRecipe
+
+if TYPE_CHECKING:
+    from .gram import Gram
+
+PARTS_EACH = 4  # so that a late worker's share is made up for by four others
+MOST_PARTS = 100_000
+MOST_FUNCTIONS = 8  # that stay on the workers, to be called again without being sent
+
+
+class Scattered:
+    """Parts of some data that stay on a cluster's workers, each on several. Every call on them is one job.
+
+    A function may run twice for a part, so it should have no effect but its result.
+    """
+
+    def __init__(
+        self, context: Context, parts: list[Part], tolerate: int, load: Callable[[Any], Any] | None, name: str
+    ) -> None:
+        if len(parts) > MOST_PARTS:
+            raise ValueError(
+                f"scatter takes at most {MOST_PARTS:,} parts, not {len(parts):,}. Join some of them."
+            )
+        nodes = [worker.node_id for worker in context.master.workers()]
+        self._code = code = Copies(len(nodes), len(nodes) - tolerate, parts=len(parts), hosts=tuple(nodes))
+        self._resident = resident = Resident(context, name, None, "data")
+        self._copy = resident.copy(resident.lease(), code, kind="sum", shape=(len(parts),))
+        self._functions: dict[bytes, Lease] = {}
+        self._sending = threading.Lock()
+        parcel, size = load and pack(load), _bytes_each(code, parts, nodes)
+        context.check_fit(size, f"parts do not fit in memory: at tolerate={tolerate}", "Lower tolerate=")
+        try:
+            context.held[resident] = size
+            stored = [
+                parts[part].stored(node)
+                for share, node in zip(code.shares, context.homes(), strict=True)
+                for part in share
+            ]
+            recipes = [
+                PartsRecipe(held, [stored[part] for part in held], parcel or None) for held in code.held
+            ]
+            context.master.load(
+                self._copy.lease.key, recipes, code.decodable_by, context.timeout, "Raise tolerate="
+            )
+        except BaseException as error:
+            resident.close()
+            if load and type(error) is CodedExecError and error.__cause__:
+                raise error.__cause__ from None  # the user's own
+            raise
+
+    def sum(self, function: Callable[..., Any], /, *args: Any) -> Any:
+        """The sum of `function(part, *args)` over the parts, with the same bits whichever workers answer."""
+        return self.run(function, *args).value
+
+    def map(self, function: Callable[..., Any], /, *args: Any) -> list[Any]:
+        """`[function(part, *args) for part in parts]`."""
+        return self._resident.run(self._call(function, args, adding=False), None).value
+
+    def run(self, function: Callable[..., Any], /, *args: Any, timeout: float | None = None) -> Result:
+        """`sum` with its record, as `.value` and `.record`. A `timeout` counts time in the queue too."""
+        return self._resident.run(self._call(function, args), timeout)
+
+    def submit(
+        self, function: Callable[..., Any], /, *args: Any, timeout: float | None = None
+    ) -> Future[Result]:
+        """Queues `run` and returns at once. The arguments and what the function captures are copied first."""
+        return self._resident.submit(self._call(function, args), timeout)
+
+    def gram(self) -> "Gram":
+        """XᴴX as a SciPy `LinearOperator`, for the matrix X whose rows the parts are. A product is one job."""
+        from .gram import Gram
+
+        return Gram(self)
+
+    def close(self) -> None:
+        """Frees the parts. Unfinished jobs end with an error."""
+        self._resident.close()
+        self._functions = {}
+
+    def __len__(self) -> int:
+        return self._code.parts
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> NoReturn:
+        unsendable("cluster's scattered data")
+
+    def __repr__(self) -> str:
+        code = self._code
+        return f"<Scattered, {code.parts} parts, each on {code.n - code.k + 1} of {code.n} workers>"
+
+    def _call(self, function: Callable[..., Any], args: tuple[Any, ...], adding: bool = True) -> Call:
+        self._resident.require_open()
+        if not callable(function):
+            raise TypeError(f"the first argument must be a function of a part, not {function!r:.60}")
+        try:
+            payload = values.pack((adding, args))
+        except (TypeError, ValueError) as error:
+            raise type(error)(
+                f"an argument cannot be sent: {error}, or let the function capture it."
+            ) from None
+        inner = function
+        while isinstance(inner, partial):
+            inner = inner.func
+        like: Any = getattr(inner, "__code__", type(inner)), payload.size
+        return Call(
+            self._copy, payload, self._added if adding else self._listed, like, None, self._sent(function)
+        )
+
+    def _sent(self, function: Callable[..., Any]) -> Lease:
+        parcel, master = pack(function), self._resident.context.master
+        with self._sending:
+            if (lease := self._functions.pop(parcel.digest, None)) is None:
+                master.share((lease := Lease(master)).key, FunctionRecipe(parcel))
+            self._functions[parcel.digest] = lease
+            if len(self._functions) > MOST_FUNCTIONS:
+                with contextlib.suppress(KeyError):
+                    del self._functions[next(iter(self._functions))]
+        return lease
+
+    def _added(self, replies: Sequence[Reply], pieces: Collection[int]) -> tuple[Any, None]:
+        """Adds within each share in the parts' order, and then across the shares, as an owner would have begun to."""
+        code, spare = self._code, {}
+        begun: dict[int, tuple[int, Any]] = {}
+        for task, first, count, packed in replies:
+            worker = task.worker
+            if task.first or not code.own[worker]:
+                spare[code.held[worker][first]] = packed
+            elif first + count > begun.get(worker, (0,))[0]:
+                begun[worker] = first + count, packed
+        total = None
+        for worker, share in enumerate(code.shares[: code.parts]):
+            done, packed = begun.get(worker, (0, None))
+            subtotal = None if packed is None else values.unpack(packed)
+            if done and done < len(share):
+                subtotal = values.accumulate(None, subtotal, share[0], copy=False)
+            for part in share[done:]:
+                subtotal = values.accumulate(subtotal, values.unpack(spare[part]), part, copy=False)
+            total = values.accumulate(total, subtotal, share[0], copy=False)
+        return total, None
+
+    def _listed(self, replies: Sequence[Reply], pieces: Collection[int]) -> tuple[list[Any], None]:
+        results: dict[int, Any] = {}
+        for task, first, count, packed in replies:
+            results.update(
+                zip(self._code.held[task.worker][first : first + count], values.unpack(packed), strict=True)
+            )
+        return [values.unpack(results[part].copy()) for part in range(len(self))], None
+
+
+def _bytes_each(code: Copies, parts: list[Part], nodes: list[str]) -> float:
+    """The workers of a node share one copy of a part, in its object store."""
+    held: dict[str, set[int]] = defaultdict(set)
+    for node, pieces in zip(nodes, code.held, strict=True):
+        held[node].update(pieces)
+    return max(
+        sum(parts[part].nbytes for part in held[node]) / count for node, count in Counter(nodes).items()
+    )

@@ -1,0 +1,107 @@
+import itertools
+import multiprocessing
+import os
+import threading
+import time
+
+import joblib
+import numpy as np
+import pytest
+from joblib import Parallel, delayed
+from sklearn.datasets import load_iris
+from sklearn.model_selection import GridSearchCV
+from sklearn.svm import SVC
+from support import eventually, running
+
+import coded_exec as ce
+from coded_exec.shipping import packing as shipping
+
+
+@pytest.fixture(scope="module")
+def log(ray_session, tmp_path_factory):
+    log = tmp_path_factory.mktemp("log") / "joblib.jsonl"
+    ce.register_joblib(log=log, max_workers=2)
+    yield log
+    ce.register_joblib()  # which lets go of the processes
+
+
+@pytest.fixture(autouse=True)
+def backend(log):
+    with joblib.parallel_config(backend="coded_exec", n_jobs=2):
+        yield
+
+
+def test_a_grid_search_with_a_fit_that_hangs_once(first_try, log):
+    class Hanging(SVC):
+        def fit(self, X, y):
+            if self.C == 10 and first_try("fit"):
+                time.sleep(999)
+            return super().fit(X, y)
+
+    data, grid = load_iris(return_X_y=True), {"C": [0.01, 0.1, 10, 1]}
+    ours = GridSearchCV(Hanging(), grid).fit(*data).cv_results_
+    with joblib.parallel_config(backend="sequential"):
+        plain = GridSearchCV(SVC(), grid).fit(*data).cv_results_
+    assert all(np.array_equal(ours[key], plain[key]) for key in plain if "test_score" in key)
+    assert first_try.pid("fit") != os.getpid()
+    eventually(
+        lambda: (
+            "stopped"
+            in {a.outcome for r in ce.read_log(log) if r.name == "_fit_and_score" for a in r.attempts}
+        )
+    )
+
+
+@pytest.mark.parametrize("return_as", ["list", "generator", "generator_unordered"])
+def test_many_short_tasks_are_batched(return_as):
+    parallel = Parallel(return_as=return_as)
+    got = list(parallel(delayed(pow)(item, 2) for item in range(5000)))
+    assert (sorted(got) if "unordered" in return_as else got) == [item**2 for item in range(5000)]
+    assert parallel.n_dispatched_batches < 1000
+
+
+def test_a_timeout_stops_its_own_tasks_and_no_others(first_try, tmp_path):
+    other = Parallel(return_as="generator")(delayed(abs)(item) for item in range(3000))
+    with pytest.raises(multiprocessing.TimeoutError):
+        Parallel(timeout=1)([delayed(lambda: first_try(0) * time.sleep(999))()])
+    assert list(other) == list(range(3000))
+    eventually(lambda: not (tmp_path / "0").exists() or not running(first_try.pid(0)))
+
+
+def test_errors_leave_it_usable():
+    with Parallel() as parallel:
+        with pytest.raises(ZeroDivisionError):
+            parallel(delayed(divmod)(1, item) for item in itertools.count(-50))
+        with pytest.raises(TypeError, match="cannot be pickled"):
+            parallel(delayed(id)(threading.Lock() if item == 500 else item) for item in range(1000))
+        assert parallel(delayed(abs)(item) for item in (-1, -2)) == [1, 2]
+
+
+def test_nested_calls_and_the_number_of_jobs():
+    def inner(item):
+        return Parallel(n_jobs=2)(delayed(pow)(item, power) for power in range(3))
+
+    assert Parallel(n_jobs=-1)(delayed(inner)(item) for item in (2, 3)) == [[1, 2, 4], [1, 3, 9]]
+    assert joblib.effective_n_jobs(-1) == 2 and Parallel(n_jobs=1)([delayed(os.getpid)()]) == [os.getpid()]
+    with pytest.raises(TypeError, match="nonsense"):
+        ce.register_joblib(nonsense=1)
+
+
+def test_a_large_array_that_every_task_gets_is_stored_once(monkeypatch):
+    stored, store = [], shipping.store
+    monkeypatch.setattr(shipping, "store", lambda value: stored.append(value.nbytes) or store(value))
+    X = np.random.default_rng(0).random((1000, 1000))
+    assert Parallel(batch_size=1)(delayed(lambda X, i: X[i].sum())(X, i) for i in range(20)) == list(
+        X[:20].sum(1)
+    )
+    assert stored == [X.nbytes]
+
+
+def test_tasks_write_to_a_memory_map(tmp_path):
+    def fill(row, value):
+        row[:] = value
+        row.flush()
+
+    out = np.memmap(tmp_path / "out", float, "w+", offset=16, shape=(4, 6))
+    Parallel()(delayed(fill)(out[row, ::-2], row + 1) for row in range(4))
+    assert np.array_equal(out, np.outer([1, 2, 3, 4], [0, 1] * 3))
