@@ -15,8 +15,10 @@ import numpy as np
 from rows import at_most, show
 from threadpoolctl import threadpool_limits
 
-from coded_exec.codes.encoding import check_matrix, scheme, survey
+from coded_exec.codes.encoding import scheme
 from coded_exec.codes.layout import layout
+from coded_exec.codes.survey import survey
+from coded_exec.data.inputs import check_matrix
 
 try:
     import flint

@@ -3,9 +3,11 @@ import pickle
 import numpy as np
 import pytest
 
-from coded_exec.codes.encoding import check_matrix, scheme, survey
+from coded_exec.codes.encoding import scheme
 from coded_exec.codes.layout import layout, tolerant
 from coded_exec.codes.shard import assemble
+from coded_exec.codes.survey import survey
+from coded_exec.data.inputs import check_matrix
 
 
 def shipped(value):

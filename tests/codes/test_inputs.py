@@ -3,8 +3,8 @@ import numpy as np
 import pytest
 from scipy import sparse
 
-from coded_exec.codes.encoding import check_matrix, symmetry
-from coded_exec.data.inputs import as_vectors
+from coded_exec.codes.survey import symmetry
+from coded_exec.data.inputs import as_vectors, check_matrix
 
 pytestmark = [
     pytest.mark.filterwarnings("error::RuntimeWarning"),

@@ -101,7 +101,7 @@ def test_no_fault_in_logging_fails_a_job(small, monkeypatch):
     A = small.encode(M, 4, name=os.fsdecode(b"caf\xe9"))
     np.testing.assert_allclose(A @ X, M @ X)
     assert ce.read_log(small.log_path)[-1].name == "caf\\udce9"
-    monkeypatch.setattr("coded_exec.records.Log.append", lambda *_: 1 / 0)
+    monkeypatch.setattr("coded_exec.records.log.Log.append", lambda *_: 1 / 0)
     with warnings.catch_warnings(action="error"):
         np.testing.assert_allclose(A @ X, M @ X)
 

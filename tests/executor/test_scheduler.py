@@ -376,11 +376,7 @@ def test_the_work_for_an_event_does_not_grow_with_the_slots():
     def lines_for_each_item(slots):
         def count(frame, event, argument):
             lines[0] += 1
-            return (
-                count
-                if "coded_exec" in frame.f_code.co_filename
-                else None
-            )
+            return count if "coded_exec" in frame.f_code.co_filename else None
 
         world, lines = warm(slots), [0]
         world.check = lambda: None

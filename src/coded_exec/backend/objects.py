@@ -23,9 +23,8 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from ..errors import CodedExecError, JobTimeout
-from ..shipping.exceptions import root_cause
 from .nodes import capacities
-from .ray_errors import explain
+from .ray_errors import explain, root_cause
 from .session import require_ray
 from .worker_setup import settled
 

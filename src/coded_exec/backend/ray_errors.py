@@ -1,5 +1,9 @@
 """What Ray's long errors come down to."""
 
+from typing import Any
+
+import ray
+
 from ..errors import CodedExecError
 
 
@@ -10,3 +14,10 @@ def explain(error: Exception) -> str:
     last = (str(error).strip().splitlines() or [type(error).__name__])[-1]
     missing = "No module named 'coded_exec'" in str(error)
     return f"{last}. Install coded-exec on every node." if missing else last
+
+
+def root_cause(error: Any) -> Any:
+    """Ray wraps what a task has raised, and again for each task that depended on it."""
+    while isinstance(error, ray.exceptions.RayTaskError):
+        error = error.cause
+    return error

@@ -11,7 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from .frames import ENVELOPE, LARGE, Array, Frame, Run, pack
+from ..buffers import Array
+from .frames import ENVELOPE, LARGE, Frame, Run, pack
 from .link import Link
 
 MOST_KNOWN = 16

@@ -10,17 +10,16 @@ frame's own bytes repeat. After the envelope come two lengths, the frame as Mess
 import math
 import struct
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 import numpy as np
-from numpy.typing import NDArray
 
-Array = NDArray[Any]
+from ..buffers import LARGEST_ARRAY, Array, Runs
+
 Buffer = bytes | memoryview
 Place = tuple[str, str]  # of a process's shared memory: a path under /proc, and the name that it must lead to
 
-LARGEST_ARRAY = 2**32  # bytes in an argument or a reply
 LARGE = 1 << 16  # bytes from which an array is read straight into its own memory
 DTYPES = [
     np.dtype(code) for code in ("u1", "u2", "u4", "u8", "i1", "i2", "i4", "i8", "f4", "f8", "c8", "c16")
@@ -90,24 +89,6 @@ _MOST_FIELDS = 1 << 24  # bytes
 _PADDING = [bytes(-length % 16) for length in range(16)]  # so that every array is aligned
 _encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder(Run | Stop | Pieces | Stopped | Failed | Missed | Relayed).decode
-
-
-class Runs(NamedTuple):
-    """An array of bytes that still lies in several places, so that a large one is sent without being joined."""
-
-    buffers: list[Any]
-    nbytes: int
-    dtype: np.dtype[Any] = DTYPES[0]
-
-    @property
-    def shape(self) -> tuple[int]:
-        return (self.nbytes,)
-
-    def tobytes(self) -> bytes:
-        return b"".join(self.buffers)
-
-    def joined(self) -> Array:
-        return np.frombuffer(self.tobytes(), np.uint8)
 
 
 def pack(job: int, seconds: float, frame: Frame, array: Array | Runs | None = None) -> tuple[Buffer, ...]:

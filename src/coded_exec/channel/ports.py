@@ -12,8 +12,9 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from ..buffers import Array, Runs
 from .fast_path import Repeats
-from .frames import DTYPES, Array, Frame, Message, Parser, Place, Relayed, Run, Runs, pack
+from .frames import DTYPES, Frame, Message, Parser, Place, Relayed, Run, pack
 from .link import Link
 from .slots import Slots
 

@@ -9,7 +9,8 @@ import secrets
 
 import numpy as np
 
-from .frames import DTYPES, LARGEST_ARRAY, Array, Place
+from ..buffers import LARGEST_ARRAY, Array
+from .frames import DTYPES, Place
 
 MOST_SLOTS = 2048
 _CLOSE_ON_EXEC = 1

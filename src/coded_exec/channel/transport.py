@@ -4,8 +4,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from ..buffers import Array
 from ..scheduling.job import Task
-from .frames import Array, Message
+from .frames import Message
 
 
 @dataclass(eq=False, slots=True)

@@ -7,11 +7,12 @@ from itertools import pairwise
 import numpy as np
 from scipy import sparse
 
-from ..data.inputs import Matrix, Survey
+from ..data.inputs import Matrix
 from .code import Code
 from .long_sums import real_size, sparse_runs
 from .scaling import STRIP
 from .shard import Block, Shard, Sparse
+from .survey import Survey
 
 
 @dataclass(frozen=True)

@@ -12,10 +12,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse
 
-from ..data.inputs import Matrix, Survey
+from ..data.inputs import Matrix
 from .blocks import sparse_blocks, strip_rows
 from .scaling import log_norms
 from .shard import Block, Shard, Sparse, Stacked
+from .survey import Survey
 
 
 class Rows(NamedTuple):

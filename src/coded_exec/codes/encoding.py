@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from ..data.inputs import Matrix, Survey, check_matrix, survey, symmetry
+from ..data.inputs import Matrix, check_matrix
 from ..errors import AccuracyError, real
 from .blocks import Cut
 from .code import Code
@@ -16,6 +16,7 @@ from .kinds.reed_solomon import ReedSolomon
 from .real import real_scheme
 from .shard import Shard
 from .striped import MANY_ROWS, Dealt, dealings
+from .survey import Survey, survey, symmetry
 
 __all__ = ["Codec", "Matrix", "Query", "Scheme", "Survey", "check_matrix", "scheme", "survey", "symmetry"]
 

@@ -11,12 +11,13 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from scipy import sparse
 
-from ..data.inputs import Matrix, Survey, check_vector
+from ..data.inputs import Matrix, check_vector
 from .blocks import Cut, shards
 from .code import Code
 from .fields.general import GeneralField
 from .recovery import Recovery, arrange, by_stripe, cached
 from .shard import Block, Shard
+from .survey import Survey
 
 
 class Field(Protocol):

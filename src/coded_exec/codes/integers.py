@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
-from ..data.inputs import Matrix, Survey, check_vector
+from ..data.inputs import Matrix, check_vector
 from ..errors import AccuracyError, whole
 from .blocks import Cut, shards
 from .code import Code
@@ -21,6 +21,7 @@ from .fields.prime import PrimeField
 from .finite import Decoder, Encoder
 from .scaling import exponents_of, scale_back, scaled, strips
 from .shard import Shard, Stacked
+from .survey import Survey
 
 PRIMES = (2147483647, 2147483629, 2147483587, 2147483579)  # the largest below 2³¹
 PRECISION = 45  # bits, by default: the most that three primes hold

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
-from ..data.inputs import Matrix, Survey, check_vector
+from ..data.inputs import Matrix, check_vector
 from ..errors import AccuracyError
 from .blocks import Cut, shards, sparse_blocks
 from .code import Code
@@ -22,6 +22,7 @@ from .kinds.gaussian import Gaussian
 from .recovery import Recovery, arrange, by_stripe, cached
 from .scaling import STRIP, ZERO_ROW, as_real, exponents_of, scale_back, scaled, strips
 from .shard import Block, Dense, Shard
+from .survey import Survey
 
 OWN_ROUNDING = 8  # added to the amplification, for what any product loses
 MOST_FACTORS = 1 << 22  # rows whose scales are also kept as floats

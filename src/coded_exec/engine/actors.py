@@ -10,12 +10,12 @@ from typing import Any
 import ray
 
 from ..backend.nodes import candidates, identify, placed, whereabouts
-from ..backend.ray_errors import explain
+from ..backend.ray_errors import explain, root_cause
 from ..backend.session import require_ray
 from ..channel.transport import Transport
 from ..errors import CodedExecError
 from ..scheduling.supervisor import Connect, Kill, Load, Roster, Spawn
-from ..shipping.exceptions import root_cause, unpack_exception
+from ..shipping.exceptions import unpack_exception
 from .kernel import Recipe
 from .threads import Lane
 from .worker import THREADS, Worker

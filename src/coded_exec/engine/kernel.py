@@ -1,16 +1,11 @@
 """What a worker computes with: the seam, and the kernel of a coded matrix."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from typing import Any, Protocol
 
-import numpy as np
-import ray
+from ..buffers import Array, Runs
+from ..channel.frames import Run
 
-from ..channel.frames import Array, Run, Runs
-from ..codes.shard import SHORT, Dense, Shard, assemble
-
-TINY = 100_000  # entries, up to which a shard's pieces are also kept joined
 # Waits up to that many seconds for the task to be stopped, and says if it has.
 Stopped = Callable[[float], bool]
 
@@ -37,57 +32,3 @@ class Recipe(Protocol):
     """What the driver sends through Ray, for a worker to hold."""
 
     def build(self) -> Any: ...
-
-
-class RollCall:
-    """Nothing to hold. Whoever takes it is awake."""
-
-    def build(self) -> None:
-        return None
-
-
-@dataclass(frozen=True)
-class ShardRecipe:
-    references: list[Any]  # one for each row part
-
-    def build(self) -> "ShardKernel":
-        return ShardKernel(assemble(ray.get(self.references)))
-
-
-class ShardKernel:
-    def __init__(self, shard: Shard) -> None:
-        self._shard, self._rows = shard, None
-        blocks = [block for piece in shard.chunks for block in piece]
-        plain = [block.rows for block in blocks if type(block) is Dense and not block.long]
-        if len(plain) == len(blocks) == len(shard.chunks) and (
-            len(plain) == 1 or plain[0].size * len(plain) <= TINY
-        ):
-            self._rows, self._height = plain[0] if len(plain) == 1 else np.concatenate(plain), len(plain[0])
-
-    def at_once(self, run: Run, argument: Array) -> Array | None:
-        rows = self._rows
-        if rows is None or rows.size * argument.shape[1] > SHORT:
-            return None
-        if len(rows) == self._height:
-            return rows.dot(argument)
-        value = rows[run.first * self._height : run.end * self._height].dot(argument)
-        return value if len(value) == self._height else value.reshape(-1, self._height, value.shape[1])
-
-    def start(self, run: Run, argument: Array, stopped: Stopped, held: Mapping[int, Any]) -> Work:
-        return _Product(self._shard, argument, lambda: stopped(0))
-
-
-class _Product:
-    def __init__(self, shard: Shard, x: Array, stopped: Callable[[], bool]) -> None:
-        self._shard, self._x, self._stopped = shard, x, stopped
-        self._values: list[Array] = []
-
-    def add(self, place: int) -> bool:
-        if (value := self._shard.multiply(place, self._x, self._stopped)) is not None:
-            self._values.append(value)
-        return value is not None
-
-    def take(self) -> Array:
-        """Several pieces are stacked along a new first axis."""
-        values, self._values = self._values, []
-        return values[0] if len(values) == 1 else np.array(values)

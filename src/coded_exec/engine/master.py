@@ -15,9 +15,11 @@ from functools import partial
 from time import perf_counter
 from typing import Any
 
-import ray
-
 from ..backend.objects import store
+from ..backend.primitives import (
+    is_up,
+    node_address,
+)
 from ..channel.direct import DirectTransport
 from ..channel.frames import Failed, Message, Missed, Pieces, Relayed, Stopped
 from ..channel.ray_transport import RayTransport
@@ -62,9 +64,9 @@ class Master:
     ) -> None:
         self.n, self.keys = n, itertools.count(1)
         self.transport: Transport = (
-            DirectTransport(n, ray.util.get_node_ip_address(), port, silence=min(max(timeout / 5, 2), 10))
+            DirectTransport(n, node_address(), port, silence=min(max(timeout / 5, 2), 10))
             if transport == "direct"
-            else RayTransport(store, ray.is_initialized)
+            else RayTransport(store, is_up)
         )
         self.transport.listener = self
         self._dispatcher = dispatcher = Dispatcher(n, in_flight, timeout)
@@ -309,8 +311,8 @@ class Master:
             lane = self._decoding if request.order and dispatcher.in_flight == 1 else self._chores
             if request.foreign and isinstance(job.reason, Raised):
                 lane, where = self._decoding, explanations.name(self._roster.members[job.reason.worker])
-                fetch = partial(self._actors.failure, job.reason.worker, request.serial, where)
-                lane.put(lambda: request.deliver(job, fetch() or error))
+                raised = partial(self._actors.failure, job.reason.worker, request.serial, where)
+                lane.put(lambda: request.deliver(job, raised() or error))
             else:
                 lane.put(partial(request.deliver, job, error))
         elif replies[0][3].nbytes > LIGHT_BYTES or len(job.pieces) > LIGHT_PIECES:

@@ -10,7 +10,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn
 
-from ..channel.frames import Array
+from ..buffers import Array
 from ..codes.code import Code
 from ..errors import CodedExecError, time_limit
 from ..records import Record

@@ -6,19 +6,8 @@ from collections.abc import Callable, Mapping
 from time import perf_counter
 from typing import Any
 
-from ..channel.frames import (
-    DTYPE_CODES,
-    LARGEST_ARRAY,
-    Array,
-    Failed,
-    Message,
-    Missed,
-    Pieces,
-    Run,
-    Runs,
-    Stop,
-    Stopped,
-)
+from ..buffers import LARGEST_ARRAY, Array, Runs
+from ..channel.frames import DTYPE_CODES, Failed, Message, Missed, Pieces, Run, Stop, Stopped
 from ..channel.ports import Port
 from ..scheduling.job import is_due
 from .kernel import Kernel

@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from ..channel.frames import Array
+from ..buffers import Array
 from ..channel.transport import Order
 from ..errors import CodedExecError
 from ..scheduling.dispatcher import Ticket

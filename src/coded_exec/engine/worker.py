@@ -10,10 +10,11 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from ..backend.ray_errors import root_cause
 from ..channel.frames import Message, Place
 from ..channel.handshake import Invitation, dial
 from ..channel.ports import CallPort, Port, SocketPort
-from ..shipping.exceptions import pack_exception, root_cause
+from ..shipping.exceptions import pack_exception
 from .kernel import Recipe
 from .serving import Server
 

@@ -9,8 +9,10 @@ from dataclasses import dataclass
 from time import perf_counter
 from typing import Any, Literal
 
-import ray
-
+from ..backend.primitives import (
+    ObjectRef,
+    fetch,
+)
 from ..errors import CodedExecError
 from ..shipping import namespaces
 from ..shipping.exceptions import pack_exception
@@ -83,7 +85,7 @@ class Runner:
                     began = began if results else perf_counter()
                 if type(item) not in ATOMS:
                     item = loads(item, share)
-                    item = ray.get(item) if type(item) is ray.ObjectRef else item
+                    item = fetch(item) if type(item) is ObjectRef else item
                 result = function(*item[0], **item[1]) if spread else function(item)
                 if type(result) not in ATOMS:
                     result = _packed(result)

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse
 
-from ..data.inputs import Matrix, Survey, check_matrix, stacked
+from ..codes.survey import Survey, stacked
+from ..data.inputs import Matrix, check_matrix
 from ..data.sources import File
 
 Encoding = tuple[list[Any], list[list[Any]]]  # each part's notes, and each worker's references

@@ -13,10 +13,10 @@ from ..backend.nodes import capacities
 from ..codes.code import Code
 from ..codes.encoding import Codec, Scheme, scheme
 from ..engine.context import Context
-from ..engine.kernel import ShardRecipe
 from ..engine.resident import Resident
 from .matrix_sources import Source
 from .product import Product
+from .shard_kernel import ShardRecipe
 
 MOST_REHEARSED = 12  # workers, for at most 924 sets
 

@@ -9,8 +9,10 @@ import numpy as np
 from scipy import sparse
 
 from ..backend.objects import Nodes, is_dataset, is_reference, store
-from ..codes.encoding import Matrix, Scheme, Survey, check_matrix, survey, symmetry
+from ..codes.encoding import Scheme
+from ..codes.survey import Survey, survey, symmetry
 from ..data.dataframes import Labels, check_columns, column_labels, is_frame, pick, row_labels
+from ..data.inputs import Matrix, check_matrix
 from ..data.sources import Origin, is_path, names_parquet, origins_of, require_order
 from .batches import Encoding
 from .row_parts import RowParts

@@ -10,13 +10,13 @@ import numpy as np
 
 from ..codes.code import Code
 from ..engine.context import Context
-from ..engine.kernel import RollCall
 from ..engine.resident import Lease, Resident
 from ..errors import AccuracyError, CodedExecError, JobTimeout, NotEnoughWorkers
 from ..planning.planner import Plan, plan
 from ..records import Record
 from ..scheduling.policies import Immediately, Policy
 from .loading import Material, check_fit, load
+from .shard_kernel import RollCall
 
 MOST_JOBS = 400  # at each size
 MEMORY_SHARE = 0.8  # of what is free

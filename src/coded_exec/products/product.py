@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..channel.frames import LARGEST_ARRAY
+from ..buffers import LARGEST_ARRAY
 from ..codes.encoding import Codec
 from ..data.dataframes import Labels, check_labels
 from ..data.inputs import as_vectors

@@ -4,9 +4,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..backend.objects import Nodes, store
-from ..codes.encoding import Scheme, Survey, check_matrix, survey
+from ..codes.encoding import Scheme
 from ..codes.shard import assemble
+from ..codes.survey import Survey, survey
 from ..data.dataframes import Labels, column_labels, is_frame, pick, require_same_columns, row_labels
+from ..data.inputs import check_matrix
 from ..data.sources import File, Origin, Runner, naming, unchanged
 from .batches import LEAST_SHARD, Batch, Encoding, matrices, merged, runs, spread
 from .transposes import Transposed

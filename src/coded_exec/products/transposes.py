@@ -8,8 +8,9 @@ import numpy as np
 
 from ..backend.objects import Nodes
 from ..codes.columns import Rows, band_of, combined, measure, side_by_side, transposed_survey
-from ..codes.encoding import Scheme, Survey
+from ..codes.encoding import Scheme
 from ..codes.shard import Shard
+from ..codes.survey import Survey
 from ..data.dataframes import Labels
 from ..data.sources import Runner, unchanged
 from .batches import LEAST_SHARD, Batch, Encoding, matrices, merged, runs, spread

@@ -7,8 +7,6 @@ import traceback
 from collections.abc import Iterator
 from typing import Any
 
-import ray
-
 from ..errors import CodedExecError
 from . import pickling
 
@@ -57,13 +55,6 @@ def unpack_exception(data: bytes, where: str = "a worker") -> BaseException:
     except Exception:  # its class may exist only on the worker
         error = CodedExecError(summary)
     add_note(error, f"On {where}:\n{trace}")
-    return error
-
-
-def root_cause(error: Any) -> Any:
-    """Ray wraps what a task has raised, and again for each task that depended on it."""
-    while isinstance(error, ray.exceptions.RayTaskError):
-        error = error.cause
     return error
 
 

@@ -11,8 +11,10 @@ import time
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import ray
-
+from ..backend.primitives import (
+    fetch,
+    runtime_context,
+)
 from .modules import Module, importer, is_library
 from .pickling import Bundle, loads
 
@@ -74,12 +76,12 @@ class _Follower:
 
     def follow(self, surroundings: Surroundings) -> None:
         if surroundings.digest != self._digest:
-            place, context = ray.get(surroundings.place), ray.get_runtime_context()
+            place, context = fetch(surroundings.place), runtime_context()
             here, asked = place.node_id == context.get_node_id(), context.runtime_env
             alike = here and place.prefix == sys.prefix
             if here:
                 own = {*asked.get("env_vars", ()), *(() if alike else ("PATH", "VIRTUAL_ENV", "PYTHONPATH"))}
-                variables, key = ray.get(surroundings.environment)
+                variables, key = fetch(surroundings.environment)
                 self._set_environment(variables, own)
                 multiprocessing.current_process().authkey = key  # a Manager's proxies need the driver's
             if place.folder != self._place.folder and asked.get("working_dir") in (None, place.working_dir):

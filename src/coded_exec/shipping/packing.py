@@ -10,9 +10,12 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-import ray
 
 from ..backend.objects import store
+from ..backend.primitives import (
+    fetch,
+    runtime_context,
+)
 from ..errors import CodedExecError
 from . import pickling
 from .functions import Parcel
@@ -31,12 +34,12 @@ class _Stored:
 
     @cached_property
     def digest(self) -> bytes:
-        return hashlib.sha256(ray.get(self.reference)).digest()
+        return hashlib.sha256(fetch(self.reference)).digest()
 
     @cached_property
     def _view(self) -> np.ndarray:
         """It keeps the buffer from being spilled, so it is made only for one that is sent again."""
-        return ray.get(self.reference)
+        return fetch(self.reference)
 
     def equals(self, content: np.ndarray) -> bool:
         """Comparing is several times as fast as hashing, and sees a change made in place."""
@@ -52,7 +55,7 @@ _shelf: weakref.WeakValueDictionary[Any, _Stored] = weakref.WeakValueDictionary(
 def _shelve(buffer: Any) -> _Stored:
     content = np.frombuffer(buffer, np.uint8)
     sample = content[:: content.size // 1024 | 1].tobytes()
-    key = ray.get_runtime_context().get_worker_id(), content.size, sample
+    key = runtime_context().get_worker_id(), content.size, sample
     if (stored := _shelf.get(key)) is None or not stored.equals(content):
         stored = _shelf[key] = _Stored(content)
     return stored

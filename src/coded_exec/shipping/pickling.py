@@ -14,10 +14,12 @@ from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
-import ray
-from ray import cloudpickle
-from ray.actor import ActorHandle
-
+from ..backend.primitives import (
+    ActorHandle,
+    ObjectRef,
+    cloudpickle,
+    fetch,
+)
 from . import namespaces
 
 LARGE = 2**18  # bytes from which a buffer travels apart from its pickle
@@ -108,7 +110,7 @@ class Pickler(cloudpickle.Pickler):
             return _cached, (value.__wrapped__, value.cache_parameters())
         if kind is functools.cached_property:  # it holds a lock
             return kind, (value.func,), {"attrname": value.attrname}
-        if kind is ray.ObjectRef or kind is ActorHandle:
+        if kind is ObjectRef or kind is ActorHandle:
             self.references.append(value)
             return _reference, (len(self.references) - 1,)
         if issubclass(kind, BaseException) and _inherits_pickling(kind):
@@ -170,7 +172,7 @@ def loads(packed: bytes | Bundle, share: bool = False) -> Any:
     if isinstance(packed, bytes):
         return pickle.loads(packed)
     data, stored, references = packed
-    buffers = ray.get(stored) if stored and isinstance(stored[0], ray.ObjectRef) else list(stored)
+    buffers = fetch(stored) if stored and isinstance(stored[0], ObjectRef) else list(stored)
     for place, buffer in enumerate(buffers):
         if share and buffer.nbytes > SHARED:
             has_shared = True
@@ -178,7 +180,7 @@ def loads(packed: bytes | Bundle, share: bool = False) -> Any:
             buffers[place] = buffer.copy()
     before = _references.set(references)
     try:
-        return pickle.loads(data if isinstance(data, bytes) else ray.get(data), buffers=buffers)
+        return pickle.loads(data if isinstance(data, bytes) else fetch(data), buffers=buffers)
     finally:
         _references.reset(before)
 

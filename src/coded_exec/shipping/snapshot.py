@@ -15,9 +15,11 @@ from pathlib import Path
 from typing import Any
 
 import psutil
-import ray
 
 from ..backend.objects import store
+from ..backend.primitives import (
+    runtime_context,
+)
 from ..backend.session import require_ray
 from .functions import OWN, Place, Surroundings
 from .modules import Module, changed_at, file_of, is_library, spec_of
@@ -49,7 +51,7 @@ class _Watcher:
             folder = os.getcwd(), os.stat(".").st_ino
         except OSError:
             folder = None
-        context = ray.get_runtime_context()
+        context = runtime_context()
         variables: Any = getattr(os.environ, "_data", os.environ)  # decoding them would take 50 times as long
         if (context.get_worker_id(), folder, sys.path, variables, self._modules) != self._state:
             state = context.get_worker_id(), folder, [*sys.path], dict(variables), self._modules

@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from ..channel.frames import LARGEST_ARRAY, Array, Runs
+from ..buffers import LARGEST_ARRAY, Array, Runs
 
 _LENGTH = struct.Struct("<Q")
 _PADDING = [bytes(-length % 64) for length in range(64)]

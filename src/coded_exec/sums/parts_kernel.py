@@ -8,9 +8,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import ray
 
-from ..channel.frames import Array, Run, Runs
+from ..backend.primitives import (
+    fetch,
+)
+from ..buffers import Array, Runs
+from ..channel.frames import Run
 from ..engine.kernel import Stopped, Work
 from ..shipping import values
 from ..shipping.exceptions import add_note
@@ -36,7 +39,7 @@ class PartsRecipe:
     load: Parcel | None
 
     def build(self) -> "PartsKernel":
-        parts = [_frozen(part) for part in ray.get(self.references)]
+        parts = [_frozen(part) for part in fetch(self.references)]
         if self.load:
             load = _opened(self.load)
             parts = [
