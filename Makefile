@@ -14,7 +14,7 @@ LOWEST_PYTHON ?= 3.11
 NEWEST_PYTHON ?= 3.14
 UV := $(VERSIONS)/uv/bin/uv
 
-.PHONY: demo test test-versions test-lowest test-newest versions lint test-cluster bench soak
+.PHONY: demo test test-versions test-lowest test-newest versions lint test-cluster bench soak mutants
 
 demo: .venv/has-package
 	$(BIN)/coded-exec run
@@ -46,6 +46,9 @@ bench: .venv/has-bench
 soak: .venv/has-package
 	$(BIN)/python benchmarks/soak.py
 	$(BIN)/python benchmarks/simulated_soak.py
+
+mutants: .venv/has-test
+	$(BIN)/python benchmarks/mutants.py
 
 $(BIN)/python:
 	$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed: make PYTHON=...")'

@@ -10,8 +10,8 @@ from rows import at_most, show
 
 import coded_exec as ce
 from coded_exec.codes.layout import layout
-from coded_exec.scheduling.dispatcher import Dispatcher, Ticket
-from coded_exec.scheduling.supervisor import Status
+from coded_exec.scheduling.dispatcher import Dispatcher, JobSpec
+from coded_exec.scheduling.supervisor import WorkerStatus
 
 
 def cpu_time(call, *arguments):
@@ -44,12 +44,12 @@ def dispatching(n):
     dispatcher, code, policy, jobs = Dispatcher(n), layout(None, n, 3 * n // 4), ce.Immediately(), 24_000 // n
     dispatcher.keys.add(1)
     for worker in range(n):
-        dispatcher.changed(Status(worker, link=1, loaded=frozenset([1])), 0.0)
+        dispatcher.changed(WorkerStatus(worker, link=1, loaded=frozenset([1])), 0.0)
     start = time.process_time()
     for _ in range(jobs):
-        dispatcher.submit(ticket := Ticket(1, code, policy), 0.0)
+        dispatcher.submit(spec := JobSpec(1, code, policy), 0.0)
         for worker in range(n):
-            dispatcher.pieces(worker, ticket.serial, 0, 1, 0.0, 0.0)
+            dispatcher.pieces(worker, spec.job_id, 0, 1, 0.0, 0.0)
         assert dispatcher.actions[-1].job.outcome == "done"
         dispatcher.actions.clear()
     return (time.process_time() - start) / jobs / n

@@ -15,19 +15,35 @@ from msgspec import field
 
 import coded_exec as ce
 from coded_exec.codes.layout import layout, tolerant
-from coded_exec.codes.replicated import Copies
-from coded_exec.scheduling.adaptive import BLIND, Memory
+from coded_exec.codes.replicated import ReplicatedParts
+from coded_exec.scheduling.adaptive import NO_BASELINE_TIMEOUT, LatencyHistory
 from coded_exec.scheduling.broadcast import IN_FRAME, MASTER
-from coded_exec.scheduling.dispatcher import Begin, Check, Dispatcher, Finish, Replace, Stop, Ticket
+from coded_exec.scheduling.dispatcher import (
+    BeginJob,
+    CheckAccuracy,
+    Dispatcher,
+    FinishJob,
+    JobSpec,
+    ReplaceWorker,
+    StopTask,
+)
 from coded_exec.scheduling.job import Task, is_due
-from coded_exec.scheduling.supervisor import Connect, Kill, Load, Roster, Settled, Spawn, Survey
+from coded_exec.scheduling.supervisor import (
+    ConnectWorker,
+    KillWorker,
+    ListNodes,
+    LoadData,
+    SpawnWorker,
+    Supervisor,
+    WaitEnded,
+)
 
 SHARE = 0.01  # seconds for a worker's share of a job
 AMPLE = 4.0  # a timeout that only faults can use up
 PATIENCE = 2.0  # before a worker that ignores a stop is replaced
 
 
-class Order(Ticket):
+class Order(JobSpec):
     begun: float = math.inf
     # Workers that something was wrong with while it was in service.
     troubled: set = field(default_factory=set)
@@ -41,7 +57,7 @@ class Run:
     """A task as its worker has it."""
 
     def __init__(self, task, memory):
-        self.order, self.first, self.end, self.hold = task.job.ticket, task.first, task.end, task.hold
+        self.order, self.first, self.end, self.hold = task.job.spec, task.first, task.end, task.hold
         self.memory = memory  # where its argument lies, or None if it has its own copy
         self.done = self.sent = 0
         self.stopped = False
@@ -58,8 +74,8 @@ class Link:
 
 
 class Process:
-    def __init__(self, worker, life, node):
-        self.worker, self.life, self.node = worker, life, node
+    def __init__(self, worker, incarnation, node):
+        self.worker, self.incarnation, self.node = worker, incarnation, node
         self.alive, self.paused = True, 0
         self.keys, self.queue, self.frozen = set(), deque(), []
         self.link = self.current = None
@@ -70,37 +86,37 @@ class World:
         self.random, self.n, self.noise = random.Random(seed), n, noise
         self.now, self.story, self._events, self._order = 0.0, deque(maxlen=300), [], itertools.count()
         self.dispatcher = Dispatcher(n, in_flight, PATIENCE)
-        self.roster = Roster(n, restarts, self.dispatcher.changed, self.dispatcher.is_stuck)
+        self.supervisor = Supervisor(n, restarts, self.dispatcher.changed, self.dispatcher.is_stuck)
         self.nodes = [f"node {index}" for index in range(nodes)]
         self.processes, self.links, self.memory = {}, {}, {}
         self.codes, self.waiting, self.unfinished = {}, set(), set()
         self.outcomes, self.seen = Counter(), Counter()
         self._keys = itertools.count(1)
         self.waiting.add(None)
-        self.roster.start(60, 0.0)
+        self.supervisor.start(60, 0.0)
         self.run(lambda: not self.waiting)
 
     def after(self, seconds, action, *arguments):
         heapq.heappush(self._events, (self.now + seconds, next(self._order), action, arguments))
 
     def run(self, until):
-        dispatcher, roster, events = self.dispatcher, self.roster, self._events
+        dispatcher, supervisor, events = self.dispatcher, self.supervisor, self._events
         self.obey()
         ticks = 0
         while not until():
-            alarm = min(dispatcher.alarm, roster.alarm)
-            if events and events[0][0] <= alarm:
+            next_tick = min(dispatcher.next_tick, supervisor.next_tick)
+            if events and events[0][0] <= next_tick:
                 self.now, _, action, arguments = heapq.heappop(events)
                 self.story.append((self.now, action.__name__, arguments))
                 action(*arguments)
                 ticks = 0
             else:
                 ticks += 1
-                assert alarm < 1e6 and ticks < 1000, "nothing more will happen"
-                self.now = max(self.now, alarm)
+                assert next_tick < 1e6 and ticks < 1000, "nothing more will happen"
+                self.now = max(self.now, next_tick)
                 self.story.append((self.now, "tick", ()))
                 dispatcher.tick(self.now)
-                roster.tick(self.now)
+                supervisor.tick(self.now)
             self.obey()
             self.check()
 
@@ -122,13 +138,13 @@ class World:
         self.codes[key] = code
         self.waiting.add(key)
         self.dispatcher.keys.add(key)
-        self.roster.want(key, code.decodable_by, 10, self.now)
+        self.supervisor.want(key, code.decodable_by, 10, self.now)
         return key
 
     def release(self, key):
         self.codes.pop(key, None)
         self.dispatcher.release(key, self.now)
-        self.roster.drop(key, self.now)
+        self.supervisor.drop(key, self.now)
 
     def submit(self, order):
         self.unfinished.add(order)
@@ -140,19 +156,19 @@ class World:
     # The master's loop
 
     def obey(self):
-        dispatcher, roster = self.dispatcher, self.roster
-        while dispatcher.actions or roster.actions:
-            actions = dispatcher.actions + roster.actions
-            dispatcher.actions, roster.actions = [], []
+        dispatcher, supervisor = self.dispatcher, self.supervisor
+        while dispatcher.actions or supervisor.actions:
+            actions = dispatcher.actions + supervisor.actions
+            dispatcher.actions, supervisor.actions = [], []
             for action in actions:
                 _OBEY[type(action)](self, action)
 
     def _begin(self, action):
-        order = action.ticket
+        order = action.spec
         order.begun = self.now
         order.troubled = {worker for worker in range(self.n) if not self._is_well(worker, order.key)}
         if order.argument:
-            self.memory[order.argument.slot] = order.serial
+            self.memory[order.argument.slot] = order.job_id
 
     def _is_well(self, worker, key):
         link = self.links.get(worker)
@@ -179,10 +195,10 @@ class World:
 
     def _stop(self, action):
         if link := self.links.get(action.task.worker):
-            self._transmit(link, 0, self.halt, link, action.task.job.ticket, action.task.first)
+            self._transmit(link, 0, self.halt, link, action.task.job.spec, action.task.first)
 
     def _check(self, action):
-        self.after(self.random.random() * SHARE, self.judge, action.ticket, self.random.random() < 0.7)
+        self.after(self.random.random() * SHARE, self.judge, action.spec, self.random.random() < 0.7)
 
     def judge(self, order, accurate):
         self.dispatcher.judged(order, accurate, self.now)
@@ -194,12 +210,16 @@ class World:
         self.outcomes[job.outcome] += 1
         order.ended, spare = job, order.code.n - order.code.k
         if job.outcome == "done":
-            assert all(order.replies.get(piece) == order.serial for piece in job.pieces), (
+            assert all(order.replies.get(piece) == order.job_id for piece in job.pieces), (
                 "another job's reply"
             )
             assert decodes(order.code, frozenset(job.pieces)), "it ended on a set that does not decode"
             assert order.poison < 0
-        elif job.outcome == "timeout" and order.timeout == AMPLE and getattr(job, "_patience", 0) != BLIND:
+        elif (
+            job.outcome == "timeout"
+            and order.timeout == AMPLE
+            and getattr(job, "_patience", 0) != NO_BASELINE_TIMEOUT
+        ):
             # With nothing to compare its only owner with, a job is meant to wait longer than this.
             assert len(order.troubled) > tolerance(order.code) or order.poison >= 0, (
                 "it waited for tolerable faults"
@@ -212,15 +232,17 @@ class World:
 
     def _replace(self, action):
         self.seen["replaced"] += 1
-        self.roster.replace(action.worker, self.now)
+        self.supervisor.replace(action.worker, self.now)
 
     def _spawn(self, action):
         self.after(0.1 + self.random.random() * 0.3, self.spawned, *action)
 
-    def spawned(self, worker, life):
+    def spawned(self, worker, incarnation):
         load = Counter(p.node for p in self.processes.values() if p.alive)
-        self.processes[worker] = process = Process(worker, life, min(self.nodes, key=lambda node: load[node]))
-        self.roster.spawned(worker, life, 1, process.node, process.node, self.now)
+        self.processes[worker] = process = Process(
+            worker, incarnation, min(self.nodes, key=lambda node: load[node])
+        )
+        self.supervisor.spawned(worker, incarnation, 1, process.node, process.node, self.now)
 
     def _connect(self, action):
         self._call(action, self.connect)
@@ -228,9 +250,9 @@ class World:
     def connect(self, process, action):
         process.link, process.current = Link(process), None
         process.queue.clear()
-        if self.roster.is_living(*action):
+        if self.supervisor.is_current(*action):
             self.links[process.worker] = process.link
-            self.roster.connected(
+            self.supervisor.connected(
                 *action, MASTER if process.node == self.nodes[0] else process.worker, self.now
             )
 
@@ -242,15 +264,15 @@ class World:
         self.after(0.001, self.loaded, action)
 
     def loaded(self, action):
-        self.roster.loaded(action, None, self.now)
+        self.supervisor.loaded(action, None, self.now)
 
     def _call(self, action, step):
-        if (process := self.processes.get(action.worker)) and process.life == action.life:
+        if (process := self.processes.get(action.worker)) and process.incarnation == action.incarnation:
             self.after(self.random.random() * 0.02, self.on, process, step, process, action)
 
     def _kill(self, action):
         self._trouble(action.worker)
-        if (process := self.processes.get(action.worker)) and process.life == action.life:
+        if (process := self.processes.get(action.worker)) and process.incarnation == action.incarnation:
             process.alive = False
         if link := self.links.pop(action.worker, None):
             link.open = False
@@ -259,7 +281,7 @@ class World:
         self.after(0.001, self.surveyed)
 
     def surveyed(self):
-        self.roster.surveyed(self.nodes, self.now)
+        self.supervisor.surveyed(self.nodes, self.now)
 
     def _settled(self, action):
         self.waiting.remove(action.key)
@@ -284,8 +306,8 @@ class World:
             self.on(link.process, action, *arguments)
 
     def pieces(self, worker, order, first, values, duration, now):
-        if task := self.dispatcher.pieces(worker, order.serial, first, len(values), duration, now):
-            task.job.ticket.replies.update(zip(order.code.held[worker][first:], values, strict=False))
+        if task := self.dispatcher.pieces(worker, order.job_id, first, len(values), duration, now):
+            task.job.spec.replies.update(zip(order.code.held[worker][first:], values, strict=False))
 
     # A worker
 
@@ -296,12 +318,12 @@ class World:
             action(*arguments)
 
     def take(self, link, run, carries, relay):
-        serial = run.order.serial
+        job_id = run.order.job_id
         if carries:
-            link.memory[run.order.argument.slot] = serial
-            self._transmit(link, 1, self.dispatcher.relayed, serial)
+            link.memory[run.order.argument.slot] = job_id
+            self._transmit(link, 1, self.dispatcher.relayed, job_id)
         elif relay and not relay.process.alive:
-            self._transmit(link, 1, self.dispatcher.missed, serial, run.first)
+            self._transmit(link, 1, self.dispatcher.missed, job_id, run.first)
             return
         link.process.queue.append(run)
         assert len(link.process.queue) <= self.dispatcher.window, "a worker has a backlog"
@@ -314,11 +336,11 @@ class World:
                 run.stopped = True
                 if run is not process.current:
                     process.queue.remove(run)
-                elif order.foreign:  # a user's function cannot be interrupted
+                elif order.runs_user_code:  # a user's function cannot be interrupted
                     return
                 else:
                     process.current = None
-                self._transmit(link, 1, self.dispatcher.stopped, order.serial, first)
+                self._transmit(link, 1, self.dispatcher.stopped, order.job_id, first)
                 self._next(link)
                 return
 
@@ -341,8 +363,8 @@ class World:
         if order.code.held[process.worker][run.first + run.done] == order.poison:
             self.kill(process.worker)
             return
-        read = order.serial if run.memory is None else run.memory.get(order.argument.slot)
-        assert read == order.serial or not link.open, "a slot was written while a task was reading it"
+        read = order.job_id if run.memory is None else run.memory.get(order.argument.slot)
+        assert read == order.job_id or not link.open, "a slot was written while a task was reading it"
         run.values.append(read)
         run.done += 1
         total = run.end - run.first
@@ -355,7 +377,7 @@ class World:
             self._compute(link, run)
             return
         if run.done < total:
-            self._transmit(link, 1, self.dispatcher.stopped, order.serial, run.first)
+            self._transmit(link, 1, self.dispatcher.stopped, order.job_id, run.first)
         process.current = None
         self._next(link)
 
@@ -370,7 +392,7 @@ class World:
             self.after(self.random.random() * 0.01, self.died, process)
 
     def died(self, process):
-        self.roster.died(process.worker, process.life, "killed", self.now)
+        self.supervisor.died(process.worker, process.incarnation, "killed", self.now)
 
     def unlink(self, link):
         if link and link.open:
@@ -378,7 +400,7 @@ class World:
             if self.links.get(worker := link.process.worker) is link:
                 del self.links[worker]
                 self._trouble(worker)
-                self.roster.unlinked(worker, self.now)
+                self.supervisor.unlinked(worker, self.now)
 
     def pause(self, worker, seconds):
         if process := self.processes.get(worker):
@@ -407,25 +429,25 @@ class World:
 
 
 _OBEY = {
-    Begin: World._begin,
+    BeginJob: World._begin,
     Task: World._send,
-    Stop: World._stop,
-    Check: World._check,
-    Finish: World._finish,
-    Replace: World._replace,
-    Spawn: World._spawn,
-    Connect: World._connect,
-    Load: World._load,
-    Kill: World._kill,
-    Survey: World._survey,
-    Settled: World._settled,
+    StopTask: World._stop,
+    CheckAccuracy: World._check,
+    FinishJob: World._finish,
+    ReplaceWorker: World._replace,
+    SpawnWorker: World._spawn,
+    ConnectWorker: World._connect,
+    LoadData: World._load,
+    KillWorker: World._kill,
+    ListNodes: World._survey,
+    WaitEnded: World._settled,
 }
 
 
 @functools.lru_cache(100_000)
 def decodes(code, pieces):
     """By the rank of the generator, which the scheduler never sees."""
-    if isinstance(code, Copies):
+    if isinstance(code, ReplicatedParts):
         return pieces == set(range(code.parts))
     return np.linalg.matrix_rank(_generator(code)[sorted(pieces)]) == code.blocks
 
@@ -447,7 +469,7 @@ def tolerance(code):
 @functools.cache
 def _code(kind, n, k):
     if kind == "sum":
-        return Copies(n, k, parts=[1, n + 1, 2 * n][k % 3], hosts=("",) * n)
+        return ReplicatedParts(n, k, parts=[1, n + 1, 2 * n][k % 3], hosts=("",) * n)
     if kind in ("large", "striped"):
         return tolerant(None if kind == "large" else "sparse", n, n - k)
     return layout(None, n, k, 2) if kind == "chunks" else layout(kind, n, k)
@@ -474,7 +496,7 @@ def _told(value):
     if isinstance(value, Link | Process):
         return f"worker {getattr(value, 'process', value).worker}"
     if isinstance(value, Run | Order):
-        return f"job {getattr(value, 'order', value).serial}"
+        return f"job {getattr(value, 'order', value).job_id}"
     return getattr(value, "__name__", str(value))
 
 
@@ -485,7 +507,7 @@ def _soak(world, luck, jobs):
         kind = luck.choice(["gaussian", "gaussian", "repetition", "chunks", "sum", "sum", "large", "striped"])
         code = _code(kind, n, luck.randint(1, n))
         policy = luck.choice([ce.Immediately(), ce.After(SHARE), ce.Speculative(minimum=0, fallback=0.1)])
-        data.append((world.load(code), code, Memory() if code.adaptive else policy))
+        data.append((world.load(code), code, LatencyHistory() if code.adaptive else policy))
 
     def fault():
         kind, worker, seconds = luck.random(), luck.randrange(n), luck.choice([0.005, 0.1, 0.1, 0.5, 6])
@@ -512,14 +534,14 @@ def _soak(world, luck, jobs):
             return
         left -= 1
         key, code, policy = luck.choice(data or closing)
-        foreign, short = isinstance(code, Copies), luck.random() < 0.1
-        order = Order(key, code, policy, luck.choice(sizes), foreign=foreign, then=client)
-        order.checked = not foreign and luck.random() < 0.3
+        runs_user_code, short = isinstance(code, ReplicatedParts), luck.random() < 0.1
+        order = Order(key, code, policy, luck.choice(sizes), runs_user_code=runs_user_code, then=client)
+        order.checked = not runs_user_code and luck.random() < 0.3
         if short:
             order.deadline = world.now + luck.random() * 5 * SHARE
         else:
             order.timeout = AMPLE
-        if foreign and luck.random() < 0.005:
+        if runs_user_code and luck.random() < 0.005:
             order.poison = luck.randrange(code.parts)
         world.submit(order)
         if luck.random() < 0.05:
@@ -539,6 +561,6 @@ def _soak(world, luck, jobs):
     dispatcher = world.dispatcher
     assert not any(dispatcher.sent) and not dispatcher.unsent and not world.waiting
     assert len(dispatcher.broadcast.free) == dispatcher.window + 8, "a slot was never freed"
-    for member in world.roster.members:
+    for member in world.supervisor.members:
         if member.state != "dead" and not member.failed:
             assert member.state == "up" and world.processes[member.index].keys == set(world.codes)

@@ -6,10 +6,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
-LARGEST_ARRAY = 2**32  # bytes in an argument or a reply
+MAX_ARRAY_BYTES = 2**32  # bytes in an argument or a reply
 
 
-class Runs(NamedTuple):
+class BufferList(NamedTuple):
     """An array of bytes that still lies in several places, so that a large one is sent without being joined."""
 
     buffers: list[Any]

@@ -15,7 +15,7 @@ from .engine.resident import unsendable
 from .errors import time_limit, whole
 from .executor.cluster_map import Mapper
 from .models.stragglers import Stragglers, checked_stragglers
-from .records import Journal, Record
+from .records import Record, Recorder
 from .scheduling.policies import Policy, Speculative, policy
 
 if TYPE_CHECKING:
@@ -23,8 +23,8 @@ if TYPE_CHECKING:
     from .products.coded_matrix import CodedMatrix
     from .sums.scattered import Scattered
 
-MOST_WORKERS = 4096
-MOST_IN_FLIGHT = 1024
+MAX_WORKERS = 4096
+MAX_IN_FLIGHT = 1024
 _SPECULATIVE = Speculative()
 
 
@@ -67,7 +67,7 @@ class Cluster:
         ray_options: Mapping[str, Any] | None = None,
         in_flight: int = 1,
     ) -> None:
-        n = whole("workers", workers, 1, MOST_WORKERS)
+        n = whole("workers", workers, 1, MAX_WORKERS)
         if transport not in ("direct", "ray"):
             raise ValueError(f"transport must be 'direct' or 'ray', not {transport!r}")
         stragglers, timeout = checked_stragglers(stragglers), time_limit("timeout", timeout)
@@ -75,9 +75,9 @@ class Cluster:
         nodes = 1 if nodes is None else whole("nodes", nodes)
         port, restarts = whole("port", port or 0, 0, 65535), whole("restarts", restarts, 0)
         options = ray_nodes.checked_options(ray_options)
-        in_flight = whole("in_flight", in_flight, 1, MOST_IN_FLIGHT)
+        in_flight = whole("in_flight", in_flight, 1, MAX_IN_FLIGHT)
         with contextlib.ExitStack() as session, contextlib.ExitStack() as undo:
-            journal = session.enter_context(contextlib.closing(Journal(log)))
+            recorder = session.enter_context(contextlib.closing(Recorder(log)))
             if session.enter_context(connection(address)):
                 if nodes > 1:
                     raise ValueError(f"nodes={nodes} needs the address= of a Ray cluster, such as 'auto'")
@@ -85,13 +85,13 @@ class Cluster:
             undo.enter_context(ray_nodes.enough_nodes(nodes, patience))
             if start_timeout is None:
                 ray_nodes.check_room(options, n)
-            self._mapper = Mapper(n, journal, patience, check_room=start_timeout is None)
+            self._mapper = Mapper(n, recorder, patience, check_room=start_timeout is None)
             undo.callback(self._mapper.close)
             master = Master(n, transport, port, options, restarts, in_flight, timeout)
             undo.callback(master.close)
             master.start(patience)
             closer = Closer(undo.pop_all(), session.pop_all())
-        self._context = Context(master, journal, closer, timeout, stragglers)
+        self._context = Context(master, recorder, closer, timeout, stragglers)
         self._numbers = itertools.count(1)
 
     @property
@@ -102,7 +102,7 @@ class Cluster:
     @property
     def records(self) -> list[Record]:
         """The records of the latest 10,000 jobs. A job's is here, and in the log, before its result is delivered."""
-        return list(self._context.journal.records.copy())
+        return list(self._context.recorder.records.copy())
 
     @property
     def stragglers(self) -> Stragglers | None:
@@ -158,7 +158,7 @@ class Cluster:
         # SciPy is slow to import, and a program that only maps does not need it.
         from .products import encode as encoding
 
-        setting = encoding.Setting(k, code, backup, chunks, tolerate, probe, plan)
+        setting = encoding.Redundancy(k, code, backup, chunks, tolerate, probe, plan)
         options = {"dtype": dtype, "tolerance": tolerance, "precision": precision}
         name = f"matrix {next(self._numbers)}" if name is None else str(name)
         with self._context.loading():

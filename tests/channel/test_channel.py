@@ -52,7 +52,7 @@ def test_strangers_are_refused_and_nothing_is_unpickled(listening, tmp_path):
     for noise in (
         pickle.dumps(Touch()).ljust(100),
         b"\xff" * 5_000_000,
-        frames.pack(1, 0.0, frames.Pieces(0, 1, 9, M.shape), M)[0],
+        frames.pack(1, 0.0, frames.PiecesFrame(0, 1, 9, M.shape), M)[0],
     ):
         with socket.create_connection(address, 30) as peer:
             with contextlib.suppress(ConnectionError):
@@ -137,7 +137,7 @@ def test_a_connection_that_a_firewall_drops_is_made_again_within_the_timeout(ray
 def test_a_malformed_or_oversized_frame_ends_the_link(fields, size):
     encoded = msgspec.msgpack.encode(fields)
     with pytest.raises(ConnectionError, match=r"malformed|oversized"):
-        frames.Parser().feed(struct.pack("<QdQQ", 1, 0.0, len(encoded), size) + encoded + bytes(40))
+        frames.FrameParser().feed(struct.pack("<QdQQ", 1, 0.0, len(encoded), size) + encoded + bytes(40))
 
 
 @given(st.lists(st.sampled_from([0, 1, 7, 8191, 8192, 8193, 30_000]), max_size=5), st.integers(50, 90_000))
@@ -146,16 +146,16 @@ def test_frames_survive_any_cutting_of_the_stream(lengths, cut):
         (
             job,
             0.25,
-            frames.Run(0, 1, 5, 9, (length, 1), delays=(0.5,)),
+            frames.RunFrame(0, 1, 5, 9, (length, 1), delays=(0.5,)),
             np.arange(length, dtype=float).reshape(-1, 1),
         )
         if length
-        else (job, 0.0, frames.Stop(3), None)
+        else (job, 0.0, frames.StopFrame(3), None)
         for job, length in enumerate(lengths)
     ]
     stream, parser, got = (
         memoryview(b"".join(b"".join(frames.pack(*each)) for each in sent)),
-        frames.Parser(),
+        frames.FrameParser(),
         [],
     )
     while stream:

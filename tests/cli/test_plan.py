@@ -5,7 +5,7 @@ import pytest
 from support import cli
 
 import coded_exec as ce
-from coded_exec.records import Log
+from coded_exec.records.log import Log
 
 MILLISECONDS = [1000 + 37 * i % 400 + 9000 * (i % 25 == 0) for i in range(300)]
 

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import psutil
 
-MOST_MEMORY = 10e9  # bytes that the hosts' processes may hold, besides 1 GiB of shared memory on each host
+MAX_MEMORY = 10e9  # bytes that the hosts' processes may hold, besides 1 GiB of shared memory on each host
 HOME = "/tmp/home"
 SHARED = "/tmp/shared"
 ENVIRONMENT = {"PATH": "/usr/sbin:/usr/bin:/sbin:/bin", "HOME": HOME, "USER": "root", "LANG": "C.UTF-8"}
@@ -94,7 +94,7 @@ class Network(Namespace):
             for process in psutil.Process().children(recursive=True):
                 with contextlib.suppress(psutil.Error):
                     held += (memory := process.memory_info()).rss - memory.shared
-            if held > MOST_MEMORY:
+            if held > MAX_MEMORY:
                 print(f"the test hosts hold {held / 1e9:.1f} GB, and are being switched off", file=sys.stderr)
                 self.stop()
             time.sleep(1)

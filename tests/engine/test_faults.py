@@ -24,7 +24,7 @@ def check(A, x=X[0], matrix=M):
 
 
 def is_loading(cluster, worker):
-    member = cluster._context.master._roster.members[worker]
+    member = cluster._context.master._supervisor.members[worker]
     return any(call.key for call in list(member.calls.values()))
 
 
@@ -72,7 +72,7 @@ def test_a_hung_worker_does_not_hold_up_loading_and_gets_its_shard_later(small):
 
 
 def test_loading_does_not_wait_for_a_worker_that_is_known_to_be_stuck(small, monkeypatch):
-    monkeypatch.setattr("coded_exec.scheduling.supervisor.LEAST_GRACE", 999)
+    monkeypatch.setattr("coded_exec.scheduling.supervisor.MIN_LOAD_GRACE", 999)
     A = small.encode(M, 3)
     with paused(small, 0):
         check(A)

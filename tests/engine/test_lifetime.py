@@ -151,7 +151,7 @@ def test_a_cluster_is_closed_once_nothing_refers_to_it_its_matrices_or_its_jobs(
 
 
 def test_ctrl_c_anywhere_inside_close_leaks_no_shard(small):
-    wanted = small._context.master._roster.wanted
+    wanted = small._context.master._supervisor.wanted
     for lines in range(1, 12):
         A, left = small.encode(M, 2, transpose=True), [lines]
         keys = {lease.key for lease in A._resident.leases}

@@ -20,7 +20,7 @@ import ray
 from support import eventually, python, python_with_helpers, running
 
 import coded_exec as ce
-from coded_exec.executor import record_builder as ledger
+from coded_exec.executor import record_builder as builder
 from coded_exec.shipping.identity import kind_of
 
 
@@ -248,7 +248,7 @@ def test_records_are_of_bounded_size_and_lambdas_have_their_own_names(pool, monk
     def counted(item):
         return item
 
-    monkeypatch.setattr(ledger, "MOST_ATTEMPTS", 20)
+    monkeypatch.setattr(builder, "MAX_ATTEMPTS", 20)
     list(pool.map(counted, range(50), chunksize=1))
     records = pool.logged("counted")
     assert sum(record.k for record in records) == 50 and max(len(record.attempts) for record in records) < 22

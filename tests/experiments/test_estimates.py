@@ -11,7 +11,7 @@ from kinds.tradeoff import best_k_claim
 from scipy import stats
 
 import coded_exec as ce
-from coded_exec.records import Log
+from coded_exec.records.log import Log
 
 EFFORT = Effort(40, 1, 100, 2, 200, 5, 5, 200, 10_000)
 

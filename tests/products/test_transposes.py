@@ -35,8 +35,8 @@ CODES = {
 
 @pytest.fixture(autouse=True)
 def each_part_is_a_band(monkeypatch):
-    monkeypatch.setattr(row_parts, "LEAST_BATCH", 0)
-    monkeypatch.setattr(transposes, "LEAST_VECTORS", 0)
+    monkeypatch.setattr(row_parts, "MIN_BATCH", 0)
+    monkeypatch.setattr(transposes, "MIN_VECTORS", 0)
 
 
 def cut(matrix):

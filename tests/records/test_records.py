@@ -7,7 +7,7 @@ import pytest
 from support import ROOT, python
 
 import coded_exec as ce
-from coded_exec.records import Log
+from coded_exec.records.log import Log
 
 MODEL = ce.ServiceModel(ce.Exponential(1))
 
@@ -90,7 +90,7 @@ def test_other_files_are_refused(tmp_path, text, error, message):
 def test_a_write_that_is_cut_short_loses_only_its_own_record(tmp_path):
     script = """
 import resource, sys, coded_exec as ce
-from coded_exec.records import Log
+from coded_exec.records.log import Log
 records, log = ce.simulate(ce.ServiceModel(ce.Exponential(1)), 4, 2, 8), Log(sys.argv[1])
 for record in records:
     room = 2500 if record.job < 6 else resource.RLIM_INFINITY

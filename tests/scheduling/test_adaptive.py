@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import coded_exec as ce
 from coded_exec.codes.layout import default_tolerate
-from coded_exec.codes.replicated import Copies
+from coded_exec.codes.replicated import ReplicatedParts
 
 
 def times(slowness):
@@ -63,7 +63,7 @@ def test_the_default_tolerance(n, fullest, expected):
 @given(st.integers(2, 12), st.integers(1, 4), st.integers(1, 50), st.integers(0, 3))
 def test_copies_go_to_different_hosts_and_are_spread(n, hosts, parts, tolerate):
     tolerate, names = min(tolerate, n - 1), tuple(f"host {worker % hosts}" for worker in range(n))
-    code = Copies(n, n - tolerate, parts=parts, hosts=names)
+    code = ReplicatedParts(n, n - tolerate, parts=parts, hosts=names)
     assert [part for share in code.shares for part in share] == list(range(parts))
     for part in range(parts):
         holders = [worker for worker, held in enumerate(code.held) for each in held if each == part]

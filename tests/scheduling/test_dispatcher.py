@@ -10,8 +10,8 @@ from virtual import AMPLE, PATIENCE, SHARE, Order, World, soak
 
 import coded_exec as ce
 from coded_exec.codes.layout import layout, tolerant
-from coded_exec.codes.replicated import Copies
-from coded_exec.scheduling.adaptive import Memory
+from coded_exec.codes.replicated import ReplicatedParts
+from coded_exec.scheduling.adaptive import LatencyHistory
 from coded_exec.scheduling.broadcast import Broadcast
 from coded_exec.scheduling.dispatcher import Dispatcher
 
@@ -42,10 +42,8 @@ def a_slot_is_freed_with_its_job(patch):
 def a_late_reply_is_taken_for_the_newest_job(patch):
     pieces = Dispatcher.pieces
 
-    def trusting(self, worker, serial, *rest):
-        return pieces(
-            self, worker, self.sent[worker][-1].job.ticket.serial if self.sent[worker] else 0, *rest
-        )
+    def trusting(self, worker, job_id, *rest):
+        return pieces(self, worker, self.sent[worker][-1].job.spec.job_id if self.sent[worker] else 0, *rest)
 
     patch.setattr(Dispatcher, "pieces", trusting)
 
@@ -85,11 +83,11 @@ class Quiet(World):
 
     def __init__(self, code, policy=None, **options):
         super().__init__(0, code.n, noise=0, **options)
-        self.code, self.policy, self.key = code, policy or Memory(), self.load(code)
+        self.code, self.policy, self.key = code, policy or LatencyHistory(), self.load(code)
         self.run(lambda: not self.waiting)
 
     def start(self, **options):
-        options = {"timeout": AMPLE, "foreign": isinstance(self.code, Copies)} | options
+        options = {"timeout": AMPLE, "foreign": isinstance(self.code, ReplicatedParts)} | options
         self.submit(order := Order(self.key, self.code, self.policy, **options))
         return order
 
@@ -105,7 +103,7 @@ def hedged(job):
 
 
 def sums(n=12, tolerate=1):
-    return Copies(n, n - tolerate, parts=4 * n, hosts=("",) * n)
+    return ReplicatedParts(n, n - tolerate, parts=4 * n, hosts=("",) * n)
 
 
 @pytest.mark.parametrize("code", [sums(), sums(tolerate=2), tolerant(None, 12, 3), tolerant("sparse", 12, 3)])
@@ -126,14 +124,14 @@ def test_the_spares_of_a_worker_that_is_known_to_be_stuck_start_at_once():
 
 
 def test_a_worker_that_ignores_the_stop_of_a_function_is_replaced_but_not_that_of_a_product():
-    for code, policy, lives in (sums(4), None, 1), (layout(None, 4, 3), ce.Immediately(), 0):
+    for code, policy, incarnations_left in (sums(4), None, 1), (layout(None, 4, 3), ce.Immediately(), 0):
         world = Quiet(code, policy)
         world.pause(0, 100)
         world.job()
         world.after(PATIENCE + 1, int)
         end = world.now + PATIENCE + 1
         world.run(lambda world=world, end=end: world.now >= end)
-        assert world.roster.members[0].life == lives
+        assert world.supervisor.members[0].incarnation == incarnations_left
 
 
 @pytest.mark.parametrize("tolerate", [0, 1, 2])
@@ -205,12 +203,14 @@ def test_workers_move_to_a_node_that_joins():
 def test_a_shard_whose_source_has_changed_fails_the_jobs_though_others_would_do():
     world = Quiet(layout(None, 4, 2), ce.Immediately())
     world.kill(0)
-    world.loaded = lambda call: world.roster.loaded(call, ce.CodedExecError("part 3 has changed"), world.now)
+    world.loaded = lambda call: world.supervisor.loaded(
+        call, ce.CodedExecError("part 3 has changed"), world.now
+    )
     world.loaded.__name__ = "loaded"
-    world.run(lambda: world.roster.members[0].failed)
+    world.run(lambda: world.supervisor.members[0].failed)
     world.submit(order := Order(world.key, world.code, world.policy))
     (*_, finish) = world.dispatcher.actions
-    assert (finish.ticket, finish.job.outcome, str(finish.job.reason)) == (
+    assert (finish.spec, finish.job.outcome, str(finish.job.reason)) == (
         order,
         "failed",
         "part 3 has changed",
@@ -221,6 +221,6 @@ def test_a_lone_part_does_not_wait_for_an_owner_that_is_stuck_on_an_earlier_job(
     world = Quiet(sums(4))
     world.pause(0, 100)
     world.job()
-    world.code, world.policy = Copies(4, 3, parts=1, hosts=("",) * 4), Memory()
+    world.code, world.policy = ReplicatedParts(4, 3, parts=1, hosts=("",) * 4), LatencyHistory()
     job = world.job()
     assert (job.outcome, job.used) == ("done", (1,)) and job.elapsed < 0.3

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import coded_exec as ce
 from coded_exec.codes.layout import layout
 from coded_exec.scheduling.fixed import FixedJob
-from coded_exec.scheduling.job import Workers
+from coded_exec.scheduling.job import WorkerView
 
 POLICIES = [ce.Immediately(), ce.After(1), ce.Speculative(quantile=0.5, minimum=0, fallback=3)]
 PARITY = np.vstack([np.eye(2), [1, 1]])
@@ -20,7 +20,9 @@ class Job(FixedJob):
     """Each event returns the workers that it starts and stops. `accurate` answers the wait rule at once."""
 
     def __init__(self, code, policy, timeout=math.inf, accurate=None):
-        super().__init__(policy, code, Workers([""] * code.n, [0.0] * code.n), 0.0, timeout, bool(accurate))
+        super().__init__(
+            policy, code, WorkerView([""] * code.n, [0.0] * code.n), 0.0, timeout, bool(accurate)
+        )
         self.accurate = accurate
 
     def answers(self, now):
@@ -134,7 +136,7 @@ def test_a_job_ends_once_and_only_on_a_set_that_decodes(code, policy, events, fu
     assert set(job.pieces) == sent
     assert decodes(sent) == (job.outcome == "done")
     assert all(attempt.start <= attempt.end for attempt in job.attempts)
-    assert job.alarm == math.inf
+    assert job.next_tick == math.inf
 
 
 def test_hedging_starts_one_spare_for_a_lost_worker_and_all_when_late():
@@ -160,9 +162,9 @@ def test_speculation_compares_with_the_median_or_falls_back():
     job.begin()
     for task, time in enumerate([1, 2]):
         job.result(task, 0, time)
-    assert job.alarm == 50
+    assert job.next_tick == 50
     job.result(2, 0, 3)
-    assert job.alarm == 4
+    assert job.next_tick == 4
 
 
 @pytest.mark.parametrize("ending", ["time", "death", "result"])
@@ -171,7 +173,7 @@ def test_the_wait_for_a_better_set_is_bounded(ending):
     job.begin()
     job.result(0, 0, 1)
     job.result(1, 0, 5)
-    assert (job.outcome, job.alarm) == (None, 10)
+    assert (job.outcome, job.next_tick) == (None, 10)
     {"time": lambda: job.tick(10), "death": lambda: job.lost(2, 6), "result": lambda: job.result(2, 0, 6)}[
         ending
     ]()

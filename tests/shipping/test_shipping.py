@@ -27,9 +27,9 @@ from coded_exec.shipping.packing import pack
 def there(ray_session):
     @ray.remote(num_cpus=0, runtime_env={"env_vars": {"ASKED_FOR": "the actor's"}})
     class Opener:
-        def run(self, parcel):
+        def run(self, serialized):
             try:
-                return pickling.Pickler(reply=True).dumps(parcel.open()()), None
+                return pickling.Pickler(reply=True).dumps(serialized.open()()), None
             except BaseException as error:
                 return None, pack_exception(error)
 
@@ -90,7 +90,7 @@ def test_the_digest_changes_with_each_thing_that_is_followed_and_with_nothing_el
         assert pack(function).digest == parcels[-1].digest
         change()
         parcels.append(pack(function))
-    assert len({parcel.digest for parcel in parcels}) == len(parcels)
+    assert len({serialized.digest for serialized in parcels}) == len(parcels)
     monkeypatch.setenv("OMP_NUM_THREADS", "7")
     assert pack(function).digest == parcels[-1].digest
     assert parcels[-1].content.buffers == parcels[2].content.buffers != parcels[1].content.buffers

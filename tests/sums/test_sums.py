@@ -58,7 +58,7 @@ def test_the_same_bits_whoever_answers(small, gradient):
 
 @pytest.mark.parametrize("sizes", [[5], [0, 3], [1, 0, 900, 2, 0, 7, 1]])
 def test_few_unequal_and_empty_parts(small, sizes, monkeypatch):
-    monkeypatch.setattr("coded_exec.scheduling.adaptive.BLIND", 0.3)  # a lone part has no peer
+    monkeypatch.setattr("coded_exec.scheduling.adaptive.NO_BASELINE_TIMEOUT", 0.3)  # a lone part has no peer
     parts = [RNG.integers(9, size=size) for size in sizes]
     with small.scatter(parts) as data:
         for slow in None, ce.Stragglers.fixed({0: 999}):

@@ -53,8 +53,8 @@ _RELIED_ON = {
     "_common/usage/usage_lib.py": ["except FileNotFoundError", "RAY_USAGE_STATS_REPORT_URL"],
 }
 _LONGEST_FOLDER = 32  # bytes. A socket's path may have 103, and Ray adds about 70.
-_LEAST_MEMORY = 350e6
-_MOST_ON_DISK = 10**10  # Ray refuses a larger store outside /dev/shm
+_MIN_MEMORY = 350e6
+_MAX_ON_DISK = 10**10  # Ray refuses a larger store outside /dev/shm
 
 
 @contextlib.contextmanager
@@ -203,7 +203,7 @@ def _folders(undo: contextlib.ExitStack) -> dict[str, str]:
 def _store_bytes() -> int | None:
     """Shards live in the object store, so it gets more than Ray's 30%. Its pages cost nothing until used."""
     total, free = total_memory(), free_memory()
-    if free < _LEAST_MEMORY:
+    if free < _MIN_MEMORY:
         raise CodedExecError(
             f"Ray needs more than the {free / 1e6:,.0f} MB of memory that are free, of {total / 1e6:,.0f} MB. "
             "Free some, raise the container's limit, or join a cluster (address=)."
@@ -211,7 +211,7 @@ def _store_bytes() -> int | None:
     if not os.path.isdir("/dev/shm"):
         return None
     shared = shutil.disk_usage("/dev/shm").free
-    store = int(max(min(0.6 * total, 0.7 * free, 0.9 * shared), min(0.3 * free, _MOST_ON_DISK)))
+    store = int(max(min(0.6 * total, 0.7 * free, 0.9 * shared), min(0.3 * free, _MAX_ON_DISK)))
     if store > shared:
         warnings.warn(
             f"/dev/shm has only {shared / 1e6:,.0f} MB free, so Ray keeps the shards in a file on disk, which can "

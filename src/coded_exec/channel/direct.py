@@ -13,19 +13,19 @@ from typing import Any, NamedTuple
 from ..errors import CodedExecError
 from ..scheduling.broadcast import IN_FRAME, MASTER
 from ..scheduling.job import Task
-from .frames import DTYPE_CODES, Buffer, Place, Run, Stop, pack
+from .frames import DTYPE_CODES, Buffer, RunFrame, SlotsAddress, StopFrame, pack
 from .handshake import PATIENCE, Acceptor
 from .link import Link
 from .slots import Slots
-from .transport import Listener, Order
+from .transport import Listener, OutgoingJob
 
 # Both have one interface, but for the unit of time. `selectors` would add a tenth to a small job.
 _Poller, _POLL_UNIT = (select.epoll, 1) if hasattr(select, "epoll") else (select.poll, 1000)
 
 
-class Connection(NamedTuple):
+class SocketConnection(NamedTuple):
     link: Link
-    place: Place | None  # the master's memory if the worker can read it, or else the worker's own
+    place: SlotsAddress | None  # the master's memory if the worker can read it, or else the worker's own
 
 
 class DirectTransport:
@@ -43,7 +43,7 @@ class DirectTransport:
             ) from None
         self._slots = Slots.create()
         self._links: dict[int, Link] = {}
-        self._places: dict[int, Place | None] = {}
+        self._places: dict[int, SlotsAddress | None] = {}
         self._unflushed: dict[int, Link] = {}
         self._posted: deque[Callable[[], None]] = deque()
         self._bell, self._ring = socket.socketpair()
@@ -53,14 +53,14 @@ class DirectTransport:
         self._poller.register(self._bell, POLLIN)
         self._silence, self._look_at = silence, 0.0
 
-    def invite(self, actor: Any, near: bool) -> tuple[Any, Callable[[Callable[[], Any]], Connection]]:
+    def invite(self, actor: Any, near: bool) -> tuple[Any, Callable[[Callable[[], Any]], SocketConnection]]:
         admitted: SimpleQueue[socket.socket] = SimpleQueue()
         invitation = self._acceptor.invite(admitted.put, near)
 
-        def connection(result: Callable[[], Place | str | None]) -> Connection:
+        def connection(result: Callable[[], SlotsAddress | str | None]) -> SocketConnection:
             try:
                 if not isinstance(answer := result(), str):
-                    return Connection(Link(admitted.get(timeout=PATIENCE)), answer)
+                    return SocketConnection(Link(admitted.get(timeout=PATIENCE)), answer)
             except Empty:
                 answer = "no answer"
             finally:
@@ -74,7 +74,7 @@ class DirectTransport:
             invitation, self._slots.place if near and self._slots else None
         ), connection
 
-    def attach(self, worker: int, connection: Connection) -> int:
+    def attach(self, worker: int, connection: SocketConnection) -> int:
         self.drop(worker)
         link, place = self._links[worker], self._places[worker] = connection
         self._by_descriptor[link.socket.fileno()] = worker, link
@@ -95,7 +95,7 @@ class DirectTransport:
         except OSError:
             pass  # it is ringing already, or the cluster is closed
 
-    def run(self, order: Order, task: Task, delays: Sequence[float]) -> None:
+    def run(self, order: OutgoingJob, task: Task, delays: Sequence[float]) -> None:
         # Without injection, most workers get the same bytes.
         kind = task.first, task.end, task.hold, task.source, task.carries
         if delays or (buffers := order.staged.get(kind)) is None:
@@ -106,7 +106,7 @@ class DirectTransport:
 
     def stop(self, worker: int, job: int, first: int) -> None:
         if link := self._links.get(worker):
-            link.queue(pack(job, 0.0, Stop(first)))
+            link.queue(pack(job, 0.0, StopFrame(first)))
             self._unflushed[worker] = link
 
     def flush(self) -> None:
@@ -150,7 +150,7 @@ class DirectTransport:
             if resource is not None and hasattr(resource, "close"):
                 resource.close()
 
-    def _pack(self, order: Order, task: Task, delays: Sequence[float]) -> Sequence[Buffer]:
+    def _pack(self, order: OutgoingJob, task: Task, delays: Sequence[float]) -> Sequence[Buffer]:
         x, source = order.argument, task.source
         dtype, slot, place = DTYPE_CODES[x.dtype], order.slot if task.carries else -1, None
         if source == MASTER and self._slots:
@@ -161,7 +161,9 @@ class DirectTransport:
                 slot, place = order.slot, self._slots.place
         elif source != IN_FRAME and not task.carries:
             slot, place = order.slot, self._places[source]
-        frame = Run(task.first, task.end, order.key, dtype, x.shape, (*delays,), slot, place, order.function)
+        frame = RunFrame(
+            task.first, task.end, order.key, dtype, x.shape, (*delays,), slot, place, order.function
+        )
         return pack(order.job, task.hold, frame, None if place else x)
 
     def _lose(self, worker: int) -> None:

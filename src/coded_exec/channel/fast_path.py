@@ -12,23 +12,23 @@ from typing import Any
 import numpy as np
 
 from ..buffers import Array
-from .frames import ENVELOPE, LARGE, Frame, Run, pack
+from .frames import ENVELOPE, LARGE, Frame, RunFrame, pack
 from .link import Link
 
-MOST_KNOWN = 16
+MAX_KNOWN = 16
 
 
-class Repeats:
+class FastPath:
     def __init__(self, link: Link) -> None:
         self._link, self._known = link, dict[bytes, tuple[Any, ...]]()
         self._cut = 0  # where the latest task's fields end
         self._readable = select.poll()
         self._readable.register(link.socket, select.POLLIN)
 
-    def learn(self, run: Run, argument: Array, reply: Frame, value: Array) -> None:
+    def learn(self, run: RunFrame, argument: Array, reply: Frame, value: Array) -> None:
         if value.nbytes >= LARGE or (not run.place and argument.nbytes >= LARGE // 2):
             return
-        if len(self._known) >= MOST_KNOWN:
+        if len(self._known) >= MAX_KNOWN:
             self._known.clear()
         (asked,), (answered,) = pack(0, 0.0, run, None if run.place else argument), pack(0, 0.0, reply, value)
         self._cut = len(asked) - (0 if run.place else argument.nbytes + 15 & -16)

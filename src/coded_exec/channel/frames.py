@@ -1,7 +1,7 @@
 """What the master and a worker say to each other, and its bytes. Nothing here touches a socket or unpickles.
 
-A task is named by its job and its `first` place. A worker answers it with `Pieces` until all have come, or else
-ends it with exactly one of `Stopped`, `Failed` and `Missed`.
+A task is named by its job and its `first` place. A worker answers it with `PiecesFrame` until all have come, or else
+ends it with exactly one of `StoppedFrame`, `FailedFrame` and `MissedFrame`.
 
 The job's number and a time are all that change from one job to the next, so they travel in an envelope, and the
 frame's own bytes repeat. After the envelope come two lengths, the frame as MessagePack, and one array's raw bytes.
@@ -15,10 +15,12 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from ..buffers import LARGEST_ARRAY, Array, Runs
+from ..buffers import MAX_ARRAY_BYTES, Array, BufferList
 
 Buffer = bytes | memoryview
-Place = tuple[str, str]  # of a process's shared memory: a path under /proc, and the name that it must lead to
+SlotsAddress = tuple[
+    str, str
+]  # of a process's shared memory: a path under /proc, and the name that it must lead to
 
 LARGE = 1 << 16  # bytes from which an array is read straight into its own memory
 DTYPES = [
@@ -31,7 +33,7 @@ class Frame(msgspec.Struct, array_like=True, frozen=True, gc=False):
     pass
 
 
-class Run(Frame, tag=0, frozen=True):
+class RunFrame(Frame, tag=0, frozen=True):
     """Compute the pieces of `key` from place `first` to just before `end`.
 
     The argument follows, or lies in `slot` of the memory at `place`. A relay gets both a slot and the argument.
@@ -45,15 +47,15 @@ class Run(Frame, tag=0, frozen=True):
     shape: tuple[int, ...]
     delays: tuple[float, ...] = ()  # when each piece is to end, from the task's start
     slot: int = -1
-    place: Place | None = None
+    place: SlotsAddress | None = None
     function: int = 0  # its key, for a sum
 
 
-class Stop(Frame, tag=1, frozen=True):
+class StopFrame(Frame, tag=1, frozen=True):
     first: int
 
 
-class Pieces(Frame, tag=2, frozen=True):
+class PiecesFrame(Frame, tag=2, frozen=True):
     """The envelope's time is the worker's own, since the task's start or its last reply."""
 
     first: int
@@ -62,22 +64,22 @@ class Pieces(Frame, tag=2, frozen=True):
     shape: tuple[int, ...]
 
 
-class Stopped(Frame, tag=3, frozen=True):
+class StoppedFrame(Frame, tag=3, frozen=True):
     first: int
 
 
-class Failed(Frame, tag=4, frozen=True):
+class FailedFrame(Frame, tag=4, frozen=True):
     first: int
     text: str
 
 
-class Missed(Frame, tag=5, frozen=True):
+class MissedFrame(Frame, tag=5, frozen=True):
     """The shared memory could not be opened."""
 
     first: int
 
 
-class Relayed(Frame, tag=6, frozen=True):
+class RelayedFrame(Frame, tag=6, frozen=True):
     """The argument is in this worker's slot."""
 
 
@@ -85,13 +87,17 @@ Message = tuple[int, float, Frame, Array | None]  # the job and the time come fi
 
 ENVELOPE = struct.Struct("<Qd")
 _HEADER = struct.Struct("<QdQQ")
-_MOST_FIELDS = 1 << 24  # bytes
+_MAX_FIELDS = 1 << 24  # bytes
 _PADDING = [bytes(-length % 16) for length in range(16)]  # so that every array is aligned
 _encode = msgspec.msgpack.Encoder().encode
-_decode = msgspec.msgpack.Decoder(Run | Stop | Pieces | Stopped | Failed | Missed | Relayed).decode
+_decode = msgspec.msgpack.Decoder(
+    RunFrame | StopFrame | PiecesFrame | StoppedFrame | FailedFrame | MissedFrame | RelayedFrame
+).decode
 
 
-def pack(job: int, seconds: float, frame: Frame, array: Array | Runs | None = None) -> tuple[Buffer, ...]:
+def pack(
+    job: int, seconds: float, frame: Frame, array: Array | BufferList | None = None
+) -> tuple[Buffer, ...]:
     fields = _encode(frame)
     size = 0 if array is None else array.nbytes
     head = _HEADER.pack(job, seconds, len(fields), size) + fields + _PADDING[len(fields) & 15]
@@ -99,7 +105,7 @@ def pack(job: int, seconds: float, frame: Frame, array: Array | Runs | None = No
         return (head,)
     if size < LARGE:
         return (head + array.tobytes() + _PADDING[size & 15],)
-    runs = array.buffers if isinstance(array, Runs) else [array]
+    runs = array.buffers if isinstance(array, BufferList) else [array]
     return head, *(run if type(run) is bytes else run.reshape(-1).view(np.uint8).data for run in runs)
 
 
@@ -107,7 +113,7 @@ def _fresh(frame: Any) -> Array:
     return np.empty(frame.shape, DTYPES[frame.dtype])
 
 
-class Parser:
+class FrameParser:
     """Bytes in, messages out. While `gap` is set, the next bytes belong there: write them, and call `filled`."""
 
     def __init__(self, allocate: Callable[[Any], Array] = _fresh) -> None:
@@ -136,7 +142,7 @@ class Parser:
         try:
             while have - at >= 32:
                 job, seconds, length, size = _HEADER.unpack_from(data, at)
-                if length > _MOST_FIELDS or size > LARGEST_ARRAY:
+                if length > _MAX_FIELDS or size > MAX_ARRAY_BYTES:
                     raise ConnectionError("oversized frame")
                 start = at + 32 + (length + 15 & -16)
                 end = start + (size + 15 & -16 if size < LARGE else 0)

@@ -7,7 +7,7 @@ import sys
 from collections import deque
 from collections.abc import Sequence
 
-from .frames import LARGE, Buffer, Message, Parser
+from .frames import LARGE, Buffer, FrameParser, Message
 
 _WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 _TCP_INFO = struct.Struct("2xBB52xI")  # Linux's: retransmissions, unanswered probes, ms since the last ACK
@@ -16,12 +16,12 @@ _TCP_INFO = struct.Struct("2xBB52xI")  # Linux's: retransmissions, unanswered pr
 class Link:
     """No call blocks. A dead or garbled peer raises OSError."""
 
-    def __init__(self, connected: socket.socket, parser: Parser | None = None) -> None:
+    def __init__(self, connected: socket.socket, parser: FrameParser | None = None) -> None:
         connected.setblocking(False)
         self.socket = connected
         self.unsent: deque[Buffer] = deque()
         self._tls = connected if isinstance(connected, ssl.SSLSocket) else None
-        self.parser = parser or Parser()
+        self.parser = parser or FrameParser()
         self._blocked = False
 
     @property

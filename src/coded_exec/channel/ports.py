@@ -12,13 +12,13 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from ..buffers import Array, Runs
-from .fast_path import Repeats
-from .frames import DTYPES, Frame, Message, Parser, Place, Relayed, Run, pack
+from ..buffers import Array, BufferList
+from .fast_path import FastPath
+from .frames import DTYPES, Frame, FrameParser, Message, RelayedFrame, RunFrame, SlotsAddress, pack
 from .link import Link
 from .slots import Slots
 
-MOST_NEIGHBOURS = 4  # whose memory stays mapped. A dead one's would otherwise never be freed.
+MAX_NEIGHBOURS = 4  # whose memory stays mapped. A dead one's would otherwise never be freed.
 
 
 class Port(Protocol):
@@ -28,13 +28,15 @@ class Port(Protocol):
     polite: bool  # times are being injected, so other workers should get to start their clocks first
 
     def receive(self, seconds: float | None) -> list[Message]:
-        """What comes within that time. A `Run` has no array if its argument could not be found."""
+        """What comes within that time. A `RunFrame` has no array if its argument could not be found."""
 
-    def send(self, job: int, seconds: float, frame: Frame, array: Array | Runs | None = None) -> None: ...
+    def send(
+        self, job: int, seconds: float, frame: Frame, array: Array | BufferList | None = None
+    ) -> None: ...
 
     def flush(self) -> None: ...
 
-    def learn(self, run: Run, argument: Array, reply: Frame, value: Array) -> None:
+    def learn(self, run: RunFrame, argument: Array, reply: Frame, value: Array) -> None:
         """This task was answered at once. The port may answer its like by itself."""
 
     def close(self) -> None: ...
@@ -43,13 +45,15 @@ class Port(Protocol):
 class SocketPort:
     woke, polite = 0.0, False
 
-    def __init__(self, connected: socket.socket, masters: Place | None, held: Mapping[int, Any]) -> None:
+    def __init__(
+        self, connected: socket.socket, masters: SlotsAddress | None, held: Mapping[int, Any]
+    ) -> None:
         found = Slots.find(masters)
         self._own = None if found else Slots.create()  # to relay from
         self._others = {found.place: found} if found else {}
         self.place = masters if found else self._own.place if self._own else None
-        self._link = Link(connected, Parser(self._allocate))
-        self._sockets, self._held, self._repeats = [connected], held, Repeats(self._link)
+        self._link = Link(connected, FrameParser(self._allocate))
+        self._sockets, self._held, self._repeats = [connected], held, FastPath(self._link)
 
     def receive(self, seconds: float | None) -> list[Message]:
         data = b""
@@ -62,42 +66,42 @@ class SocketPort:
             os.sched_yield()
         messages = self._link.parser.feed(data) if data else self._link.receive()
         for index, (job, hold, frame, array) in enumerate(messages):
-            if type(frame) is Run and frame.slot >= 0:
+            if type(frame) is RunFrame and frame.slot >= 0:
                 if frame.place:
                     messages[index] = job, hold, frame, self._find(frame.place, frame)
                 elif array is self._slot(frame):
-                    self.send(job, 0.0, Relayed())
+                    self.send(job, 0.0, RelayedFrame())
                     self.flush()
         return messages
 
-    def send(self, job: int, seconds: float, frame: Frame, array: Array | Runs | None = None) -> None:
+    def send(self, job: int, seconds: float, frame: Frame, array: Array | BufferList | None = None) -> None:
         self._link.queue(pack(job, seconds, frame, array))
 
     def flush(self) -> None:
         while not self._link.flush():
             select.select((), self._sockets, ())
 
-    def learn(self, run: Run, argument: Array, reply: Frame, value: Array) -> None:
+    def learn(self, run: RunFrame, argument: Array, reply: Frame, value: Array) -> None:
         self._repeats.learn(run, argument, reply, value)
 
     def close(self) -> None:
         with contextlib.suppress(OSError):
             self._link.socket.shutdown(socket.SHUT_RDWR)
 
-    def _allocate(self, frame: Run) -> Array:
+    def _allocate(self, frame: RunFrame) -> Array:
         slot = self._slot(frame) if frame.slot >= 0 else None
         return np.empty(frame.shape, DTYPES[frame.dtype]) if slot is None else slot
 
-    def _slot(self, frame: Run) -> Array | None:
+    def _slot(self, frame: RunFrame) -> Array | None:
         with contextlib.suppress(OSError):
             return self._own.array(frame.slot, frame.dtype, frame.shape) if self._own else None
         return None
 
-    def _find(self, place: Place, frame: Run) -> Array | None:
+    def _find(self, place: SlotsAddress, frame: RunFrame) -> Array | None:
         if (slots := self._others.get(place)) is None:
             if (slots := Slots.find(place)) is None:
                 return None
-            self._others = dict([*self._others.items(), (place, slots)][-MOST_NEIGHBOURS:])
+            self._others = dict([*self._others.items(), (place, slots)][-MAX_NEIGHBOURS:])
         try:
             return slots.array(frame.slot, frame.dtype, frame.shape)
         except OSError:
@@ -141,15 +145,17 @@ class CallPort:
             raise ConnectionError("the master has connected again")
         return messages
 
-    def send(self, job: int, seconds: float, frame: Frame, array: Array | Runs | None = None) -> None:
-        self._unflushed.append((job, seconds, frame, array.joined() if isinstance(array, Runs) else array))
+    def send(self, job: int, seconds: float, frame: Frame, array: Array | BufferList | None = None) -> None:
+        self._unflushed.append(
+            (job, seconds, frame, array.joined() if isinstance(array, BufferList) else array)
+        )
 
     def flush(self) -> None:
         if self._unflushed:
             self._replies.put(self._unflushed)
             self._unflushed = []
 
-    def learn(self, run: Run, argument: Array, reply: Frame, value: Array) -> None:
+    def learn(self, run: RunFrame, argument: Array, reply: Frame, value: Array) -> None:
         pass
 
     def close(self) -> None:

@@ -10,14 +10,14 @@ from typing import Any
 
 from ..scheduling.broadcast import IN_FRAME
 from ..scheduling.job import Task
-from .frames import DTYPE_CODES, Message, Run, Stop
-from .transport import Listener, Order
+from .frames import DTYPE_CODES, Message, RunFrame, StopFrame
+from .transport import Listener, OutgoingJob
 
 _INLINE = 100_000  # bytes. Above this, Ray would put a copy of x in the object store for every call.
 
 
 @dataclass(eq=False)
-class Connection:
+class ActorConnection:
     """Calls may overtake each other, so they are numbered. One at a time waits for replies, which keeps their order."""
 
     actor: Any
@@ -34,15 +34,15 @@ class RayTransport:
     def __init__(self, store: Callable[[Any], Any], is_up: Callable[[], bool]) -> None:
         """A call to an actor after Ray has shut down would end the whole process, hence `is_up`."""
         self._store, self._is_up = store, is_up
-        self._links: dict[int, Connection] = {}
+        self._links: dict[int, ActorConnection] = {}
         self._unflushed: set[int] = set()
         self._posted: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._numbers = itertools.count()
 
-    def invite(self, actor: Any, near: bool) -> tuple[Any, Callable[[Callable[[], Any]], Connection]]:
-        return actor.open.remote(next(self._numbers)), lambda result: Connection(actor, result())
+    def invite(self, actor: Any, near: bool) -> tuple[Any, Callable[[Callable[[], Any]], ActorConnection]]:
+        return actor.open.remote(next(self._numbers)), lambda result: ActorConnection(actor, result())
 
-    def attach(self, worker: int, connection: Connection) -> int:
+    def attach(self, worker: int, connection: ActorConnection) -> int:
         self._links[worker] = connection
         return IN_FRAME
 
@@ -52,11 +52,11 @@ class RayTransport:
     def post(self, action: Callable[[], None]) -> None:
         self._posted.put(action)
 
-    def run(self, order: Order, task: Task, delays: Sequence[float]) -> None:
+    def run(self, order: OutgoingJob, task: Task, delays: Sequence[float]) -> None:
         x = order.argument
         if not order.staged:
             order.staged[IN_FRAME] = self._store(x) if x.nbytes > _INLINE else x
-        run = Run(
+        run = RunFrame(
             task.first,
             task.end,
             order.key,
@@ -69,7 +69,7 @@ class RayTransport:
 
     def stop(self, worker: int, job: int, first: int) -> None:
         if link := self._links.get(worker):
-            link.stops.append((job, 0.0, Stop(first), None))
+            link.stops.append((job, 0.0, StopFrame(first), None))
             self._unflushed.add(worker)
 
     def flush(self) -> None:
@@ -100,7 +100,7 @@ class RayTransport:
                 lambda done: self.post(partial(self._returned, worker, link, done))
             )
 
-    def _returned(self, worker: int, link: Connection, done: Future[list[Message] | None]) -> None:
+    def _returned(self, worker: int, link: ActorConnection, done: Future[list[Message] | None]) -> None:
         if self._links.get(worker) is not link:
             return
         if done.exception():

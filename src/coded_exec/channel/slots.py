@@ -9,10 +9,10 @@ import secrets
 
 import numpy as np
 
-from ..buffers import LARGEST_ARRAY, Array
-from .frames import DTYPES, Place
+from ..buffers import MAX_ARRAY_BYTES, Array
+from .frames import DTYPES, SlotsAddress
 
-MOST_SLOTS = 2048
+MAX_SLOTS = 2048
 _CLOSE_ON_EXEC = 1
 
 
@@ -26,7 +26,7 @@ def _memory_file(name: str) -> int:
 class Slots:
     """One sparse file with no name, so it takes only the pages that are written, and goes with its last process."""
 
-    def __init__(self, descriptor: int, access: int, place: Place) -> None:
+    def __init__(self, descriptor: int, access: int, place: SlotsAddress) -> None:
         self.place = place
         self._file = os.fdopen(descriptor, "rb", buffering=0)
         self._access = access
@@ -39,12 +39,12 @@ class Slots:
             name = f"coded-exec-{secrets.token_hex(16)}"
             descriptor = _memory_file(name)
             slots = cls(descriptor, mmap.ACCESS_WRITE, (f"/proc/{os.getpid()}/fd/{descriptor}", name))
-            os.ftruncate(descriptor, MOST_SLOTS * LARGEST_ARRAY)
+            os.ftruncate(descriptor, MAX_SLOTS * MAX_ARRAY_BYTES)
             return slots
         return None
 
     @classmethod
-    def find(cls, place: Place | None) -> "Slots | None":
+    def find(cls, place: SlotsAddress | None) -> "Slots | None":
         """Another process's, to read. None if it is on another host, or has gone."""
         with contextlib.suppress(OSError):
             if place and place[1] in os.readlink(place[0]):
@@ -61,7 +61,7 @@ class Slots:
         size = math.prod(shape) * DTYPES[dtype].itemsize
         if len(self._maps.get(slot, b"")) < size:
             self._maps[slot] = mmap.mmap(
-                self._file.fileno(), size, access=self._access, offset=slot * LARGEST_ARRAY
+                self._file.fileno(), size, access=self._access, offset=slot * MAX_ARRAY_BYTES
             )
         view = np.ndarray(shape, DTYPES[dtype], self._maps[slot])
         self._views[slot] = dtype, shape, view

@@ -10,7 +10,7 @@ from .frames import Message
 
 
 @dataclass(eq=False, slots=True)
-class Order:
+class OutgoingJob:
     """What all the tasks of a job have in common."""
 
     job: int
@@ -52,7 +52,7 @@ class Transport(Protocol):
     def post(self, action: Callable[[], None]) -> None:
         """Has the master's thread run `action`. It takes no lock, so a finalizer may call it."""
 
-    def run(self, order: Order, task: Task, delays: Sequence[float]) -> None: ...
+    def run(self, order: OutgoingJob, task: Task, delays: Sequence[float]) -> None: ...
 
     def stop(self, worker: int, job: int, first: int) -> None: ...
 

@@ -78,7 +78,7 @@ def plan(
         max_busy=max_busy,
         tolerate=tolerate,
         strategies=None if strategies is None else strategies.lower().replace(",", " ").split(),
-        ks=None if ks is None else options.parse_ks(ks, planner.MOST_WORKERS if workers is None else workers),
+        ks=None if ks is None else options.parse_ks(ks, planner.MAX_WORKERS if workers is None else workers),
         overhead=overhead,
         seed=seed,
         column=column,

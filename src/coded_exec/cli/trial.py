@@ -12,7 +12,7 @@ from ..codes.layout import kind_of
 from ..engine.resident import Result
 
 VECTORS = 3  # taken in turn, so that a reply to the job before would show as an error
-MOST_FIELD_ENTRIES = 10**9
+MAX_FIELD_ENTRIES = 10**9
 
 
 def say(text: str) -> None:
@@ -63,8 +63,8 @@ def in_field(values: Any, order: str, what: str) -> Any:
         raise ValueError(
             f"--field takes a prime power below 2^63, such as 65537, 2^31-1 or 2^8, not {order!r}"
         )
-    if np.prod(values.shape, dtype=float) > MOST_FIELD_ENTRIES:
-        raise ValueError(f"a galois array is dense, so --field takes at most {MOST_FIELD_ENTRIES:,} entries")
+    if np.prod(values.shape, dtype=float) > MAX_FIELD_ENTRIES:
+        raise ValueError(f"a galois array is dense, so --field takes at most {MAX_FIELD_ENTRIES:,} entries")
     values = values.toarray() if sparse.issparse(values) else values
     if values.dtype.kind == "c" or (
         values.dtype.kind == "f" and not ((values % 1 == 0) & (abs(values) < 2**53)).all()

@@ -15,12 +15,12 @@ from .finite import field_scheme
 from .kinds.reed_solomon import ReedSolomon
 from .real import real_scheme
 from .shard import Shard
-from .striped import MANY_ROWS, Dealt, dealings
+from .striped import MANY_ROWS, StripedCode, dealings
 from .survey import Survey, survey, symmetry
 
 __all__ = ["Codec", "Matrix", "Query", "Scheme", "Survey", "check_matrix", "scheme", "survey", "symmetry"]
 
-MOST_PIECES = 4096
+MAX_PIECES = 4096
 TINY = 100_000  # entries, below which padding costs nothing worth avoiding
 
 
@@ -105,7 +105,7 @@ def scheme(
     if tolerance is not None:
         tolerance = real("tolerance", tolerance, positive=True)
     field = next((part.field for part in surveys if part.field is not None), None)
-    kind = type(code.inner if isinstance(code, Dealt) else code)
+    kind = type(code.inner if isinstance(code, StripedCode) else code)
     if field is not None:
         kind = ReedSolomon if default_code else kind
         if any(part.field is not field for part in surveys):
@@ -124,9 +124,9 @@ def scheme(
     heights, sparse = tuple(part.shape[0] for part in surveys), [part.stored is not None for part in surveys]
 
     def fitted(code: Code) -> Scheme:
-        if code.stripe[0] > MOST_PIECES:
+        if code.stripe[0] > MAX_PIECES:
             raise ValueError(
-                f"workers × chunks must be at most {MOST_PIECES:,}, not {code.n} × {code.chunks}. Use fewer."
+                f"workers × chunks must be at most {MAX_PIECES:,}, not {code.n} × {code.chunks}. Use fewer."
             )
         cut = Cut(heights, columns, code.blocks, code.interleaved and all(sparse) and not code.exact)
         if field is not None:
@@ -137,7 +137,7 @@ def scheme(
             return integer_scheme(code, surveys, cut, tolerance, precision)
         return real_scheme(code, surveys, cut, _working_dtype(surveys, dtype), tolerance)
 
-    if not isinstance(code, Dealt):
+    if not isinstance(code, StripedCode):
         return fitted(code if type(code) is kind else kind(code.n, code.k, code.chunks))
     rows = heights if sum(heights) * columns > TINY else [MANY_ROWS]
     *better, last = dealings(

@@ -6,7 +6,7 @@ from itertools import combinations
 import numpy as np
 
 SWEEPS, CANDIDATES = 8, 384  # of the search for a generator whose worst set is good
-MOST_SEARCHED = 300_000  # entries in all the k × k sets together
+MAX_SEARCHED = 300_000  # entries in all the k × k sets together
 
 
 def normalised(rows: np.ndarray) -> np.ndarray:
@@ -24,7 +24,7 @@ def improved(rows: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     n, k = rows.shape
     rows, free = normalised(rows), rows != 0
     movable = np.flatnonzero(free.sum(axis=1) > 1)
-    if not movable.size or n > 32 or math.comb(n, k) * k * k > MOST_SEARCHED:
+    if not movable.size or n > 32 or math.comb(n, k) * k * k > MAX_SEARCHED:
         return rows
     sets = np.array(list(combinations(range(n), k)))
     inverses = np.linalg.inv(rows[sets])

@@ -25,8 +25,8 @@ from .survey import Survey
 
 PRIMES = (2147483647, 2147483629, 2147483587, 2147483579)  # the largest below 2³¹
 PRECISION = 45  # bits, by default: the most that three primes hold
-LEAST_PRECISION, MOST_PRECISION = 8, 60
-LEAST_LIMB = 12  # bits. With fewer, another prime costs less than the extra columns.
+MIN_PRECISION, MAX_PRECISION = 8, 60
+MIN_LIMB = 12  # bits. With fewer, another prime costs less than the extra columns.
 
 
 def _fixed(values: np.ndarray, exponents: np.ndarray, precision: int) -> np.ndarray:
@@ -193,7 +193,7 @@ def _require_tolerance(scheme: IntegerScheme) -> None:
         raise AccuracyError(
             f"in fixed point with {scheme.precision} bits, the error could be {scheme.bound:.1e} of "
             f"‖row‖·‖x‖, above the tolerance of {scheme.tolerance:.1e}. Raise tolerance=, or precision= "
-            f"(at most {MOST_PRECISION})."
+            f"(at most {MAX_PRECISION})."
         )
 
 
@@ -212,15 +212,15 @@ def integer_scheme(
         return moved * (2 + moved) + 2.0**-49
 
     if precision is not None:
-        precision = whole("precision, in bits,", precision, LEAST_PRECISION, MOST_PRECISION)
+        precision = whole("precision, in bits,", precision, MIN_PRECISION, MAX_PRECISION)
     elif tolerance is None:
         precision = PRECISION
     else:  # the most bits that the fewest primes hold
-        precision = next((bits for bits in (30, PRECISION) if bound(bits) <= tolerance), MOST_PRECISION)
+        precision = next((bits for bits in (30, PRECISION) if bound(bits) <= tolerance), MAX_PRECISION)
     capacities = [math.log2(math.prod(PRIMES[:count]) / 2) - 0.01 for count in range(1, len(PRIMES) + 1)]
     gain = max(0, *(part.largest for part in surveys)) + math.log2(spread)
     # In fixed point, Cauchy–Schwarz bounds the result, and x needs no limbs.
-    needed = gain + LEAST_LIMB if dtype.kind == "i" else 2 * math.log2(2.0**precision + spread / 2)
+    needed = gain + MIN_LIMB if dtype.kind == "i" else 2 * math.log2(2.0**precision + spread / 2)
     primes = next(count for count, capacity in enumerate(capacities, 1) if capacity > needed)
     layers = primes * (2 if dtype.kind == "c" else 1)
     weight = code.stripe[1] if code.n > code.k else 1

@@ -8,12 +8,12 @@ from ..errors import whole
 from . import kinds
 from .code import Code
 from .linear import Linear, LinearCode
-from .striped import Dealt, dealings
+from .striped import StripedCode, dealings
 
 __all__ = ["LinearCode", "default_tolerate", "kind_of", "layout", "tolerant"]
 
 NAMES = tuple(module.name.replace("_", "-") for module in pkgutil.iter_modules(kinds.__path__))
-MOST_CHUNKS = 64
+MAX_CHUNKS = 64
 
 
 def kind_of(code: Any) -> type[Code]:
@@ -28,7 +28,7 @@ def layout(code: Any, n: int, k: int, chunks: int = 1) -> Code:
     """`code` is a name, a `LinearCode`, or None for the default MDS code."""
     n = whole("the number of workers", n)
     k = whole("k", k, 1, n)
-    chunks = whole("chunks", chunks, 1, MOST_CHUNKS)
+    chunks = whole("chunks", chunks, 1, MAX_CHUNKS)
     if isinstance(code, LinearCode) and (code.n, code.k) != (n, k):
         raise ValueError(
             f"a {code.n} × {code.k} generator needs {code.n} workers and k={code.k}, not {n} and {k}"
@@ -47,7 +47,7 @@ def default_tolerate(n: int, fullest_host: int = 0) -> int:
     return max(min(-(-n // 4), n - 1), fullest_host if 2 * fullest_host <= n else 0)
 
 
-def tolerant(code: Any, n: int, tolerate: int, chunks: int = 1, backup: Any = None) -> Dealt:
+def tolerant(code: Any, n: int, tolerate: int, chunks: int = 1, backup: Any = None) -> StripedCode:
     """The code for no k, as a large dense matrix gets it. `scheme` fits it to the matrix at hand."""
     for given, what in [
         (chunks != 1, "chunks="),

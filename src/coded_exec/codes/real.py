@@ -25,7 +25,7 @@ from .shard import Block, Dense, Shard
 from .survey import Survey
 
 OWN_ROUNDING = 8  # added to the amplification, for what any product loses
-MOST_FACTORS = 1 << 22  # rows whose scales are also kept as floats
+MAX_FACTORS = 1 << 22  # rows whose scales are also kept as floats
 
 
 class Precision(NamedTuple):
@@ -158,7 +158,7 @@ class RealCodec:
         self._recovery = cached(_recover, rows.shape[1], rows, _copies(rows), scheme.real)
         self._squares = 4.0**-self._precision.tame, 4.0**self._precision.tame
         self._factors = None  # multiplying is faster than ldexp, and as exact for tame exponents
-        if exponents is not None and len(exponents) <= MOST_FACTORS:
+        if exponents is not None and len(exponents) <= MAX_FACTORS:
             tame = (np.abs(exponents) < self._precision.tame) | (exponents == ZERO_ROW)
             with np.errstate(under="ignore"):
                 self._factors = np.ldexp(scheme.real.type(1), exponents) if tame.all() else None

@@ -10,7 +10,7 @@ from .code import Code
 
 
 @dataclass(frozen=True)
-class Copies(Code):
+class ReplicatedParts(Code):
     """Worker w owns a run of the parts, its share. n − k others hold each part too. `hosts` names each worker's."""
 
     parts: int = field(kw_only=True)

@@ -14,14 +14,14 @@ from .generators import normalised
 from .kinds.gaussian import Gaussian
 
 PIECES_EACH = 8  # more follow a slow worker more closely, and each costs the master a reply
-MOST_IN_ONE = 1024  # pieces. Encoding takes a pass over the matrix for each parity piece of a stripe.
-MOST_LOSSES = 1000  # sets of lost workers that are tried, to vouch for one large real code
+MAX_IN_ONE = 1024  # pieces. Encoding takes a pass over the matrix for each parity piece of a stripe.
+MAX_LOSSES = 1000  # sets of lost workers that are tried, to vouch for one large real code
 SEEDS = 6
 MANY_ROWS = 1 << 40
 
 
 @dataclass(frozen=True)
-class Dealt(Code):
+class StripedCode(Code):
     """`count` stripes of a systematic code. The blocks go round the workers, and parity follows its stripe's blocks.
 
     One stripe is one large code, in which any piece stands in for any other. Otherwise a stripe has at most one
@@ -111,19 +111,19 @@ def dealings(
     rows: Sequence[int] = (MANY_ROWS,),
     order: float = math.inf,
     sparse: bool = False,
-) -> list[Dealt]:
+) -> list[StripedCode]:
     """The ways to bear `tolerate` losses, the best first, for row parts of these heights over a field of `order`."""
     k = n - tolerate
     if not tolerate:
-        return [Dealt(n, k, inner=kind(n, n), count=1)]
+        return [StripedCode(n, k, inner=kind(n, n), count=1)]
     # Where the field has too few points for n pieces, narrower stripes cost more storage, down to plain copies.
     width = tolerate + 1 if kind.repeats else max(tolerate + 1, int(min(n, order)))
     count = _count(n, width, width - tolerate, rows)
-    striped = Dealt(n, k, inner=kind(width, width - tolerate), count=count)
-    vouched = kind.exact or (kind is Gaussian and math.comb(n, tolerate) <= MOST_LOSSES)
-    if sparse or not vouched or count == 1 or count * n > min(order, MOST_IN_ONE):
+    striped = StripedCode(n, k, inner=kind(width, width - tolerate), count=count)
+    vouched = kind.exact or (kind is Gaussian and math.comb(n, tolerate) <= MAX_LOSSES)
+    if sparse or not vouched or count == 1 or count * n > min(order, MAX_IN_ONE):
         return [striped]
-    return [Dealt(n, k, inner=kind(count * n, count * k), count=1), striped]
+    return [StripedCode(n, k, inner=kind(count * n, count * k), count=1), striped]
 
 
 def _count(n: int, width: int, need: int, rows: Sequence[int]) -> int:

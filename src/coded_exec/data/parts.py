@@ -14,7 +14,7 @@ from .inputs import canonical
 from .sources import (
     File,
     Origin,
-    Runner,
+    PartRunner,
     is_path,
     names_parquet,
     naming,
@@ -59,7 +59,7 @@ def parts_of(data: Any, count: int, timeout: float, columns: Any = None, read: b
     if not origins:
         raise ValueError("the Dataset is empty")
     remote = [origin for origin in origins if not origin.local]
-    fetched = iter(_fetch(remote, count, Runner(timeout, None), columns, any(map(is_dataset, items))))
+    fetched = iter(_fetch(remote, count, PartRunner(timeout, None), columns, any(map(is_dataset, items))))
     parts = []
     for origin in origins:
         if origin.local:
@@ -71,7 +71,7 @@ def parts_of(data: Any, count: int, timeout: float, columns: Any = None, read: b
 
 
 def _fetch(
-    origins: list[Origin], count: int, run: Runner, columns: list[Any] | None, dataset: bool
+    origins: list[Origin], count: int, run: PartRunner, columns: list[Any] | None, dataset: bool
 ) -> list[list[Part]]:
     """The parts of each origin: one, or with a `count` its share of that many."""
     if not origins:

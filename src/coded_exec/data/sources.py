@@ -143,7 +143,7 @@ def naming(name: str) -> Iterator[None]:
 
 
 @dataclass(frozen=True)
-class Runner:
+class PartRunner:
     """Runs a function over parts where they lie: in Ray tasks or, if they are all `local`, in the driver."""
 
     timeout: float

@@ -14,19 +14,19 @@ from ..backend.ray_errors import explain, root_cause
 from ..backend.session import require_ray
 from ..channel.transport import Transport
 from ..errors import CodedExecError
-from ..scheduling.supervisor import Connect, Kill, Load, Roster, Spawn
+from ..scheduling.supervisor import ConnectWorker, KillWorker, LoadData, SpawnWorker, Supervisor
 from ..shipping.exceptions import unpack_exception
 from .kernel import Recipe
-from .threads import Lane
+from .threads import WorkQueue
 from .worker import THREADS, Worker
 
 FETCH_PATIENCE = 5.0  # seconds, for an exception from a worker that has just reported it
 
 
 class Actors:
-    def __init__(self, roster: Roster, transport: Transport, options: dict[str, Any]) -> None:
-        self._roster, self._transport, self._options = roster, transport, options
-        self._lane = Lane("actors")
+    def __init__(self, supervisor: Supervisor, transport: Transport, options: dict[str, Any]) -> None:
+        self._supervisor, self._transport, self._options = supervisor, transport, options
+        self._lane = WorkQueue("actors")
         self._class: Any = ray.remote(Worker)
         self._here = ray.get_runtime_context().get_node_id()
         self._actors: dict[int, tuple[int, Any]] = {}  # by worker: its life and its handle
@@ -34,16 +34,16 @@ class Actors:
         self._unfit: set[str] = set()  # nodes with another version of this package
         self._served: set[Any] = set()
 
-    def spawn(self, order: Spawn) -> None:
+    def spawn(self, order: SpawnWorker) -> None:
         self._lane.put(partial(self._guarded, order, partial(self._spawn, order)))
 
-    def connect(self, order: Connect) -> None:
+    def connect(self, order: ConnectWorker) -> None:
         self._with_actor(order, self._connect)
 
-    def load(self, order: Load, recipes: Sequence[Recipe] | None) -> None:
+    def load(self, order: LoadData, recipes: Sequence[Recipe] | None) -> None:
         self._with_actor(order, partial(self._load, recipes and recipes[order.worker]))
 
-    def kill(self, order: Kill) -> None:
+    def kill(self, order: KillWorker) -> None:
         self._lane.put(partial(self._kill, order.worker))
 
     def survey(self) -> None:
@@ -78,13 +78,17 @@ class Actors:
             known = isinstance(error, ray.exceptions.RayActorError) and order.worker in self._served
             problem = "its process or its node died" if known else explain(error)
             self._tell(
-                self._roster.died, order.worker, order.life, problem, for_good=not ray.is_initialized()
+                self._supervisor.died,
+                order.worker,
+                order.incarnation,
+                problem,
+                for_good=not ray.is_initialized(),
             )
 
     def _with_actor(self, order: Any, step: Callable[[Any, Any], None]) -> None:
         def current() -> None:
-            life, actor = self._actors.get(order.worker, (None, None))
-            if life == order.life:
+            incarnation, actor = self._actors.get(order.worker, (None, None))
+            if incarnation == order.incarnation:
                 step(order, actor)
 
         self._lane.put(partial(self._guarded, order, current))
@@ -92,12 +96,12 @@ class Actors:
     def _then(self, order: Any, call: Any, step: Callable[[Future[Any]], Any]) -> None:
         call.future().add_done_callback(lambda done: self._with_actor(order, lambda *_: step(done)))
 
-    def _spawn(self, order: Spawn) -> None:
+    def _spawn(self, order: SpawnWorker) -> None:
         worker = order.worker
         taken = [node for other, node in self._nodes.items() if other != worker]
         options, self._nodes[worker] = placed(self._options, taken, set(self._unfit))
         actor = self._class.options(max_concurrency=THREADS, **options).remote()
-        self._actors[worker] = order.life, actor
+        self._actors[worker] = order.incarnation, actor
 
         def spawned(done: Future[Any]) -> None:
             pid, self._nodes[worker], version = done.result()
@@ -107,34 +111,36 @@ class Actors:
                 self._unfit.add(self._nodes[worker])
                 raise
             self._served.add(worker)
-            self._tell(self._roster.spawned, worker, order.life, found.pid, found.node, found.node_id)
+            self._tell(
+                self._supervisor.spawned, worker, order.incarnation, found.pid, found.node, found.node_id
+            )
 
         self._then(order, actor.watch.remote(), Future.result)
         self._then(order, actor.call.remote(whereabouts), spawned)
 
-    def _connect(self, order: Connect, actor: Any) -> None:
+    def _connect(self, order: ConnectWorker, actor: Any) -> None:
         call, finish = self._transport.invite(actor, self._nodes[order.worker] == self._here)
 
         def attach(connection: Any, now: float) -> None:
-            if self._roster.is_living(*order):
-                self._roster.connected(*order, self._transport.attach(order.worker, connection), now)
+            if self._supervisor.is_current(*order):
+                self._supervisor.connected(*order, self._transport.attach(order.worker, connection), now)
 
         def answered(done: Future[Any]) -> None:
             try:
                 self._tell(attach, finish(done.result))
             except (ConnectionError, ray.exceptions.ActorUnavailableError) as error:
-                self._tell(self._roster.unreachable, *order, str(error))
+                self._tell(self._supervisor.unreachable, *order, str(error))
 
         self._then(order, call, answered)
 
-    def _load(self, recipe: Any, order: Load, actor: Any) -> None:
+    def _load(self, recipe: Any, order: LoadData, actor: Any) -> None:
         def answered(done: Future[bytes | None]) -> None:
             try:
                 packed = done.result()
                 error = None if packed is None else unpack_exception(packed)
             except ray.exceptions.RayTaskError as failure:
                 error = root_cause(failure)
-            self._tell(self._roster.loaded, order, error)
+            self._tell(self._supervisor.loaded, order, error)
 
         self._then(order, actor.load.remote(order.key, recipe, order.unwanted), answered)
 
@@ -148,4 +154,4 @@ class Actors:
         nodes = []
         with contextlib.suppress(Exception):  # Ray may be shutting down
             nodes = [node for node in candidates(self._options) if node not in self._unfit]
-        self._tell(self._roster.surveyed, nodes)
+        self._tell(self._supervisor.surveyed, nodes)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from ..backend.nodes import shard_room
 from ..errors import CodedExecError
 from ..models.stragglers import Stragglers
-from ..records import Journal
+from ..records import Recorder
 from .master import Master
 
 
@@ -64,9 +64,14 @@ class Closer:
 
 class Context:
     def __init__(
-        self, master: Master, journal: Journal, closer: Closer, timeout: float, stragglers: Stragglers | None
+        self,
+        master: Master,
+        recorder: Recorder,
+        closer: Closer,
+        timeout: float,
+        stragglers: Stragglers | None,
     ) -> None:
-        self.master, self.journal, self.closer, self.timeout = master, journal, closer, timeout
+        self.master, self.recorder, self.closer, self.timeout = master, recorder, closer, timeout
         self.injection = Injection(stragglers, 0)
         self.arrivals = threading.RLock()
         # Bytes on each worker.

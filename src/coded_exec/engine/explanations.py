@@ -6,7 +6,7 @@ from typing import NamedTuple
 from ..errors import CodedExecError, JobTimeout, NotEnoughWorkers
 from ..scheduling.dispatcher import CLOSED
 from ..scheduling.job import Job
-from ..scheduling.supervisor import Member, Settled
+from ..scheduling.supervisor import SupervisedWorker, WaitEnded
 
 
 class Raised(NamedTuple):
@@ -16,11 +16,11 @@ class Raised(NamedTuple):
     text: str
 
 
-def name(member: Member) -> str:
+def name(member: SupervisedWorker) -> str:
     return f"worker {member.index} on {member.node}" if member.node else f"worker {member.index}"
 
 
-def _names(members: Sequence[Member], indices: Iterable[int], key: int) -> str:
+def _names(members: Sequence[SupervisedWorker], indices: Iterable[int], key: int) -> str:
     named = []
     for member in (members[index] for index in sorted(indices)):
         problem = member.failed.get(key) or member.problem
@@ -34,8 +34,8 @@ def closed_data() -> CodedExecError:
     )
 
 
-def of_job(job: Job, members: Sequence[Member], now: float) -> BaseException:
-    code, key, reason = job.code, job.ticket.key, job.reason
+def of_job(job: Job, members: Sequence[SupervisedWorker], now: float) -> BaseException:
+    code, key, reason = job.code, job.spec.key, job.reason
     safer = "raise tolerate=" if code.adaptive else "encode with a smaller k"
     if isinstance(reason, BaseException):
         return reason
@@ -51,7 +51,7 @@ def of_job(job: Job, members: Sequence[Member], now: float) -> BaseException:
     if job.outcome == "failed":
         lacking = [
             str(group)
-            for group in range(code.groups * job.ticket.foreign)
+            for group in range(code.groups * job.spec.runs_user_code)
             if group not in job.pieces and job.gone.issuperset(code.holders[group])
         ]
         parts = (
@@ -73,7 +73,9 @@ def of_job(job: Job, members: Sequence[Member], now: float) -> BaseException:
     )
 
 
-def of_load(settled: Settled, members: Sequence[Member], key: int, remedy: str) -> BaseException | None:
+def of_load(
+    settled: WaitEnded, members: Sequence[SupervisedWorker], key: int, remedy: str
+) -> BaseException | None:
     for member in members:
         if (error := member.failed.get(key)) is not None:
             failure = CodedExecError(f"{name(member)} could not load its shard: {error}")
@@ -87,7 +89,7 @@ def of_load(settled: Settled, members: Sequence[Member], key: int, remedy: str) 
     )
 
 
-def of_start(settled: Settled, members: Sequence[Member], seconds: float) -> BaseException | None:
+def of_start(settled: WaitEnded, members: Sequence[SupervisedWorker], seconds: float) -> BaseException | None:
     if settled.enough:
         return None
     for member in members:

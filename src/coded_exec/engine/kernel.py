@@ -3,11 +3,11 @@
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
-from ..buffers import Array, Runs
-from ..channel.frames import Run
+from ..buffers import Array, BufferList
+from ..channel.frames import RunFrame
 
 # Waits up to that many seconds for the task to be stopped, and says if it has.
-Stopped = Callable[[float], bool]
+StopCheck = Callable[[float], bool]
 
 
 class Work(Protocol):
@@ -16,15 +16,15 @@ class Work(Protocol):
     def add(self, place: int) -> bool:
         """Computes the piece at that place, unless it is stopped on the way."""
 
-    def take(self) -> Array | Runs:
+    def take(self) -> Array | BufferList:
         """The reply for the pieces added since the last. It is sent before the next is added."""
 
 
 class Kernel(Protocol):
-    def at_once(self, run: Run, argument: Array) -> Array | None:
+    def at_once(self, run: RunFrame, argument: Array) -> Array | None:
         """The reply to a whole task, if that takes less than planning it would."""
 
-    def start(self, run: Run, argument: Array, stopped: Stopped, held: Mapping[int, Any]) -> Work:
+    def start(self, run: RunFrame, argument: Array, stopped: StopCheck, held: Mapping[int, Any]) -> Work:
         """`held` is all that the worker holds, by key."""
 
 

@@ -21,20 +21,28 @@ from ..backend.primitives import (
     node_address,
 )
 from ..channel.direct import DirectTransport
-from ..channel.frames import Failed, Message, Missed, Pieces, Relayed, Stopped
+from ..channel.frames import FailedFrame, Message, MissedFrame, PiecesFrame, RelayedFrame, StoppedFrame
 from ..channel.ray_transport import RayTransport
-from ..channel.transport import Order, Transport
+from ..channel.transport import OutgoingJob, Transport
 from ..errors import CodedExecError
-from ..scheduling.dispatcher import Begin, Check, Dispatcher, Finish, Stop
-from ..scheduling.job import Job, Task, Workers
+from ..scheduling.dispatcher import BeginJob, CheckAccuracy, Dispatcher, FinishJob, StopTask
+from ..scheduling.job import Job, Task, WorkerView
 from ..scheduling.simulator import delays
-from ..scheduling.supervisor import Connect, Kill, Load, Roster, Settled, Spawn, State
+from ..scheduling.supervisor import (
+    ConnectWorker,
+    KillWorker,
+    LoadData,
+    SpawnWorker,
+    Supervisor,
+    WaitEnded,
+    WorkerState,
+)
 from . import explanations
 from .actors import Actors
 from .explanations import Raised
 from .kernel import Recipe
-from .submission import Awaited, Request, forked
-from .threads import Lane
+from .submission import BlockingWaiter, SubmittedJob, forked
+from .threads import WorkQueue
 
 # Up to these, a check or a decode takes about as long as handing it over.
 LIGHT_BYTES, LIGHT_PIECES = 100_000, 128
@@ -48,7 +56,7 @@ class WorkerInfo:
     pid: int
     node: str
     node_id: str
-    state: State
+    state: WorkerState
 
 
 class Master:
@@ -70,13 +78,13 @@ class Master:
         )
         self.transport.listener = self
         self._dispatcher = dispatcher = Dispatcher(n, in_flight, timeout)
-        self._roster = Roster(n, restarts, dispatcher.changed, dispatcher.is_stuck)
-        self._actors = Actors(self._roster, self.transport, options)
+        self._supervisor = Supervisor(n, restarts, dispatcher.changed, dispatcher.is_stuck)
+        self._actors = Actors(self._supervisor, self.transport, options)
         # With one job in flight, one thread decodes, so that results and records keep their order.
-        self._decoding, self._chores = Lane("decoding", in_flight), Lane("chores")
-        self.callbacks = Lane("callbacks")
+        self._decoding, self._chores = WorkQueue("decoding", in_flight), WorkQueue("chores")
+        self.callbacks = WorkQueue("callbacks")
         self._recipes: dict[int, Sequence[Recipe]] = {}
-        self._waits: dict[int | None, tuple[Future[Any], Callable[[Settled], BaseException | None]]] = {}
+        self._waits: dict[int | None, tuple[Future[Any], Callable[[WaitEnded], BaseException | None]]] = {}
         self._unfinished: dict[Any, None] = {}  # requests and futures that callers wait for
         self._admitting, self._pid = threading.Lock(), os.getpid()
         self._closed: CodedExecError | None = None
@@ -88,7 +96,7 @@ class Master:
     def workers(self) -> list[WorkerInfo]:
         return [
             WorkerInfo(m.index, m.pid, m.node, m.node_id, "dead" if self._closed else m.state)
-            for m in self._roster.members
+            for m in self._supervisor.members
         ]
 
     def require_open(self) -> None:
@@ -98,8 +106,8 @@ class Master:
             raise type(self._closed)(*self._closed.args) from self._closed.__cause__
 
     def start(self, seconds: float) -> None:
-        explain = partial(explanations.of_start, members=self._roster.members, seconds=seconds)
-        self._wait(None, explain, lambda: self._roster.start(seconds, perf_counter()))
+        explain = partial(explanations.of_start, members=self._supervisor.members, seconds=seconds)
+        self._wait(None, explain, lambda: self._supervisor.start(seconds, perf_counter()))
 
     def load(
         self,
@@ -115,9 +123,9 @@ class Master:
         def want() -> None:
             self._recipes[key] = recipes
             self._dispatcher.keys.add(key)
-            self._roster.want(key, enough, seconds, perf_counter(), grace)
+            self._supervisor.want(key, enough, seconds, perf_counter(), grace)
 
-        explain = partial(explanations.of_load, members=self._roster.members, key=key, remedy=remedy)
+        explain = partial(explanations.of_load, members=self._supervisor.members, key=key, remedy=remedy)
         return self._wait(key, explain, want)
 
     def share(self, key: int, recipe: Recipe) -> None:
@@ -125,7 +133,7 @@ class Master:
 
         def want() -> None:
             self._recipes[key] = [recipe] * self.n
-            self._roster.want(key, None, 0, perf_counter())
+            self._supervisor.want(key, None, 0, perf_counter())
 
         self.transport.post(want)
 
@@ -134,10 +142,10 @@ class Master:
         if not self._closed and os.getpid() == self._pid:
             self.transport.post(partial(self._release, keys))
 
-    def submit(self, request: Request) -> None:
+    def submit(self, request: SubmittedJob) -> None:
         self._admit(request, lambda: self._dispatcher.submit(request, perf_counter()))
 
-    def cancel(self, request: Request, why: str) -> None:
+    def cancel(self, request: SubmittedJob, why: str) -> None:
         self.transport.post(lambda: self._dispatcher.cancel(request, CodedExecError(why), perf_counter()))
 
     def close(self) -> None:
@@ -161,7 +169,7 @@ class Master:
             self._unfinished[waiting] = None
         self.transport.post(action)
 
-    def _wait(self, key: int | None, explain: Callable[[Settled], Any], ask: Callable[[], None]) -> Any:
+    def _wait(self, key: int | None, explain: Callable[[WaitEnded], Any], ask: Callable[[], None]) -> Any:
         def begin() -> None:
             self._waits[key] = future, explain
             ask()
@@ -172,21 +180,21 @@ class Master:
     # The master's own thread
 
     def _run(self) -> None:
-        dispatcher, roster, poll = self._dispatcher, self._roster, self.transport.poll
+        dispatcher, supervisor, poll = self._dispatcher, self._supervisor, self.transport.poll
         try:
             while not self._closed:
                 now = perf_counter()
-                if now >= (alarm := min(dispatcher.alarm, roster.alarm)):
+                if now >= (next_tick := min(dispatcher.next_tick, supervisor.next_tick)):
                     poll(0)  # replies that are already here are not late
                     dispatcher.tick(now)
-                    roster.tick(now)
+                    supervisor.tick(now)
                 else:
-                    poll(min(alarm - now, 1.0))
-                if dispatcher.actions or roster.actions:
+                    poll(min(next_tick - now, 1.0))
+                if dispatcher.actions or supervisor.actions:
                     self._obey()
                 self.transport.flush()
-            dispatcher.cancel_all(lambda ticket: True, self._closed, perf_counter())
-            roster.actions.clear()
+            dispatcher.cancel_all(lambda spec: True, self._closed, perf_counter())
+            supervisor.actions.clear()
             self._obey()
         except BaseException as error:  # nothing may be left waiting on a thread that has gone
             failure = CodedExecError(f"the master stopped ({error!r}). Make a new Cluster.")
@@ -198,7 +206,7 @@ class Master:
             if isinstance(waiting, Future):
                 waiting.set_exception(self._closed)
             else:
-                (job := Job(waiting.code, Workers((), ()), perf_counter())).end("cancelled", job.began)
+                (job := Job(waiting.code, WorkerView((), ()), perf_counter())).end("cancelled", job.began)
                 self._chores.put(partial(waiting.deliver, job, self._closed))
         self._recipes.clear()
         self.transport.close()
@@ -206,78 +214,78 @@ class Master:
     def on_messages(self, worker: int, messages: Sequence[Message]) -> None:
         dispatcher, now = self._dispatcher, perf_counter()
         for job, duration, frame, array in messages:
-            if type(frame) is Pieces:
+            if type(frame) is PiecesFrame:
                 if task := dispatcher.pieces(worker, job, frame.first, frame.count, duration, now):
-                    task.job.ticket.replies.append((task, frame.first, frame.count, array))
+                    task.job.spec.replies.append((task, frame.first, frame.count, array))
                     # A set is judged before more replies are read.
-                    if dispatcher.actions and type(dispatcher.actions[-1]) is Check:
+                    if dispatcher.actions and type(dispatcher.actions[-1]) is CheckAccuracy:
                         self._check(*dispatcher.actions.pop())  # type: ignore[misc]
-            elif type(frame) is Stopped:
+            elif type(frame) is StoppedFrame:
                 dispatcher.stopped(worker, job, frame.first, now)
-            elif type(frame) is Relayed:
+            elif type(frame) is RelayedFrame:
                 dispatcher.relayed(worker, job, now)
-            elif type(frame) is Missed:
+            elif type(frame) is MissedFrame:
                 dispatcher.missed(worker, job, frame.first, now)
-            elif type(frame) is Failed:
+            elif type(frame) is FailedFrame:
                 dispatcher.failed(worker, job, frame.first, Raised(worker, frame.text), now)
 
     def on_unlinked(self, worker: int) -> None:
-        self._roster.unlinked(worker, perf_counter())
+        self._supervisor.unlinked(worker, perf_counter())
 
     def is_owed(self, worker: int) -> bool:
         return bool(self._dispatcher.sent[worker])
 
     def _obey(self) -> None:
         dispatcher, transport = self._dispatcher, self.transport
-        while dispatcher.actions or self._roster.actions:
+        while dispatcher.actions or self._supervisor.actions:
             actions: list[Any] = dispatcher.actions
             dispatcher.actions, rest = [], []
             for action in actions:
                 kind = type(action)
                 if kind is Task:
-                    request = action.job.ticket
+                    request = action.job.spec
                     try:
                         transport.run(
                             request.order, action, delays(request.ends, action) if request.ends else ()
                         )
                     except CodedExecError as error:
-                        dispatcher.failed(action.worker, request.serial, action.first, error, perf_counter())
-                elif kind is Stop:
-                    transport.stop(action.task.worker, action.task.job.ticket.serial, action.task.first)
-                elif kind is Begin:
-                    request = action.ticket
+                        dispatcher.failed(action.worker, request.job_id, action.first, error, perf_counter())
+                elif kind is StopTask:
+                    transport.stop(action.task.worker, action.task.job.spec.job_id, action.task.first)
+                elif kind is BeginJob:
+                    request = action.spec
                     slot = request.argument.slot if request.argument else -1
-                    request.order = Order(
-                        request.serial, request.key, request.function, request.payload, slot
+                    request.order = OutgoingJob(
+                        request.job_id, request.key, request.function, request.payload, slot
                     )
                     request.end.began = True
                 else:
                     rest.append(action)
             transport.flush()  # the workers go first
             for action in rest:
-                if type(action) is Finish:
-                    self._finish(action.ticket, action.job)  # type: ignore[arg-type]
-                elif type(action) is Check:
-                    self._check(action.ticket, action.pieces)  # type: ignore[arg-type]
+                if type(action) is FinishJob:
+                    self._finish(action.spec, action.job)  # type: ignore[arg-type]
+                elif type(action) is CheckAccuracy:
+                    self._check(action.spec, action.pieces)  # type: ignore[arg-type]
                 else:
-                    self._roster.replace(action.worker, perf_counter())
-            if self._roster.actions:
-                self._obey_roster()
+                    self._supervisor.replace(action.worker, perf_counter())
+            if self._supervisor.actions:
+                self._obey_supervisor()
 
-    def _obey_roster(self) -> None:
-        actions, self._roster.actions = self._roster.actions, []
+    def _obey_supervisor(self) -> None:
+        actions, self._supervisor.actions = self._supervisor.actions, []
         for action in actions:
             match action:
-                case Spawn():
+                case SpawnWorker():
                     self._actors.spawn(action)
-                case Connect():
+                case ConnectWorker():
                     self._actors.connect(action)
-                case Load():
+                case LoadData():
                     self._actors.load(action, self._recipes.get(action.key or 0))
-                case Kill():
+                case KillWorker():
                     self.transport.drop(action.worker)
                     self._actors.kill(action)
-                case Settled():
+                case WaitEnded():
                     future, explain = self._waits.pop(action.key)
                     del self._unfinished[future]
                     error = explain(action)
@@ -289,9 +297,9 @@ class Master:
         for key in keys:
             self._recipes.pop(key, None)
             self._dispatcher.release(key, perf_counter())
-            self._roster.drop(key, perf_counter())
+            self._supervisor.drop(key, perf_counter())
 
-    def _check(self, request: Request, pieces: tuple[int, ...]) -> None:
+    def _check(self, request: SubmittedJob, pieces: tuple[int, ...]) -> None:
         def verdict() -> Callable[[], None]:
             accurate = True
             with contextlib.suppress(Exception):  # decoding will meet it too, and report it
@@ -303,22 +311,22 @@ class Master:
         else:
             self._chores.put(lambda: self.transport.post(verdict()))
 
-    def _finish(self, request: Request, job: Job) -> None:
+    def _finish(self, request: SubmittedJob, job: Job) -> None:
         del self._unfinished[request]
-        job.ticket, dispatcher, replies = request, self._dispatcher, request.replies
+        job.spec, dispatcher, replies = request, self._dispatcher, request.replies
         if job.outcome != "done":
-            error = explanations.of_job(job, self._roster.members, perf_counter())
+            error = explanations.of_job(job, self._supervisor.members, perf_counter())
             lane = self._decoding if request.order and dispatcher.in_flight == 1 else self._chores
-            if request.foreign and isinstance(job.reason, Raised):
-                lane, where = self._decoding, explanations.name(self._roster.members[job.reason.worker])
-                raised = partial(self._actors.failure, job.reason.worker, request.serial, where)
+            if request.runs_user_code and isinstance(job.reason, Raised):
+                lane, where = self._decoding, explanations.name(self._supervisor.members[job.reason.worker])
+                raised = partial(self._actors.failure, job.reason.worker, request.job_id, where)
                 lane.put(lambda: request.deliver(job, raised() or error))
             else:
                 lane.put(partial(request.deliver, job, error))
         elif replies[0][3].nbytes > LIGHT_BYTES or len(job.pieces) > LIGHT_PIECES:
             dispatcher.send_stops()  # the losers would take cores from the decoding
             self._decoding.put(partial(request.deliver, job, None))
-        elif dispatcher.serving or self._decoding.unfinished or type(request.end) is not Awaited:
+        elif dispatcher.serving or self._decoding.unfinished or type(request.end) is not BlockingWaiter:
             (self._decoding if dispatcher.in_flight == 1 else self._chores).put(
                 partial(request.deliver, job, None)
             )

@@ -14,15 +14,15 @@ from ..buffers import Array
 from ..codes.code import Code
 from ..errors import CodedExecError, time_limit
 from ..records import Record
-from ..scheduling.adaptive import ADAPTIVE, AdaptiveJob, Memory
+from ..scheduling.adaptive import ADAPTIVE, AdaptiveJob, LatencyHistory
 from ..scheduling.job import Job
 from ..scheduling.policies import Policy
 from ..scheduling.simulator import draw, limit
 from .context import Context
 from .master import Master
-from .submission import Awaited, JobFuture, Reply, Request
+from .submission import BlockingWaiter, JobFuture, SubmittedJob, TaskReply
 
-MOST_MEMORIES = 64
+MAX_MEMORIES = 64
 _BLANK: Any = dict.fromkeys(
     ["stragglers", "seed", "arrived", "waited", "elapsed", "used", "drawn", "limit", "attempts"]
 )
@@ -45,7 +45,7 @@ class Lease:
         weakref.finalize(self, master.release, [self.key])
 
 
-class Copy(NamedTuple):
+class ResidentLayout(NamedTuple):
     """One layout of some data on the workers."""
 
     lease: Lease
@@ -53,13 +53,13 @@ class Copy(NamedTuple):
     record: Record  # with what all of its jobs' records have in common
 
 
-class Call(NamedTuple):
+class PreparedJob(NamedTuple):
     """One job, as its operation has prepared it."""
 
-    copy: Copy
+    copy: ResidentLayout
     payload: Array
     # It gives the value and its bound.
-    decode: Callable[[Sequence[Reply], Collection[int]], tuple[Any, float | None]]
+    decode: Callable[[Sequence[TaskReply], Collection[int]], tuple[Any, float | None]]
     like: Hashable  # jobs that are alike in this should take about as long
     accurate: Callable[[Collection[int]], bool] | None = None
     function: Lease | None = None
@@ -73,15 +73,15 @@ def unsendable(what: str) -> NoReturn:
     )
 
 
-class Resident:
+class ResidentData:
     """Runs the jobs of one matrix or one scattering. With no `policy`, spare pieces start when a worker is late."""
 
     def __init__(self, context: Context, name: str, policy: Policy | None, what: str) -> None:
         self.context, self.name = context, name
         self.leases: list[Lease] = []
-        self.keep: Callable[[Record], None] = context.journal.write
+        self.keep: Callable[[Record], None] = context.recorder.write
         self._policy, self._what = policy, what
-        self._memories: dict[Hashable, Memory] = {}
+        self._memories: dict[Hashable, LatencyHistory] = {}
         self._epoch, self._numbers = context.injection.epoch, itertools.count()
         self._closed = False
 
@@ -89,11 +89,11 @@ class Resident:
         self.leases.append(Lease(self.context.master))
         return self.leases[-1]
 
-    def copy(self, lease: Lease, code: Code, **fields: Any) -> Copy:
+    def copy(self, lease: Lease, code: Code, **fields: Any) -> ResidentLayout:
         context = self.context
         record = Record(
             **fields,
-            run=context.journal.run,
+            run=context.recorder.run,
             name=self.name,
             transport=context.master.transport.name,
             n=code.n,
@@ -104,7 +104,7 @@ class Resident:
             policy=self._policy.describe() if self._policy else ADAPTIVE,
             **_BLANK,
         )
-        return Copy(lease, code, record)
+        return ResidentLayout(lease, code, record)
 
     def close(self) -> None:
         """One step does it all, so that a Ctrl-C leaves it either open or closed."""
@@ -117,8 +117,8 @@ class Resident:
         if self._closed:
             raise CodedExecError(f"this {self._what} is closed. Give it to the cluster again to use it.")
 
-    def run(self, call: Call, timeout: float | None) -> Result:
-        request = self._request(call, timeout, end := Awaited())
+    def run(self, call: PreparedJob, timeout: float | None) -> Result:
+        request = self._request(call, timeout, end := BlockingWaiter())
         try:
             self._submit(request)
             return end.result()
@@ -127,16 +127,18 @@ class Resident:
                 self.context.master.cancel(request, "the caller was interrupted")
             raise
 
-    def submit(self, call: Call, timeout: float | None) -> Future[Result]:
+    def submit(self, call: PreparedJob, timeout: float | None) -> Future[Result]:
         master = self.context.master
         request = self._request(call, timeout, future := JobFuture(master.callbacks))
         future.stop = lambda: master.cancel(request, _CANCELLED)
         self._submit(request)
         return future
 
-    def _request(self, call: Call, timeout: float | None, end: Awaited | JobFuture) -> "_Request":
+    def _request(
+        self, call: PreparedJob, timeout: float | None, end: BlockingWaiter | JobFuture
+    ) -> "_ResidentJob":
         allowed = math.inf if timeout is None else time_limit("timeout", timeout)
-        return _Request(
+        return _ResidentJob(
             call.copy.lease.key,
             call.copy.code,
             self._policy or self._memory(call.like),
@@ -153,14 +155,14 @@ class Resident:
             call=call,
         )
 
-    def _memory(self, like: Hashable) -> Memory:
+    def _memory(self, like: Hashable) -> LatencyHistory:
         if (memory := self._memories.get(like)) is None:
-            if len(self._memories) >= MOST_MEMORIES:
+            if len(self._memories) >= MAX_MEMORIES:
                 self._memories = {}
-            memory = self._memories.setdefault(like, Memory())
+            memory = self._memories.setdefault(like, LatencyHistory())
         return memory
 
-    def _submit(self, request: "_Request") -> None:
+    def _submit(self, request: "_ResidentJob") -> None:
         context = self.context
         with context.arrivals:
             request.stragglers, epoch = context.injection
@@ -173,7 +175,7 @@ class Resident:
             request.arrived, request.queued = time.time(), time.perf_counter()
             context.master.submit(request)
 
-    def deliver(self, request: "_Request", job: Job, error: BaseException | None) -> None:
+    def deliver(self, request: "_ResidentJob", job: Job, error: BaseException | None) -> None:
         call, code, stragglers, end = request.call, request.code, request.stragglers, request.end
         value = bound = None
         outcome, decoding = job.outcome or "failed", time.perf_counter()
@@ -203,7 +205,11 @@ class Resident:
                 attempts=tuple(job.attempts),
             )
             if stragglers and request.ends:
-                replay = Memory(job.outlook) if isinstance(job, AdaptiveJob) else self._policy or Memory()
+                replay = (
+                    LatencyHistory(job.outlook)
+                    if isinstance(job, AdaptiveJob)
+                    else self._policy or LatencyHistory()
+                )
                 fields.update(stragglers=stragglers.description, seed=stragglers.seed, drawn=request.drawn)
                 fields.update(limit=limit(code, replay, request.ends))
             self.keep(record)
@@ -212,7 +218,7 @@ class Resident:
         end.deliver(record and Result(value, record), error)
 
 
-class _Request(Request, kw_only=True):
+class _ResidentJob(SubmittedJob, kw_only=True):
     owner: Any
     call: Any
     stragglers: Any = None
@@ -228,7 +234,7 @@ class _Request(Request, kw_only=True):
         self.replies, self.end = [], _NOBODY
 
 
-_NOBODY = Awaited()
+_NOBODY = BlockingWaiter()
 
 
 def _text(error: BaseException) -> str:

@@ -6,8 +6,17 @@ from collections.abc import Callable, Mapping
 from time import perf_counter
 from typing import Any
 
-from ..buffers import LARGEST_ARRAY, Array, Runs
-from ..channel.frames import DTYPE_CODES, Failed, Message, Missed, Pieces, Run, Stop, Stopped
+from ..buffers import MAX_ARRAY_BYTES, Array, BufferList
+from ..channel.frames import (
+    DTYPE_CODES,
+    FailedFrame,
+    Message,
+    MissedFrame,
+    PiecesFrame,
+    RunFrame,
+    StopFrame,
+    StoppedFrame,
+)
 from ..channel.ports import Port
 from ..scheduling.job import is_due
 from .kernel import Kernel
@@ -22,7 +31,7 @@ class Server:
     ) -> None:
         """`keep` is given each job's exception, which the channel cannot carry."""
         self._port, self._held, self._keep = port, held, keep
-        self._queue: deque[tuple[int, float, Run, Array, float]] = deque()
+        self._queue: deque[tuple[int, float, RunFrame, Array, float]] = deque()
         self._free = 0.0  # when the last task ended
         self._current: tuple[int, int] | None = None  # a task's job and first place, until it is stopped
 
@@ -38,12 +47,12 @@ class Server:
 
     def _take(self, messages: list[Message]) -> None:
         for job, hold, frame, array in messages:
-            if type(frame) is Run:
+            if type(frame) is RunFrame:
                 if array is None:
-                    self._port.send(job, 0.0, Missed(frame.first))
+                    self._port.send(job, 0.0, MissedFrame(frame.first))
                 else:
                     self._queue.append((job, hold, frame, array, self._port.woke))
-            elif type(frame) is Stop:
+            elif type(frame) is StopFrame:
                 self._stop(job, frame.first)
 
     def _stop(self, job: int, first: int) -> None:
@@ -53,7 +62,7 @@ class Server:
         for place, (queued, _, run, *_) in enumerate(self._queue):
             if (queued, run.first) == (job, first):
                 del self._queue[place]
-                self._port.send(job, 0.0, Stopped(first))
+                self._port.send(job, 0.0, StoppedFrame(first))
                 return
 
     def _stopped(self, seconds: float) -> bool:
@@ -65,7 +74,9 @@ class Server:
                 self._current = None
         return self._current is None
 
-    def _answer(self, job: int, hold: float, run: Run, argument: Array, arrived: float, alone: bool) -> None:
+    def _answer(
+        self, job: int, hold: float, run: RunFrame, argument: Array, arrived: float, alone: bool
+    ) -> None:
         began = max(arrived, self._free)
         self._port.polite = bool(run.delays)
         try:
@@ -76,7 +87,7 @@ class Server:
                     self._port.flush()
                     self._port.learn(run, argument, reply, value)
             elif not self._work(kernel, job, hold, run, argument, began):
-                self._port.send(job, 0.0, Stopped(run.first))
+                self._port.send(job, 0.0, StoppedFrame(run.first))
                 self._free = self._port.woke  # with its stop
                 return
         except BaseException as error:  # a user's function may call sys.exit
@@ -84,12 +95,14 @@ class Server:
             text = f"{type(error).__name__}"
             with contextlib.suppress(Exception):
                 text += f": {error}"[:2000].encode(errors="backslashreplace").decode()
-            self._port.send(job, 0.0, Failed(run.first, text))
+            self._port.send(job, 0.0, FailedFrame(run.first, text))
         finally:
             self._current = None
         self._free = perf_counter()
 
-    def _work(self, kernel: Kernel, job: int, hold: float, run: Run, argument: Array, began: float) -> bool:
+    def _work(
+        self, kernel: Kernel, job: int, hold: float, run: RunFrame, argument: Array, began: float
+    ) -> bool:
         """Computes each piece, and then waits out the rest of its injected time. Says whether it got to the end."""
         self._port.flush()
         self._current = job, run.first
@@ -117,10 +130,12 @@ class Server:
                 looked = now
         return True
 
-    def _reply(self, job: int, duration: float, first: int, count: int, value: Array | Runs) -> Pieces:
-        if value.nbytes > LARGEST_ARRAY:
+    def _reply(
+        self, job: int, duration: float, first: int, count: int, value: Array | BufferList
+    ) -> PiecesFrame:
+        if value.nbytes > MAX_ARRAY_BYTES:
             raise ValueError("a worker's result passes the limit of 4 GiB. Ask for less at a time.")
         self._port.send(
-            job, duration, reply := Pieces(first, count, DTYPE_CODES[value.dtype], value.shape), value
+            job, duration, reply := PiecesFrame(first, count, DTYPE_CODES[value.dtype], value.shape), value
         )
         return reply

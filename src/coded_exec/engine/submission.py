@@ -10,14 +10,14 @@ from typing import Any
 import msgspec
 
 from ..buffers import Array
-from ..channel.transport import Order
+from ..channel.transport import OutgoingJob
 from ..errors import CodedExecError
-from ..scheduling.dispatcher import Ticket
+from ..scheduling.dispatcher import JobSpec
 from ..scheduling.job import Job, Task
-from ..scheduling.simulator import Ends
-from .threads import Lane
+from ..scheduling.simulator import PieceTimes
+from .threads import WorkQueue
 
-Reply = tuple[Task, int, int, Array]  # with the first place, the number of pieces, and their value
+TaskReply = tuple[Task, int, int, Array]  # with the first place, the number of pieces, and their value
 
 
 def forked() -> CodedExecError:
@@ -27,7 +27,7 @@ def forked() -> CodedExecError:
     )
 
 
-class Awaited:
+class BlockingWaiter:
     """For one caller that blocks. A `Future` would add a twentieth to a small job."""
 
     def __init__(self) -> None:
@@ -57,7 +57,7 @@ class Awaited:
 class JobFuture(Future[Any]):
     """Unlike other futures, it can be cancelled while it runs. Its callbacks get a thread of their own."""
 
-    def __init__(self, callbacks: Lane) -> None:
+    def __init__(self, callbacks: WorkQueue) -> None:
         super().__init__()
         self.began = False
         self.stop: Callable[[], None] | None = None
@@ -110,14 +110,14 @@ class JobFuture(Future[Any]):
             raise forked()
 
 
-class Request(Ticket, kw_only=True):
+class SubmittedJob(JobSpec, kw_only=True):
     payload: Array
     function: int
     accurate: Callable[[Collection[int]], bool] | None
-    end: Awaited | JobFuture
-    ends: Ends | None = None  # its injected times
-    order: Order | None = None
-    replies: list[Reply] = msgspec.field(default_factory=list)
+    end: BlockingWaiter | JobFuture
+    ends: PieceTimes | None = None  # its injected times
+    order: OutgoingJob | None = None
+    replies: list[TaskReply] = msgspec.field(default_factory=list)
 
     def deliver(self, job: Job, error: BaseException | None) -> None:
         """Completes `end`. It is called once, after the job has ended."""

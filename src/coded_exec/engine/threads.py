@@ -8,7 +8,7 @@ from collections.abc import Callable
 from queue import SimpleQueue
 
 
-class Lane:
+class WorkQueue:
     """Runs actions in order of arrival, `width` at a time. Only one thread may feed a lane that is wider than 1.
 
     A ThreadPoolExecutor would refuse work while Python exits, which is when an open cluster is closed.

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..backend.ray_errors import root_cause
-from ..channel.frames import Message, Place
+from ..channel.frames import Message, SlotsAddress
 from ..channel.handshake import Invitation, dial
 from ..channel.ports import CallPort, Port, SocketPort
 from ..shipping.exceptions import pack_exception
@@ -19,7 +19,7 @@ from .kernel import Recipe
 from .serving import Server
 
 THREADS = 8  # watch, two loads, a wait for replies, and calls that return at once
-MOST_FAILURES = 64  # that wait to be fetched
+MAX_FAILURES = 64  # that wait to be fetched
 
 
 class Worker:
@@ -53,7 +53,7 @@ class Worker:
     def failure(self, job: int) -> bytes | None:
         return self._failures.get(job)
 
-    def connect(self, invitation: Invitation, masters: Place | None) -> Place | str | None:
+    def connect(self, invitation: Invitation, masters: SlotsAddress | None) -> SlotsAddress | str | None:
         """Opens the direct channel. Returns the shared memory that it reads or fills, or else what went wrong."""
         try:
             port = SocketPort(dial(invitation), masters, self._held)
@@ -91,7 +91,7 @@ class Worker:
         self._thread.start()
 
     def _keep(self, job: int, error: BaseException) -> None:
-        self._failures = dict([*self._failures.items(), (job, pack_exception(error))][-MOST_FAILURES:])
+        self._failures = dict([*self._failures.items(), (job, pack_exception(error))][-MAX_FAILURES:])
 
 
 def _leave() -> None:

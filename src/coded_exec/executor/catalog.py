@@ -10,13 +10,13 @@ from typing import Any
 
 from ..errors import time_limit, whole
 from ..models.stragglers import Stragglers, checked_stragglers
-from ..records import Journal
+from ..records import Recorder
 from ..scheduling.policies import Policy, policy
 from ..shipping.identity import kind_of
-from .history import History
-from .record_builder import Ledger
+from .history import FunctionHistory
+from .record_builder import RecordBuilder
 
-MOST_REMEMBERED = 1024
+MAX_REMEMBERED = 1024
 
 
 @dataclass(frozen=True)
@@ -40,14 +40,14 @@ def checked_terms(backup: Any, timeout: Any, retries: Any, stragglers: Any) -> T
 class Entry:
     kind: Hashable
     name: str
-    history: History
+    history: FunctionHistory
     numbers: "itertools.count[int]" = field(default_factory=itertools.count)  # for single calls
-    ledger: Ledger | None = None  # that they share
+    builder: RecordBuilder | None = None  # that they share
 
 
 class Catalog:
-    def __init__(self, slots: int, journal: Journal | None) -> None:
-        self.slots, self._journal = slots, journal
+    def __init__(self, slots: int, recorder: Recorder | None) -> None:
+        self.slots, self._recorder = slots, recorder
         self._entries: dict[Hashable, Entry] = {}
         self._lambdas: Counter[str] = Counter()
         self._lock = threading.Lock()
@@ -59,8 +59,8 @@ class Catalog:
         with self._lock:
             # Injected times say nothing of the function's own.
             if (entry := self._entries.pop((kind, terms.stragglers), None)) is None:
-                entry = Entry(kind, self._distinct(kind, name), History(self.slots))
-                if len(self._entries) >= MOST_REMEMBERED:
+                entry = Entry(kind, self._distinct(kind, name), FunctionHistory(self.slots))
+                if len(self._entries) >= MAX_REMEMBERED:
                     del self._entries[next(iter(self._entries))]
             self._entries[kind, terms.stragglers] = entry
         return entry
@@ -75,11 +75,11 @@ class Catalog:
         self._lambdas[name] += 1
         return name if self._lambdas[name] == 1 else f"{name} ({self._lambdas[name]})"
 
-    def ledger(self, name: str, terms: Terms, items: int | None = None) -> Ledger | None:
-        if self._journal is None:
+    def builder(self, name: str, terms: Terms, items: int | None = None) -> RecordBuilder | None:
+        if self._recorder is None:
             return None
-        return Ledger(
-            self._journal,
+        return RecordBuilder(
+            self._recorder,
             items,
             name=name,
             n=self.slots,

@@ -9,22 +9,27 @@ from ..backend.nodes import check_room, demands
 from ..errors import CodedExecError
 from ..models.stragglers import Stragglers
 from ..progress import progress
-from ..records import Journal
+from ..records import Recorder
 from ..scheduling.policies import Policy
 from ..shipping.packing import pack
 from .catalog import Catalog, Terms
 from .loop import FunctionLoop
 from .processes import require_own_ray
-from .streams import Stream
+from .streams import StreamWorkload
 from .workload import Failure
 
-MOST_ITEMS = 1_000_000
+MAX_ITEMS = 1_000_000
 FEW = 16  # items for each worker. Batches would save so few only milliseconds, and cost the log each one's time.
 
 
 class Mapper:
-    def __init__(self, n: int, journal: Journal, start_timeout: float, check_room: bool) -> None:
-        self._journal, self._n, self._start_timeout, self._check_room = journal, n, start_timeout, check_room
+    def __init__(self, n: int, recorder: Recorder, start_timeout: float, check_room: bool) -> None:
+        self._recorder, self._n, self._start_timeout, self._check_room = (
+            recorder,
+            n,
+            start_timeout,
+            check_room,
+        )
         self._loops: list[tuple[dict[str, Any], FunctionLoop, Catalog]] = []
         self._lock = threading.RLock()
         self._closed = False
@@ -42,21 +47,23 @@ class Mapper:
         stragglers: Stragglers | None,
         name: str | None,
     ) -> list[Any]:
-        items = list(itertools.islice(given, MOST_ITEMS + 1))
-        if len(items) > MOST_ITEMS:
-            raise ValueError(f"map takes at most {MOST_ITEMS:,} items. For more, use an Executor's imap.")
+        items = list(itertools.islice(given, MAX_ITEMS + 1))
+        if len(items) > MAX_ITEMS:
+            raise ValueError(f"map takes at most {MAX_ITEMS:,} items. For more, use an Executor's imap.")
         if not items:
             return []
         require_own_ray()
-        parcel, terms = pack(function), Terms(policy, timeout, retries, stragglers)
+        serialized, terms = pack(function), Terms(policy, timeout, retries, stragglers)
         if self._check_room:
             check_room(options, 1)
         loop, catalog = self._loop_for(options)
         entry = catalog.entry(function, terms)
         name = name or entry.name
         chunk = 1 if len(items) <= FEW * self._n else None
-        ledger, fields = catalog.ledger(name, terms, len(items)), catalog.fields(entry, terms, chunk)
-        stream = Stream(loop, self._n, lazy=False, parcel=parcel, style="one", ledger=ledger, **fields)
+        builder, fields = catalog.builder(name, terms, len(items)), catalog.fields(entry, terms, chunk)
+        stream = StreamWorkload(
+            loop, self._n, lazy=False, serialized=serialized, style="one", builder=builder, **fields
+        )
         results: list[Any] = [None] * len(items)
         try:
             with progress(name, len(items), show) as advance:
@@ -83,7 +90,7 @@ class Mapper:
                 if other == options:
                     return loop, catalog
             loop = FunctionLoop(self._n, options, self._start_timeout, thrifty=bool(demands(options)))
-            self._loops.append((options, loop, Catalog(self._n, self._journal)))
+            self._loops.append((options, loop, Catalog(self._n, self._recorder)))
             return self._loops[-1][1:]
 
     def close(self) -> None:

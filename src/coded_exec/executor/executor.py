@@ -16,25 +16,25 @@ from ..backend import nodes
 from ..backend.session import connection
 from ..errors import whole
 from ..models.stragglers import Stragglers
-from ..records import Journal
+from ..records import Recorder
 from ..scheduling.policies import Policy, Speculative
-from ..shipping.functions import Parcel
+from ..shipping.functions import SerializedFunction
 from ..shipping.packing import pack
-from ..shipping.per_process import Resident
+from ..shipping.per_process import PerProcess
 from ..shipping.pickling import CACHED
 from .catalog import Catalog, Entry, checked_terms
-from .futures import Singles
+from .futures import FutureWorkload
 from .lifecycle import Life
 from .loop import FunctionLoop
 from .processes import require_own_ray
-from .runner import Style
-from .streams import Stream
+from .runner import CallStyle
+from .streams import StreamWorkload
 
 P = ParamSpec("P")
 T = TypeVar("T")
 _SPECULATIVE = Speculative()
 # As in a process pool, these last from one submit to the next, while an object is copied for each.
-_LASTING = types.FunctionType, CACHED, Resident
+_LASTING = types.FunctionType, CACHED, PerProcess
 
 
 class Executor(concurrent.futures.Executor):
@@ -81,17 +81,17 @@ class Executor(concurrent.futures.Executor):
         require_own_ray()
         options = nodes.checked_options(ray_options)
         with contextlib.ExitStack() as undo:
-            journal = None if log is None else undo.enter_context(contextlib.closing(Journal(log)))
+            recorder = None if log is None else undo.enter_context(contextlib.closing(Recorder(log)))
             private = undo.enter_context(connection(address))
             self._max_workers = n = n or cpus()  # Dask, among others, reads this name
             if private:
                 nodes.check_processes_fit(n)
             nodes.check_room(options, 1)
             first = pack(partial(initializer, *initargs)) if initializer else None
-            self._loop = FunctionLoop(n, options, 60.0 + 2 * n, initializer=first, most_tasks=tasks)
+            self._loop = FunctionLoop(n, options, 60.0 + 2 * n, initializer=first, max_tasks=tasks)
             self._life = Life(self._loop, undo.pop_all())
-        self._catalog = Catalog(n, journal)
-        self._singles: dict[Hashable, Singles] = {}  # the latest of each function
+        self._catalog = Catalog(n, recorder)
+        self._singles: dict[Hashable, FutureWorkload] = {}  # the latest of each function
         weakref.finalize(self, self._life.end_later).atexit = False
 
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
@@ -99,15 +99,15 @@ class Executor(concurrent.futures.Executor):
         self._life.require_open()
         entry = self._catalog.entry(fn, self._terms)
         try:
-            parcel = pack(fn)
+            serialized = pack(fn)
         except TypeError as error:  # as in a process pool, this is the call's failure
             failed: Future[T] = Future()
             failed.set_exception(error)
             return failed
         call = self._singles.pop(entry.kind, None)
-        if call is None or call.parcel.digest != parcel.digest:
+        if call is None or call.serialized.digest != serialized.digest:
             call = self._new_singles(
-                entry, parcel, "spread" if isinstance(fn, _LASTING) else "fresh", self._chunk
+                entry, serialized, "spread" if isinstance(fn, _LASTING) else "fresh", self._chunk
             )
         self._singles[entry.kind] = call
         for old in list(self._singles)[:-8]:
@@ -182,17 +182,23 @@ class Executor(concurrent.futures.Executor):
     def __repr__(self) -> str:
         return f"<Executor, {self._max_workers} at a time{', shut down' * self._life.closed}>"
 
-    def _new_singles(self, entry: Entry, parcel: Parcel, style: Style, chunk: int | None) -> Singles:
-        entry.ledger = entry.ledger or self._catalog.ledger(entry.name, self._terms)
+    def _new_singles(
+        self, entry: Entry, serialized: SerializedFunction, style: CallStyle, chunk: int | None
+    ) -> FutureWorkload:
+        entry.builder = entry.builder or self._catalog.builder(entry.name, self._terms)
         fields = self._catalog.fields(entry, self._terms, chunk)
-        return Singles(parcel=parcel, style=style, ledger=entry.ledger, **fields)
+        return FutureWorkload(serialized=serialized, style=style, builder=entry.builder, **fields)
 
-    def _stream(self, fn: Any, style: Style, chunk: int | None, count: int | None, **how: Any) -> Stream:
+    def _stream(
+        self, fn: Any, style: CallStyle, chunk: int | None, count: int | None, **how: Any
+    ) -> StreamWorkload:
         self._life.require_open()
         entry = self._catalog.entry(fn, self._terms)
         fields = self._catalog.fields(entry, self._terms, chunk or self._chunk) | how
-        ledger = self._catalog.ledger(entry.name, self._terms, count)
-        return Stream(self._loop, self._max_workers, parcel=pack(fn), style=style, ledger=ledger, **fields)
+        builder = self._catalog.builder(entry.name, self._terms, count)
+        return StreamWorkload(
+            self._loop, self._max_workers, serialized=pack(fn), style=style, builder=builder, **fields
+        )
 
 
 def cpus() -> int:

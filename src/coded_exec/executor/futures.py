@@ -8,10 +8,10 @@ from typing import Any
 from ..shipping.packing import Packer
 from ..shipping.pickling import ATOMS
 from .loop import FunctionLoop
-from .workload import Call, Failure, Item
+from .workload import Failure, FunctionWorkload, Item
 
 
-class Singles(Call):
+class FutureWorkload(FunctionWorkload):
     """Those of one function. An item's tag is its future and its weight."""
 
     def submit(

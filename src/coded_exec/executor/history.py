@@ -6,17 +6,17 @@ from collections import deque
 from typing import Any
 
 from ..scheduling.policies import Policy
-from ..scheduling.timers import Alarms
+from ..scheduling.timers import Timers
 
 BATCH_SECONDS = 0.02  # some thirty times the cost of a call, and well below a delay that anyone would notice
-MOST_BATCHED = 1024
+MAX_BATCHED = 1024
 GROWTH = 8  # a batch is at most this many times the largest that has been timed
 QUICKER = 1.5  # a copy was worth starting if its original took this many times as long
 # A budget, in copies. One that helps pays for three that do not, and each 500 batches pay for one more.
 START, MOST, REWARD, REFILL = 3.0, 10.0, 3.0, 0.002
 
 
-class History:
+class FunctionHistory:
     def __init__(self, slots: int) -> None:
         self.durations: list[float] = []  # sorted, of the latest
         self.pace = 0.0  # seconds for an item, as the workers measure it
@@ -24,7 +24,7 @@ class History:
         self._latest: deque[float] = deque()
         self._window = max(256, 8 * slots)
         self._largest = 0
-        self._watches: dict[Policy, Watch] = {}
+        self._watches: dict[Policy, SpeculationBudget] = {}
 
     def took(self, seconds: float) -> None:
         insort(self.durations, seconds)
@@ -36,17 +36,17 @@ class History:
         """Batches shrink at once, and grow by steps."""
         self.pace = max(seconds / items, (self.pace + seconds / items) / 2, 1e-9)
         self._largest = max(self._largest, items)
-        self.batch = max(1, min(int(BATCH_SECONDS / self.pace), GROWTH * self._largest, MOST_BATCHED))
+        self.batch = max(1, min(int(BATCH_SECONDS / self.pace), GROWTH * self._largest, MAX_BATCHED))
 
-    def watch(self, policy: Policy) -> "Watch":
+    def watch(self, policy: Policy) -> "SpeculationBudget":
         if policy not in self._watches:
             if len(self._watches) >= 16:  # a program may make a new policy for each call
                 del self._watches[next(iter(self._watches))]
-            self._watches[policy] = Watch(self.durations, policy)
+            self._watches[policy] = SpeculationBudget(self.durations, policy)
         return self._watches[policy]
 
 
-class Watch:
+class SpeculationBudget:
     """One function's batches that have no copy yet, and its budget for copies, under one policy.
 
     With the budget spent, only a batch that outlasts twice the slowest honest one is copied. So a hang is still
@@ -54,7 +54,7 @@ class Watch:
     """
 
     def __init__(self, durations: list[float], policy: Policy) -> None:
-        self.since: Alarms[Any] = Alarms()
+        self.since: Timers[Any] = Timers()
         self.running = 0
         self._durations, self._policy = durations, policy
         self._budget, self._slowest = START, 0.0
@@ -64,7 +64,7 @@ class Watch:
         usual = self._policy.patience(self._durations, len(self._durations) + self.running)
         return usual if self._budget >= 1 else max(usual, 2 * self._slowest)
 
-    def alarm(self) -> float:
+    def next_tick(self) -> float:
         return self.since.first()[0] + self.patience() if self.since else math.inf
 
     def finished(self, seconds: float) -> None:

@@ -15,8 +15,8 @@ from joblib.parallel import FallbackToBackend, ParallelBackendBase, SequentialBa
 
 from ..shipping.packing import Packer, pack
 from .executor import Executor, cpus
-from .futures import Singles
-from .history import GROWTH, History
+from .futures import FutureWorkload
+from .history import GROWTH, FunctionHistory
 from .joblib_worker import mapped, run_batch
 from .processes import forked, ray_is_up
 
@@ -94,10 +94,12 @@ class Backend(ParallelBackendBase):
             runtime = dict(asked.get("runtime_env") or {})
             runtime["env_vars"] = limits | runtime.get("env_vars", {})
             options["ray_options"] = asked | {"runtime_env": runtime}
-        raise FallbackToBackend(Run(partial(self._keeper.executor, options), n_jobs, self.nesting_level))
+        raise FallbackToBackend(
+            ParallelRun(partial(self._keeper.executor, options), n_jobs, self.nesting_level)
+        )
 
 
-class Run(ParallelBackendBase):
+class ParallelRun(ParallelBackendBase):
     """The back end of one `Parallel`."""
 
     supports_retrieve_callback = True
@@ -118,8 +120,8 @@ class Run(ParallelBackendBase):
             self.parallel._ready_batches.queue.clear()
 
     def stop_call(self) -> None:
-        self._calls: dict[Hashable, Singles] = {}
-        self._history: History | None = None
+        self._calls: dict[Hashable, FutureWorkload] = {}
+        self._history: FunctionHistory | None = None
         self._timed = self._submitted = 0
 
     def terminate(self) -> None:
@@ -152,10 +154,10 @@ class Run(ParallelBackendBase):
         entry = pool._catalog.entry(function, pool._terms)
         if entry.kind not in self._calls:
             # With the function in it, the parcel makes spares import and build what that needs.
-            parcel = pack(partial(run_batch, function))
-            self._calls[entry.kind] = pool._new_singles(entry, parcel, "shared", 1)
+            serialized = pack(partial(run_batch, function))
+            self._calls[entry.kind] = pool._new_singles(entry, serialized, "shared", 1)
         number, self._submitted, self._history = self._submitted, self._submitted + len(batch), entry.history
-        return self._calls[entry.kind].submit(pool._loop, number, batch, len(batch), _Packer())
+        return self._calls[entry.kind].submit(pool._loop, number, batch, len(batch), _MemmapPacker())
 
     def retrieve_result_callback(self, out: Future[Any]) -> Any:
         return out.result()
@@ -165,7 +167,7 @@ class Run(ParallelBackendBase):
             self._executor._loop.cancel({*self._calls.values()}, CancelledError())
 
 
-class _Packer(Packer):
+class _MemmapPacker(Packer):
     """joblib's users have tasks write their results to a memory map, so that travels as its file's name."""
 
     def reduce_instance(self, kind: Any, value: Any) -> Any:

@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 from .loop import FunctionLoop
 from .processes import forked, require_own_ray
-from .streams import Stream
+from .streams import StreamWorkload
 
 Reading = Literal["eager", "lazy", "endless"]
 
@@ -22,7 +22,7 @@ class Life:
     def __init__(self, loop: FunctionLoop, undo: contextlib.ExitStack) -> None:
         self.closed = self._ended = False
         self._loop, self._undo = loop, undo
-        self._streams: weakref.WeakKeyDictionary[Stream, Reading] = weakref.WeakKeyDictionary()
+        self._streams: weakref.WeakKeyDictionary[StreamWorkload, Reading] = weakref.WeakKeyDictionary()
         self._lock, self._ending = threading.RLock(), threading.Lock()
         atexit.register(self._at_exit)
 
@@ -33,7 +33,7 @@ class Life:
         if self._loop.error:
             raise self._loop.error.with_traceback(None)
 
-    def start(self, stream: Stream, items: Iterable[Any], reading: Reading) -> None:
+    def start(self, stream: StreamWorkload, items: Iterable[Any], reading: Reading) -> None:
         with self._lock:
             self.require_open()
             self._streams[stream] = reading

@@ -27,14 +27,14 @@ from ..backend.ray_errors import explain
 from ..backend.session import require_ray
 from ..errors import CodedExecError, JobTimeout, NotEnoughWorkers
 from ..shipping.exceptions import unpack_exception
-from ..shipping.functions import Parcel
-from ..shipping.pickling import ATOMS, Bundle, disclose, enclose, loads
+from ..shipping.functions import SerializedFunction
+from ..shipping.pickling import ATOMS, SplitPickle, disclose, enclose, loads
 from .history import BATCH_SECONDS
-from .pool import Crew, Kill, Prepare, Refuse, Spawn
+from .pool import KillProcess, PrepareProcess, ProcessPool, SetupFailed, SpawnProcess
 from .processes import MOMENT, Process, Processes
-from .record_builder import Ledger
-from .scheduler import Ended, Reply, Run, Scheduler, Try
-from .workload import Call, Failure, Item
+from .record_builder import RecordBuilder
+from .scheduler import BatchAttempt, BatchEnded, BatchReply, BatchScheduler, RunBatch
+from .workload import Failure, FunctionWorkload, Item
 
 # Seconds between looks at what sends no event: whether Ray is still there, and records that are due.
 ROUND = 0.5
@@ -55,35 +55,37 @@ class FunctionLoop:
         options: dict[str, Any],
         start_timeout: float,
         *,
-        initializer: Parcel | None = None,
-        most_tasks: float = math.inf,
+        initializer: SerializedFunction | None = None,
+        max_tasks: float = math.inf,
         thrifty: bool = False,
     ) -> None:
         self.error: BaseException | None = None  # why it has stopped
         self._events: SimpleQueue[Callable[[], None]] = SimpleQueue()
-        self._inbox: deque[tuple[Call, Item]] = deque()
+        self._inbox: deque[tuple[FunctionWorkload, Item]] = deque()
         self._woken = False
         self._processes = Processes(options, self._events.put, self._died)
-        self._crew = Crew(slots, start_timeout, self._processes.claims, most_tasks)
-        self._scheduler = Scheduler(slots, self._crew)
+        self._pool = ProcessPool(slots, start_timeout, self._processes.claims, max_tasks)
+        self._scheduler = BatchScheduler(slots, self._pool)
         self._start_timeout, self._initializer, self._thrifty = start_timeout, initializer, thrifty
-        self._open: dict[Call, bool] = {}  # calls with an end, and whether all their items have come
-        self._examples: dict[Hashable, Call] = {}  # a call for each need
-        self._ledgers: dict[Ledger, None] = {}  # with something to write
-        self._orders: deque[Any] = deque()
+        self._open: dict[
+            FunctionWorkload, bool
+        ] = {}  # calls with an end, and whether all their items have come
+        self._examples: dict[Hashable, FunctionWorkload] = {}  # a call for each need
+        self._builders: dict[RecordBuilder, None] = {}  # with something to write
+        self._actions: deque[Any] = deque()
         self._draining = self._stopped = False
         self._round = self._surveyed = -math.inf
         self._last_rites = threading.RLock()
         self._handlers: dict[type, Callable[[Any], None]] = {
-            Run: self._run,
-            Ended: self._ended,
-            Prepare: self._prepare,
-            Spawn: self._spawn,
-            Kill: lambda order: self._processes.kill(order.worker),
-            Refuse: self._refused,
+            RunBatch: self._run,
+            BatchEnded: self._ended,
+            PrepareProcess: self._prepare,
+            SpawnProcess: self._spawn,
+            KillProcess: lambda order: self._processes.kill(order.worker),
+            SetupFailed: self._refused,
         }
         if initializer:
-            self._crew.want(_INITIALIZER, math.inf, 0.0)
+            self._pool.want(_INITIALIZER, math.inf, 0.0)
         self._thread = threading.Thread(target=self._serve, name="coded-exec functions", daemon=True)
         self._thread.start()
 
@@ -91,24 +93,24 @@ class FunctionLoop:
     def is_current(self) -> bool:
         return threading.current_thread() is self._thread
 
-    def open(self, call: Call) -> None:
+    def open(self, call: FunctionWorkload) -> None:
         """Announces a call whose items are still to come. `seal` or `cancel` must follow."""
         self._post(partial(self._opened, call))
 
-    def add(self, call: Call, item: Item) -> None:
+    def add(self, call: FunctionWorkload, item: Item) -> None:
         self._inbox.append((call, item))
         if not self._woken or self._stopped:
             self._woken = True
             self._post(self._take)
 
-    def reject(self, call: Call, item: Item, error: BaseException) -> None:
+    def reject(self, call: FunctionWorkload, item: Item, error: BaseException) -> None:
         """Fails an item that cannot be sent."""
         self._post(partial(self._deliver, call, [item], [Failure(error)], []))
 
-    def seal(self, call: Call) -> None:
+    def seal(self, call: FunctionWorkload) -> None:
         self._post(partial(self._sealed, call))
 
-    def cancel(self, calls: set[Call], error: BaseException) -> None:
+    def cancel(self, calls: set[FunctionWorkload], error: BaseException) -> None:
         """Stops their items, also those that are running."""
         self._post(partial(self._cancel, calls, error))
 
@@ -158,10 +160,12 @@ class FunctionLoop:
             self._mop_up()
 
     def _quiet(self) -> bool:
-        return not (self._scheduler.lanes or self._open or self._inbox)
+        return not (self._scheduler.workloads or self._open or self._inbox)
 
     def _turn(self) -> None:
-        until = min(self._scheduler.alarm, math.inf if self._quiet() and not self._ledgers else self._round)
+        until = min(
+            self._scheduler.next_tick, math.inf if self._quiet() and not self._builders else self._round
+        )
         try:
             event = self._events.get(timeout=None if until == math.inf else max(0.0, until - perf_counter()))
         except Empty:
@@ -180,17 +184,19 @@ class FunctionLoop:
             self._step(now)
         if now >= self._round:
             self._round = now + ROUND
-            busy = {call.ledger for call in self._scheduler.lanes} if self._ledgers else ()  # type: ignore[attr-defined]
-            for ledger in [ledger for ledger in self._ledgers if ledger.ripe(now, ledger in busy)]:
-                ledger.write()
-                del self._ledgers[ledger]
+            busy = {call.builder for call in self._scheduler.workloads} if self._builders else ()  # type: ignore[attr-defined]
+            for builder in [builder for builder in self._builders if builder.ripe(now, builder in busy)]:
+                builder.write()
+                del self._builders[builder]
 
     def _step(self, now: float) -> None:
         """Processes get their next work before results are unpickled, and users' callbacks run."""
-        orders = self._scheduler.step(now)
-        self._orders += sorted(orders, key=lambda order: type(order) is Ended) if len(orders) > 1 else orders
-        while self._orders:
-            order = self._orders.popleft()
+        actions = self._scheduler.step(now)
+        self._actions += (
+            sorted(actions, key=lambda order: type(order) is BatchEnded) if len(actions) > 1 else actions
+        )
+        while self._actions:
+            order = self._actions.popleft()
             self._handlers[type(order)](order)
         self._close_finished()
 
@@ -202,43 +208,43 @@ class FunctionLoop:
             if self.error:
                 call.deliver(items, [Failure(self.error, own=False)] * len(items))
             elif not (call.cancelled or call.closed.is_set()):
-                if call not in self._scheduler.lanes:
+                if call not in self._scheduler.workloads:
                     self._introduce(call, now)
                 self._scheduler.add(call, items, now)
-        if self._scheduler.lanes and now > self._surveyed + SURVEY and not self.error:
+        if self._scheduler.workloads and now > self._surveyed + SURVEY and not self.error:
             self._survey()
 
-    def _introduce(self, call: Call, now: float) -> None:
-        if call.need is None:
-            parcel = call.parcel
+    def _introduce(self, call: FunctionWorkload, now: float) -> None:
+        if call.setup is None:
+            serialized = call.serialized
             # To open a large function takes time, which a map must not count. A submit cannot afford the trip.
-            large = call.token if isinstance(parcel.content, Bundle) and call in self._open else None
-            call.need = call.kind, parcel.surroundings.code, parcel.residents, call.modules, large
-        if call.need not in self._examples:
-            self._examples = {need: old for need, old in self._examples.items() if self._crew.wants(need)}
-        self._examples[call.need] = call
-        if call.ledger:
-            call.ledger.begin(now)
+            large = call.token if isinstance(serialized.content, SplitPickle) and call in self._open else None
+            call.setup = call.kind, serialized.driver.code, serialized.residents, call.modules, large
+        if call.setup not in self._examples:
+            self._examples = {setup: old for setup, old in self._examples.items() if self._pool.wants(setup)}
+        self._examples[call.setup] = call
+        if call.builder:
+            call.builder.begin(now)
 
     def _survey(self) -> None:
-        self._crew.nodes, self._crew.room = self._processes.survey(self._crew.placed)
+        self._pool.nodes, self._pool.room = self._processes.survey(self._pool.placed)
         self._surveyed = perf_counter()
 
-    def _spawn(self, order: Spawn) -> None:
+    def _spawn(self, order: SpawnProcess) -> None:
         self._processes.spawn(*order, self._started)
 
     def _started(self, process: Process, answer: Any, now: float) -> None:
         identity = identify(*answer)
         process.node, process.node_id = identity.node, identity.node_id
-        self._crew.started(process.number, identity.node_id, now)
+        self._pool.started(process.number, identity.node_id, now)
         self._survey()
 
-    def _prepare(self, order: Prepare) -> None:
+    def _prepare(self, order: PrepareProcess) -> None:
         process = self._processes.by_number[order.worker]
-        if order.need == _INITIALIZER:
+        if order.setup == _INITIALIZER:
             sent = process.actor.initialize.remote(self._initializer)
-        elif call := self._examples.get(order.need):
-            place = process.place(call.kind, call.token, call.parcel)
+        elif call := self._examples.get(order.setup):
+            place = process.place(call.kind, call.token, call.serialized)
             sent = process.actor.prepare.remote(*place, sorted(call.modules or ()))
         else:  # the need has gone since the order
             sent = process.actor.call.remote(type(None))
@@ -250,126 +256,133 @@ class FunctionLoop:
             logging.getLogger("coded_exec").info(
                 "a process on %s cannot take work: %r", process.node, failure
             )
-        self._crew.prepared(process.number, now, failure)
+        self._pool.prepared(process.number, now, failure)
 
     def _died(self, process: Process, error: BaseException, now: float) -> None:
         self._scheduler.died(process.number, now, error)
 
-    def _run(self, order: Run) -> None:
+    def _run(self, order: RunBatch) -> None:
         attempt = order.attempt
-        call: Any = attempt.batch.lane
+        call: Any = attempt.batch.workload
         process, items = self._processes.by_number[attempt.worker], order.items
         attempt.where, attempt.first = process.node, items[0][0]
-        place, parcel = process.place(call.kind, call.token, call.parcel)
+        place, serialized = process.place(call.kind, call.token, call.serialized)
         packed = [item[1] for item in items]
-        message = place, parcel, call.style, math.inf if call.chunk else 2 * BATCH_SECONDS, packed
+        message = place, serialized, call.style, math.inf if call.chunk else 2 * BATCH_SECONDS, packed
         try:
             if call.injected:
                 attempt.due = attempt.start + call.injected(attempt.first, attempt.copy, attempt.worker)
             sent = process.actor.run.remote(
-                enclose(message, parcel is None and Bundle not in map(type, packed))
+                enclose(message, serialized is None and SplitPickle not in map(type, packed))
             )
         except Exception as error:  # such as a full object store, which is no reason to stop other calls
             self.cancel({call}, error)
         else:
-            alone = len(self._scheduler.tries) == 1 and not self._orders and self._events.empty()
+            alone = len(self._scheduler.attempts) == 1 and not self._actions and self._events.empty()
             soon = alone and 0 < call.history.pace * attempt.size < MOMENT / 4
             (self._processes.expect_soon if soon else self._processes.expect)(process, sent, self._replied)
 
     def _replied(self, process: Process, answer: Any, now: float) -> None:
         results, failed, seconds = disclose(answer)
         self._scheduler.replied(
-            process.number, Reply(len(results), bool(failed), seconds, (results, failed)), now
+            process.number, BatchReply(len(results), bool(failed), seconds, (results, failed)), now
         )
 
-    def _ended(self, order: Ended) -> None:
-        call: Any = order.lane
+    def _ended(self, order: BatchEnded) -> None:
+        call: Any = order.workload
         if order.outcome == "replied":
             results = _results(order.cause)
         elif order.outcome == "dropped":
-            error = self._reason(order.cause) if isinstance(order.cause, Refuse) else order.cause
+            error = self._reason(order.cause) if isinstance(order.cause, SetupFailed) else order.cause
             results = [Failure(error, own=False)] * len(order.items)
         else:
             results = [Failure(_lost(order)) for _ in order.items]
-        self._deliver(call, order.items, results, order.tries, counted=order.outcome != "dropped")
+        self._deliver(call, order.items, results, order.attempts, counted=order.outcome != "dropped")
 
     def _deliver(
-        self, call: Call, items: list[Item], results: list[Any], tries: list[Try], counted: bool = True
+        self,
+        call: FunctionWorkload,
+        items: list[Item],
+        results: list[Any],
+        attempts: list[BatchAttempt],
+        counted: bool = True,
     ) -> None:
-        if ledger := call.ledger:
-            if ledger.full:
-                ledger.write()
-            tries = sorted(tries, key=lambda t: (t.end, t.outcome == "stopped"))
-            rows = [(t.first, 0, t.worker, t.where, float(t.size), t.start, t.end, t.outcome) for t in tries]
-            ledger.add(call.weigh(items) if counted or tries else 0, rows, perf_counter())
-            self._ledgers[ledger] = None
+        if builder := call.builder:
+            if builder.full:
+                builder.write()
+            attempts = sorted(attempts, key=lambda t: (t.end, t.outcome == "stopped"))
+            rows = [
+                (t.first, 0, t.worker, t.where, float(t.size), t.start, t.end, t.outcome) for t in attempts
+            ]
+            builder.add(call.weigh(items) if counted or attempts else 0, rows, perf_counter())
+            self._builders[builder] = None
             if Failure in map(type, results):
                 error = next(result.error for result in results if type(result) is Failure)
-                ledger.fail(error, not counted and isinstance(error, CancelledError | KeyboardInterrupt))
+                builder.fail(error, not counted and isinstance(error, CancelledError | KeyboardInterrupt))
         call.deliver(items, results)
 
-    def _reason(self, refusal: Refuse) -> BaseException:
+    def _reason(self, refusal: SetupFailed) -> BaseException:
         if refusal.why == "error":
             return refusal.error
         if refusal.why == "deaths":
-            doing = "start" if refusal.need is None else "load the function"
+            doing = "start" if refusal.setup is None else "load the function"
             return NotEnoughWorkers(f"processes keep dying as they {doing}: {explain(refusal.error)}")
-        if refusal.need is not None:
+        if refusal.setup is not None:
             return JobTimeout("no process had loaded the function when its time ran out. Raise timeout=.")
         return NotEnoughWorkers(
             f"no process for the function had started after {self._start_timeout:g} s. See `ray status` for what is "
             "free, and ask for less in ray_options, or give a Cluster a longer start_timeout=."
         )
 
-    def _refused(self, refusal: Refuse) -> None:
-        if refusal.need == _INITIALIZER:
+    def _refused(self, refusal: SetupFailed) -> None:
+        if refusal.setup == _INITIALIZER:
             cause = self._reason(refusal)
             broken = BrokenPool(f"the initializer failed, so this executor can run nothing: {cause!r}")
             broken.__cause__ = cause
             self._break(broken)
 
-    def _opened(self, call: Call) -> None:
+    def _opened(self, call: FunctionWorkload) -> None:
         if self.error:
             call.halt(self.error)
             call.close()
         else:
             self._open[call] = False
 
-    def _sealed(self, call: Call) -> None:
+    def _sealed(self, call: FunctionWorkload) -> None:
         self._take()
         if call in self._open:
             self._open[call] = True
 
-    def _cancel(self, calls: set[Call], error: BaseException) -> None:
+    def _cancel(self, calls: set[FunctionWorkload], error: BaseException) -> None:
         self._take()
         self._scheduler.cancel({*calls}, perf_counter(), error)
         for call in calls & self._open.keys():
             self._open[call] = call.cancelled = True
             call.halt(error)
-            if call.ledger:
-                call.ledger.fail(error, isinstance(error, CancelledError | KeyboardInterrupt))
+            if call.builder:
+                call.builder.fail(error, isinstance(error, CancelledError | KeyboardInterrupt))
 
     def _withdraw(self) -> None:
         self._take()
-        self._scheduler.cancel(set(self._scheduler.lanes), perf_counter(), CancelledError(), begun=False)
+        self._scheduler.cancel(set(self._scheduler.workloads), perf_counter(), CancelledError(), begun=False)
         if not self.error:
             self._step(perf_counter())
 
     def _close_finished(self) -> None:
         for call in [
-            call for call, sealed in self._open.items() if sealed and call not in self._scheduler.lanes
+            call for call, sealed in self._open.items() if sealed and call not in self._scheduler.workloads
         ]:
             del self._open[call]
-            if call.ledger:
-                call.ledger.write(last=True)
-                self._ledgers.pop(call.ledger, None)
-            if self._thrifty and not call.parcel.residents:
+            if call.builder:
+                call.builder.write(last=True)
+                self._builders.pop(call.builder, None)
+            if self._thrifty and not call.serialized.residents:
                 self._release()
             call.close()
 
     def _release(self) -> None:
         if self._quiet() and not self.error:
-            self._crew.dismiss(perf_counter())
+            self._pool.dismiss(perf_counter())
             self._surveyed = -math.inf
             self._step(perf_counter())
 
@@ -379,15 +392,15 @@ class FunctionLoop:
             return
         self.error = error
         self._processes.close()
-        self._cancel({*self._open, *self._scheduler.lanes}, error)  # type: ignore[arg-type]
-        orders = [*self._orders, *self._crew.orders]
-        self._orders.clear()
-        for order in orders:
-            if type(order) is Ended:
+        self._cancel({*self._open, *self._scheduler.workloads}, error)  # type: ignore[arg-type]
+        actions = [*self._actions, *self._pool.actions]
+        self._actions.clear()
+        for order in actions:
+            if type(order) is BatchEnded:
                 self._ended(order)
         self._close_finished()
-        for ledger in self._ledgers:
-            ledger.write()
+        for builder in self._builders:
+            builder.write()
         self._examples.clear()
 
     def _mop_up(self) -> None:
@@ -397,7 +410,7 @@ class FunctionLoop:
                 self._events.get_nowait()()
 
 
-def _results(attempt: Try) -> list[Any]:
+def _results(attempt: BatchAttempt) -> list[Any]:
     assert attempt.reply
     results, failed = attempt.reply.content
     attempt.reply = attempt.reply._replace(content=None)  # a loser refers to this try for a while
@@ -414,10 +427,10 @@ def _unpickled(result: Any) -> Any:
         return Failure(error)
 
 
-def _lost(order: Ended) -> BaseException:
+def _lost(order: BatchEnded) -> BaseException:
     if order.outcome == "crashed":
         return CodedExecError(
-            f"the process running an item died on each try, last on {order.tries[-1].where}. The function may call "
+            f"the process running an item died on each try, last on {order.attempts[-1].where}. The function may call "
             "os._exit, crash in native code or run out of memory. If not, raise retries=."
         )
     error = JobTimeout("an item had not finished when its time ran out. Raise timeout=.")

@@ -15,40 +15,40 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from ..scheduling.timers import Alarms
+from ..scheduling.timers import Timers
 
 GRACE = 5.0  # seconds that a loser gets to end by itself, since a new process costs a second of a core
 SPARES = 3  # for each slot
 REMEMBERED = 64  # needs of the past, so that a function that comes back is not prepared again
-State = Literal["starting", "preparing", "idle", "benched", "busy", "loser"]
+ProcessState = Literal["starting", "preparing", "idle", "benched", "busy", "loser"]
 _FREE = "starting", "preparing", "idle", "benched"
 
 
-class Spawn(NamedTuple):
+class SpawnProcess(NamedTuple):
     worker: int
     light: bool
     avoid: str  # a node, or empty
 
 
-class Prepare(NamedTuple):
+class PrepareProcess(NamedTuple):
     worker: int
-    need: Hashable
+    setup: Hashable
 
 
-class Kill(NamedTuple):
+class KillProcess(NamedTuple):
     worker: int
 
 
-class Refuse(NamedTuple):
+class SetupFailed(NamedTuple):
     """No process can meet this need, or with None, none can start."""
 
-    need: Hashable
+    setup: Hashable
     why: Literal["error", "deaths", "timeout"]
     error: Any = None
 
 
 @dataclass(frozen=True)
-class Claims:
+class ResourceClaims:
     """What processes claim from Ray. A *light* one is for copies: it claims no CPU, as hung originals may hold all."""
 
     cpu: bool = False
@@ -59,17 +59,17 @@ class Claims:
 
 
 @dataclass(eq=False)
-class _Member:
+class PooledProcess:
     number: int
     light: bool
-    state: State = "starting"
+    state: ProcessState = "starting"
     node: str = ""
-    need: Hashable = None  # what it is preparing, or failed to
+    setup: Hashable = None  # what it is preparing, or failed to
     tasks: int = 0
 
 
 @dataclass(eq=False)
-class _Need:
+class _Setup:
     limit: float = math.inf
     users: int = 0
     ready: set[int] = field(default_factory=set)
@@ -77,35 +77,39 @@ class _Need:
     benched: set[int] = field(default_factory=set)
 
 
-class Crew:
-    """Appends what must be done to `orders`. `room` and `nodes` are for the runtime to keep up to date."""
+class ProcessPool:
+    """Appends what must be done to `actions`. `room` and `nodes` are for the runtime to keep up to date."""
 
     def __init__(
-        self, slots: int, start_timeout: float, claims: Claims | None = None, most_tasks: float = math.inf
+        self,
+        slots: int,
+        start_timeout: float,
+        claims: ResourceClaims | None = None,
+        max_tasks: float = math.inf,
     ) -> None:
-        self.orders: list[Any] = []
+        self.actions: list[Any] = []
         self.room = math.inf  # for processes that claim something
         self.nodes = 1
-        self.members: dict[int, _Member] = {}
-        self._slots, self._start_timeout, self._most_tasks = slots, start_timeout, most_tasks
-        self._claims = claims or Claims()
+        self.members: dict[int, PooledProcess] = {}
+        self._slots, self._start_timeout, self._max_tasks = slots, start_timeout, max_tasks
+        self._claims = claims or ResourceClaims()
         self._vacant: list[int] = []
         # These are by `light`.
         self._counts = [dict.fromkeys((*_FREE, "busy", "loser", "all"), 0) for _ in range(2)]
         self._idle: list[dict[str, OrderedDict[int, None]]] = [{}, {}]
         self._losers: list[dict[int, None]] = [{}, {}]
-        self._needs: dict[Hashable, _Need] = {}
-        self._past: dict[Hashable, _Need] = {}
+        self._setups: dict[Hashable, _Setup] = {}
+        self._past: dict[Hashable, _Setup] = {}
         # The latest need stays current, so that spares are ready for the next call.
         self._lingering: Hashable = None
         self._deaths: dict[Hashable, int] = {}
-        self._alarms: Alarms[int] = Alarms()
+        self._timers: Timers[int] = Timers()
         self._stalled = math.inf
         self._peak = 0
 
     @property
-    def alarm(self) -> float:
-        return min(self._alarms.first()[0], self._stalled)
+    def next_tick(self) -> float:
+        return min(self._timers.first()[0], self._stalled)
 
     @property
     def has_idle(self) -> bool:
@@ -124,23 +128,23 @@ class Crew:
         )
 
     def wants(self, key: Hashable) -> bool:
-        return key in self._needs
+        return key in self._setups
 
     def want(self, key: Hashable, timeout: float, now: float) -> None:
         """Each call of this is undone by one of `unwant`."""
-        if new := key not in self._needs:
-            self._needs[key] = self._past.pop(key) if key in self._past else _Need()
-        need = self._needs[key]
-        need.users, need.limit = need.users + 1, max(timeout, self._start_timeout)
+        if new := key not in self._setups:
+            self._setups[key] = self._past.pop(key) if key in self._past else _Setup()
+        setup = self._setups[key]
+        setup.users, setup.limit = setup.users + 1, max(timeout, self._start_timeout)
         self._linger(None, now)
-        if new and len(need.ready) < len(self.members):
+        if new and len(setup.ready) < len(self.members):
             for member in self._idlers():
                 self._advance(member, now)
 
     def unwant(self, key: Hashable, now: float) -> None:
-        if need := self._needs.get(key):
-            need.users -= 1
-            if not need.users:
+        if setup := self._setups.get(key):
+            setup.users -= 1
+            if not setup.users:
                 self._linger(key, now)
 
     def started(self, worker: int, node: str, now: float) -> None:
@@ -150,17 +154,17 @@ class Crew:
 
     def prepared(self, worker: int, now: float, error: Any = None) -> None:
         member = self.members[worker]
-        key, need = member.need, self._needs.get(member.need)
-        if member.state == "preparing" and need:
-            need.trying.discard(worker)
+        key, setup = member.setup, self._setups.get(member.setup)
+        if member.state == "preparing" and setup:
+            setup.trying.discard(worker)
             if error is None:
-                need.ready.add(worker)
+                setup.ready.add(worker)
                 self._deaths.pop(key, None)
             else:
                 self._set(member, "benched")
-                need.benched.add(worker)
-                if not (member.light or self._any_usable(need.ready | need.trying)):
-                    self._refuse(Refuse(key, "error", error), now)
+                setup.benched.add(worker)
+                if not (member.light or self._any_usable(setup.ready | setup.trying)):
+                    self._refuse(SetupFailed(key, "error", error), now)
                 return
         self._advance(member, now)
 
@@ -178,38 +182,38 @@ class Crew:
     def free(self, worker: int, now: float) -> None:
         member = self.members[worker]
         member.tasks += 1
-        if member.tasks >= self._most_tasks:
+        if member.tasks >= self._max_tasks:
             self._kill(member, now)
         else:
             self._advance(member, now)
 
     def lose(self, worker: int, grace: float, now: float) -> None:
         self._set(self.members[worker], "loser")
-        self._alarms.set(worker, now + grace)
+        self._timers.set(worker, now + grace)
 
     def died(self, worker: int, now: float, error: Any = None) -> None:
         member = self.members[worker]
-        state, key = member.state, member.need
+        state, key = member.state, member.setup
         self._kill(member, now)
         if state in ("starting", "preparing"):
             self._deaths[key] = self._deaths.get(key, 0) + 1
             if self._deaths[key] > self._slots + 8:
-                self._refuse(Refuse(key, "deaths", error), now)
+                self._refuse(SetupFailed(key, "deaths", error), now)
         elif state == "busy":
             self.doubt(now)
 
     def doubt(self, now: float) -> None:
         """Prepares the idle again, so that any that are dead are found at no item's expense."""
         for member in self._idlers():
-            for need in (*self._needs.values(), *self._past.values()):
-                need.ready.discard(member.number)
+            for setup in (*self._setups.values(), *self._past.values()):
+                setup.ready.discard(member.number)
             self._advance(member, now)
 
     def dismiss(self, now: float) -> None:
         self._peak = 0
         self._linger(None, now)
-        for need in self._needs.values():
-            need.benched.clear()
+        for setup in self._setups.values():
+            setup.benched.clear()
         for member in list(self.members.values()):
             self._kill(member, now)
 
@@ -219,14 +223,14 @@ class Crew:
             self._spawn(self._claims.cpu, avoid)
 
     def tick(self, now: float) -> None:
-        for worker in self._alarms.due(now):
+        for worker in self._timers.due(now):
             member = self.members[worker]
-            key = member.need if member.state == "preparing" else None
+            key = member.setup if member.state == "preparing" else None
             self._kill(member, now)
-            if (need := self._needs.get(key)) and not self._any_usable(need.ready):
-                self._refuse(Refuse(key, "timeout"), now)
+            if (setup := self._setups.get(key)) and not self._any_usable(setup.ready):
+                self._refuse(SetupFailed(key, "timeout"), now)
         if now >= self._stalled:
-            self._refuse(Refuse(None, "timeout"), now)
+            self._refuse(SetupFailed(None, "timeout"), now)
 
     def supply(self, running: int, originals: int, copies: int, spare: bool, now: float) -> None:
         """Orders processes for the originals and copies that wait, and if `spare`, one more."""
@@ -270,69 +274,69 @@ class Crew:
                 return True
         return False
 
-    def _idlers(self) -> list[_Member]:
+    def _idlers(self) -> list[PooledProcess]:
         return [self.members[worker] for idle in self._idle for group in idle.values() for worker in group]
 
-    def _advance(self, member: _Member, now: float) -> None:
-        for key, need in self._needs.items():
-            if member.number not in need.ready:
+    def _advance(self, member: PooledProcess, now: float) -> None:
+        for key, setup in self._setups.items():
+            if member.number not in setup.ready:
                 self._set(member, "preparing")
-                member.need = key
-                need.trying.add(member.number)
-                self._alarms.set(member.number, now + need.limit)
-                self.orders.append(Prepare(member.number, key))
+                member.setup = key
+                setup.trying.add(member.number)
+                self._timers.set(member.number, now + setup.limit)
+                self.actions.append(PrepareProcess(member.number, key))
                 return
         if member.state != "idle":
             self._set(member, "idle")
 
     def _linger(self, key: Hashable, now: float) -> None:
         before, self._lingering = self._lingering, key
-        if before != key and before in self._needs and not self._needs[before].users:
+        if before != key and before in self._setups and not self._setups[before].users:
             self._past[before] = self._retire(before, now)
             if len(self._past) > REMEMBERED:
                 del self._past[next(iter(self._past))]
 
-    def _retire(self, key: Hashable, now: float) -> _Need:
-        need = self._needs.pop(key)
+    def _retire(self, key: Hashable, now: float) -> _Setup:
+        setup = self._setups.pop(key)
         self._deaths.pop(key, None)
-        while need.trying:  # it may never end, and must not pass for a process that is on its way
-            self.lose(need.trying.pop(), GRACE, now)
-        while need.benched:
-            self._advance(self.members[need.benched.pop()], now)
-        return need
+        while setup.trying:  # it may never end, and must not pass for a process that is on its way
+            self.lose(setup.trying.pop(), GRACE, now)
+        while setup.benched:
+            self._advance(self.members[setup.benched.pop()], now)
+        return setup
 
-    def _refuse(self, refusal: Refuse, now: float) -> None:
-        self.orders.append(refusal)
+    def _refuse(self, refusal: SetupFailed, now: float) -> None:
+        self.actions.append(refusal)
         self._peak, self._stalled = 0, math.inf
-        self._deaths.pop(refusal.need, None)
-        if refusal.need is not None:
-            self._retire(refusal.need, now)
+        self._deaths.pop(refusal.setup, None)
+        if refusal.setup is not None:
+            self._retire(refusal.setup, now)
             return
         for member in [member for member in self.members.values() if member.state == "starting"]:
             self._kill(member, now)
 
     def _spawn(self, light: bool, avoid: str = "") -> None:
         number = heapq.heappop(self._vacant) if self._vacant else len(self.members)
-        self.members[number] = _Member(number, light)
+        self.members[number] = PooledProcess(number, light)
         self._counts[light]["starting"] += 1
         self._counts[light]["all"] += 1
-        self.orders.append(Spawn(number, light, avoid))
+        self.actions.append(SpawnProcess(number, light, avoid))
 
-    def _kill(self, member: _Member, now: float) -> None:
+    def _kill(self, member: PooledProcess, now: float) -> None:
         self._set(member, "busy")
         self._counts[member.light]["busy"] -= 1
         self._counts[member.light]["all"] -= 1
         del self.members[member.number]
         heapq.heappush(self._vacant, member.number)
-        self.orders.append(Kill(member.number))
-        for need in (*self._needs.values(), *self._past.values()):
-            for group in need.ready, need.trying, need.benched:
+        self.actions.append(KillProcess(member.number))
+        for setup in (*self._setups.values(), *self._past.values()):
+            for group in setup.ready, setup.trying, setup.benched:
                 group.discard(member.number)
             # Nobody else is left to do the work, so they try again.
-            while need.benched and not self._any_usable(need.ready):
-                self._advance(self.members[need.benched.pop()], now)
+            while setup.benched and not self._any_usable(setup.ready):
+                self._advance(self.members[setup.benched.pop()], now)
 
-    def _set(self, member: _Member, state: State) -> None:
+    def _set(self, member: PooledProcess, state: ProcessState) -> None:
         number, idle, before = member.number, self._idle[member.light], member.state
         if before == "idle":
             del idle[member.node][number]
@@ -340,7 +344,7 @@ class Crew:
                 del idle[member.node]
         elif before != "busy":
             self._losers[member.light].pop(number, None)
-            self._alarms.clear(number)
+            self._timers.clear(number)
         if state == "idle":
             group = idle.setdefault(member.node, OrderedDict())
             group[number] = None

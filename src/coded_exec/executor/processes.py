@@ -15,9 +15,9 @@ import ray
 from ..backend.nodes import capacities, demands, fitting, placed, whereabouts
 from ..backend.session import require_ray
 from ..errors import CodedExecError
-from ..shipping.functions import Parcel
-from .pool import Claims
-from .runner import PLACES, Runner
+from ..shipping.functions import SerializedFunction
+from .pool import ResourceClaims
+from .runner import PLACES, FunctionRunner
 
 MOMENT = 0.004  # seconds
 
@@ -30,14 +30,16 @@ class Process:
     node: str = ""
     _open: dict[Hashable, tuple[int, object]] = field(default_factory=dict)
 
-    def place(self, kind: Hashable, token: object, parcel: Parcel) -> tuple[int, Parcel | None]:
+    def place(
+        self, kind: Hashable, token: object, serialized: SerializedFunction
+    ) -> tuple[int, SerializedFunction | None]:
         """Where the process keeps this function, and the parcel unless that is there already."""
         if kind not in self._open and len(self._open) == PLACES:
             place, held = self._open.pop(next(iter(self._open)))
         else:
             place, held = self._open.pop(kind, (len(self._open), None))
         self._open[kind] = place, token
-        return place, None if held is token else parcel
+        return place, None if held is token else serialized
 
 
 class Processes:
@@ -51,9 +53,9 @@ class Processes:
     ) -> None:
         self.by_number: dict[int, Process] = {}
         asked = demands(options)
-        self.claims = Claims(cpu="CPU" in asked, other=bool(asked.keys() - {"CPU"}))
+        self.claims = ResourceClaims(cpu="CPU" in asked, other=bool(asked.keys() - {"CPU"}))
         self._options, self._post, self._died = options, post, died
-        self._actor = ray.remote(Runner)
+        self._actor = ray.remote(FunctionRunner)
 
     def spawn(self, number: int, light: bool, avoid: str, then: Callable[..., None]) -> None:
         require_ray()

@@ -5,18 +5,18 @@ import time
 from typing import Any
 
 from ..errors import JobTimeout
-from ..records import Attempt, Journal, Record
+from ..records import Attempt, Record, Recorder
 
-MOST_ATTEMPTS = 5_000
+MAX_ATTEMPTS = 5_000
 QUIET = 1.0  # seconds of pause, after which the record of an open-ended call is written
 OLDEST = 60.0  # seconds, after which it is written without one
 
 
-class Ledger:
+class RecordBuilder:
     """`items` is their number, where that is known. `fields` are those that all its records have in common."""
 
-    def __init__(self, journal: Journal, items: int | None, **fields: Any) -> None:
-        self._journal, self._items, self._fields = journal, items, fields
+    def __init__(self, recorder: Recorder, items: int | None, **fields: Any) -> None:
+        self._recorder, self._items, self._fields = recorder, items, fields
         self._job = 0
         self._attempts: list[tuple[Any, ...]] = []
         self._ended = 0
@@ -42,7 +42,7 @@ class Ledger:
 
     @property
     def full(self) -> bool:
-        return len(self._attempts) >= MOST_ATTEMPTS
+        return len(self._attempts) >= MAX_ATTEMPTS
 
     def ripe(self, now: float, busy: bool) -> bool:
         return self._items is None and (
@@ -55,10 +55,10 @@ class Ledger:
             return
         began = min([self._began, *(attempt[5] for attempt in self._attempts)])
         attempts = tuple(Attempt(*a[:5], a[5] - began, a[6] - began, a[7]) for a in self._attempts)  # type: ignore[call-arg]
-        self._journal.write(
+        self._recorder.write(
             Record(
                 kind="map",
-                run=self._journal.run,
+                run=self._recorder.run,
                 job=self._job,
                 shape=(items,),
                 transport="ray",

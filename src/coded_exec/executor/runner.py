@@ -16,51 +16,51 @@ from ..backend.primitives import (
 from ..errors import CodedExecError
 from ..shipping import namespaces
 from ..shipping.exceptions import pack_exception
-from ..shipping.functions import Parcel, follow
+from ..shipping.functions import SerializedFunction, follow
 from ..shipping.modules import importer
 from ..shipping.per_process import raised_by_factory
-from ..shipping.pickling import ATOMS, Bundle, Pickler, Unpicklable, disclose, enclose, loads
+from ..shipping.pickling import ATOMS, Pickler, SplitPickle, Unpicklable, disclose, enclose, loads
 
 PLACES = 4  # functions that a process keeps open
 # An item is the argument; or it is (args, kwargs); or that, for a fresh copy of the function; or it is the argument
 # and its largest arrays stay shared.
-Style = Literal["one", "spread", "fresh", "shared"]
+CallStyle = Literal["one", "spread", "fresh", "shared"]
 
 
 @dataclass
-class _Place:
-    parcel: Parcel
+class _CachedFunction:
+    serialized: SerializedFunction
     function: Callable[..., Any] | None = None
     generation: int = 0
 
 
-class Runner:
+class FunctionRunner:
     def __init__(self) -> None:
         # Ray would answer SIGTERM with SystemExit, which must mean that the function itself called sys.exit.
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        self._places: dict[int, _Place] = {}
-        self._current: _Place | None = None
-        self._initializer: Parcel | None = None
+        self._places: dict[int, _CachedFunction] = {}
+        self._current: _CachedFunction | None = None
+        self._initializer: SerializedFunction | None = None
         self._initialized = -1  # the generation of modules that it ran in
 
     def call(self, function: Callable[[], Any]) -> Any:
         return function()
 
-    def initialize(self, parcel: Parcel) -> bytes | None:
+    def initialize(self, serialized: SerializedFunction) -> bytes | None:
         """Returns the packed exception, if there is one."""
         try:
             if self._initialized < 0:
-                follow(parcel.surroundings)
-                self._initializer = parcel
+                follow(serialized.driver)
+                self._initializer = serialized
                 self._initialize()
         except BaseException as error:
             return pack_exception(error)
         return None
 
-    def prepare(self, place: int, parcel: Parcel | None, modules: list[str]) -> bytes | None:
+    def prepare(self, place: int, serialized: SerializedFunction | None, modules: list[str]) -> bytes | None:
         """Imports and builds, which must not count as part of an item's time. Returns as `initialize` does."""
         try:
-            self._function(self._place(place, parcel))
+            self._function(self._place(place, serialized))
         except BaseException as error:
             return pack_exception(error)
         for module in modules:
@@ -73,9 +73,9 @@ class Runner:
 
         It stops after the item that passes `seconds`, since the rest may as well go to other processes.
         """
-        number, parcel, style, seconds, items = disclose(message)
+        number, serialized, style, seconds, items = disclose(message)
         results: list[Any] = []
-        place, failed, plain = self._place(number, parcel), [], True
+        place, failed, plain = self._place(number, serialized), [], True
         function, share, spread = None, style == "shared", style in ("spread", "fresh")
         began = now = perf_counter()
         for item in items:
@@ -99,15 +99,15 @@ class Runner:
                 break
         return enclose((results, failed, now - began), plain)
 
-    def _place(self, number: int, parcel: Parcel | None) -> _Place:
-        if parcel:
-            self._places[number] = _Place(parcel)
+    def _place(self, number: int, serialized: SerializedFunction | None) -> _CachedFunction:
+        if serialized:
+            self._places[number] = _CachedFunction(serialized)
         return self._places[number]
 
-    def _function(self, place: _Place, used: bool = False) -> Callable[..., Any]:
+    def _function(self, place: _CachedFunction, used: bool = False) -> Callable[..., Any]:
         if place is not self._current:
             self._current = None
-            follow(place.parcel.surroundings)
+            follow(place.serialized.driver)
             if self._initializer:  # then functions share their globals, and the last one opened has set them
                 self._initialize()
                 place.function = None
@@ -115,7 +115,7 @@ class Runner:
         function, generation = place.function, importer().generation
         if function is None or place.generation != generation:
             try:
-                function = loads(place.parcel.content, share=True)
+                function = loads(place.serialized.content, share=True)
             except Exception as error:
                 if raised_by_factory(error):
                     raise
@@ -128,8 +128,8 @@ class Runner:
 
     def _initialize(self) -> None:
         """Again after a reload, since what it set in the user's modules went with them."""
-        if (parcel := self._initializer) and self._initialized != importer().generation:
-            namespaces.initialize(lambda: loads(parcel.content, share=True), _fingerprint)
+        if (serialized := self._initializer) and self._initialized != importer().generation:
+            namespaces.initialize(lambda: loads(serialized.content, share=True), _fingerprint)
             self._initialized = importer().generation
 
 
@@ -139,14 +139,16 @@ def _as_array(buffer: memoryview) -> Any:
     return np.frombuffer(buffer, np.uint8)
 
 
-def _packed(result: Any) -> bytes | Bundle:
+def _packed(result: Any) -> bytes | SplitPickle:
     pickler = Pickler(_as_array, reply=True)
     try:
         data = pickler.dumps(result)
     except Exception as error:
         raise Unpicklable(f"the result cannot be pickled, so it cannot be sent back: {error}") from None
     return (
-        Bundle(data, pickler.buffers, pickler.references) if pickler.buffers or pickler.references else data
+        SplitPickle(data, pickler.buffers, pickler.references)
+        if pickler.buffers or pickler.references
+        else data
     )
 
 

@@ -12,22 +12,22 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from ..scheduling.policies import Policy
-from ..scheduling.timers import Alarms
-from .history import History, Watch
-from .pool import GRACE, Crew, Kill, Refuse
+from ..scheduling.timers import Timers
+from .history import FunctionHistory, SpeculationBudget
+from .pool import GRACE, KillProcess, ProcessPool, SetupFailed
 
 ELSEWHERE = 5.0  # seconds that a copy waits for a process on another node, before it takes any
 TOGETHER = 2.0  # seconds after its copy starts that a batch is taken apart, lest one item hold up the others
 BRIEF = 0.25  # the grace of work that was cancelled, or ran out of time
-Outcome = Literal["replied", "crashed", "timeout", "dropped", "split"]
+BatchOutcome = Literal["replied", "crashed", "timeout", "dropped", "split"]
 
 
 @dataclass(eq=False)
-class Lane:
+class Workload:
     """The items of one function, under the same settings. An item may be anything."""
 
-    history: History
-    need: Hashable
+    history: FunctionHistory
+    setup: Hashable
     policy: Policy | None
     timeout: float
     retries: int
@@ -42,7 +42,7 @@ class Lane:
         return len(items)
 
 
-class Reply(NamedTuple):
+class BatchReply(NamedTuple):
     """The outcomes of a batch's first `done` items. A worker cuts short a batch that proves slow."""
 
     done: int
@@ -52,7 +52,7 @@ class Reply(NamedTuple):
 
 
 @dataclass(eq=False, slots=True)
-class Try:
+class BatchAttempt:
     """The runtime sets `due`, until which a result is held to inject a time, and for its log `first` and `where`."""
 
     batch: "Batch"
@@ -66,103 +66,103 @@ class Try:
     where: str = ""
     end: float = math.inf
     outcome: Literal["done", "stopped", "failed"] = "stopped"
-    reply: Reply | None = None
-    beaten_by: "Try | None" = None
+    reply: BatchReply | None = None
+    beaten_by: "BatchAttempt | None" = None
 
 
 @dataclass(eq=False, slots=True)
 class Batch:
-    lane: Lane
+    workload: Workload
     items: list[Any]
-    watch: Watch | None
+    watch: SpeculationBudget | None
     allowance: float  # for the items after the first
     deadline: float
-    tries: list[Try] = field(default_factory=list)
-    running: list[Try] = field(default_factory=list)
-    failure: Try | None = None
+    attempts: list[BatchAttempt] = field(default_factory=list)
+    running: list[BatchAttempt] = field(default_factory=list)
+    failure: BatchAttempt | None = None
     crashes: int = 0
 
 
-class Run(NamedTuple):
-    attempt: Try
+class RunBatch(NamedTuple):
+    attempt: BatchAttempt
     items: list[Any]
 
 
-class Ended(NamedTuple):
+class BatchEnded(NamedTuple):
     """These items are over, or with "split", only these tries. `cause` is a try that replied, or a refusal."""
 
-    lane: Lane
+    workload: Workload
     items: list[Any]
-    outcome: Outcome
-    tries: list[Try]
+    outcome: BatchOutcome
+    attempts: list[BatchAttempt]
     cause: Any = None
 
 
 class _Queued(NamedTuple):
-    lane: Lane
+    workload: Workload
     items: deque[Any]
     admitted: bool = False
     alone: bool = False
 
 
-class Scheduler:
-    """Tell it what happened, call `step`, and do what that returns. Call `step` again by `alarm`."""
+class BatchScheduler:
+    """Tell it what happened, call `step`, and do what that returns. Call `step` again by `next_tick`."""
 
-    def __init__(self, slots: int, crew: Crew) -> None:
-        self.lanes: dict[Lane, int] = {}  # how many items of each are not over
-        self.tries: dict[int, Try] = {}  # by worker, losers too
-        self._slots, self._crew, self._orders = slots, crew, crew.orders
+    def __init__(self, slots: int, pool: ProcessPool) -> None:
+        self.workloads: dict[Workload, int] = {}  # how many items of each are not over
+        self.attempts: dict[int, BatchAttempt] = {}  # by worker, losers too
+        self._slots, self._pool, self._actions = slots, pool, pool.actions
         self._queue: deque[_Queued] = deque()
         self._queued = 0
         self._active: dict[Batch, None] = {}
         self._orphans: dict[Batch, None] = {}  # whose process died
         # Those that await a copy, and until when they insist on another node.
         self._late: dict[Batch, float | None] = {}
-        self._alarms: Alarms[Batch | Watch | Try | float] = Alarms()
+        self._timers: Timers[Batch | SpeculationBudget | BatchAttempt | float] = Timers()
         self._spare = False
         self._read = 0  # how many of the orders have been looked through
 
     @property
-    def alarm(self) -> float:
-        return min(self._alarms.first()[0], self._crew.alarm)
+    def next_tick(self) -> float:
+        return min(self._timers.first()[0], self._pool.next_tick)
 
-    def add(self, lane: Lane, items: list[Any], now: float) -> None:
+    def add(self, workload: Workload, items: list[Any], now: float) -> None:
         self._heed(now)  # a refusal is for the lanes that were there before
-        if lane not in self.lanes:
-            if not (self.lanes or lane.retries):
-                self._crew.doubt(now)  # a process that died while idle would cost an item its only try
-            self._crew.want(lane.need, lane.timeout, now)
-            self._spare = lane.policy is not None
-        self.lanes[lane] = self.lanes.get(lane, 0) + len(items)
-        if not self._queue or self._queue[-1].lane is not lane or self._queue[-1].admitted:
-            self._queue.append(_Queued(lane, deque()))
+        if workload not in self.workloads:
+            if not (self.workloads or workload.retries):
+                self._pool.doubt(now)  # a process that died while idle would cost an item its only try
+            self._pool.want(workload.setup, workload.timeout, now)
+            self._spare = workload.policy is not None
+        self.workloads[workload] = self.workloads.get(workload, 0) + len(items)
+        if not self._queue or self._queue[-1].workload is not workload or self._queue[-1].admitted:
+            self._queue.append(_Queued(workload, deque()))
         self._queue[-1].items.extend(items)
         self._queued += len(items)
 
-    def cancel(self, lanes: set[Lane], now: float, cause: Any = None, *, begun: bool = True) -> None:
+    def cancel(self, workloads: set[Workload], now: float, cause: Any = None, *, begun: bool = True) -> None:
         """Drops the lanes' items, and if `begun`, also those that have been admitted."""
         queue, self._queue = self._queue, deque()
         for queued in queue:
-            if queued.lane in lanes and (begun or not queued.admitted):
+            if queued.workload in workloads and (begun or not queued.admitted):
                 self._queued -= len(queued.items)
-                self._over(Ended(queued.lane, list(queued.items), "dropped", [], cause), now)
+                self._over(BatchEnded(queued.workload, list(queued.items), "dropped", [], cause), now)
             else:
                 self._queue.append(queued)
-        for batch in [batch for batch in self._active if begun and batch.lane in lanes]:
+        for batch in [batch for batch in self._active if begun and batch.workload in workloads]:
             self._end(batch, "dropped", now, cause)
 
-    def replied(self, worker: int, reply: Reply, now: float) -> None:
-        attempt = self.tries[worker]
+    def replied(self, worker: int, reply: BatchReply, now: float) -> None:
+        attempt = self.attempts[worker]
         batch, attempt.reply = attempt.batch, reply
         if attempt not in batch.running:
             self._release(attempt, now)
             return
         if now < attempt.due and not reply.failed:
-            self._alarms.set(attempt, attempt.due)
+            self._timers.set(attempt, attempt.due)
             return
-        lane = batch.lane
-        attempt.size = lane.weigh(batch.items[: reply.done])
-        lane.history.worked(attempt.size, reply.seconds)
+        workload = batch.workload
+        attempt.size = workload.weigh(batch.items[: reply.done])
+        workload.history.worked(attempt.size, reply.seconds)
         self._close(attempt, "failed" if reply.failed else "done", now)
         self._release(attempt, now)
         if reply.failed:
@@ -171,7 +171,7 @@ class Scheduler:
             if batch.running:
                 return
         else:
-            lane.history.took((now - attempt.start) / attempt.size)
+            workload.history.took((now - attempt.start) / attempt.size)
             if batch.watch:
                 batch.watch.finished(now - attempt.start)
             for loser in batch.running:
@@ -179,15 +179,15 @@ class Scheduler:
         self._end(batch, "replied", now, attempt)
 
     def died(self, worker: int, now: float, error: Any = None) -> None:
-        self._crew.died(worker, now, error)
-        attempt = self.tries.get(worker)
+        self._pool.died(worker, now, error)
+        attempt = self.attempts.get(worker)
         if attempt is None or attempt not in attempt.batch.running:
             return
         batch = attempt.batch
-        del self.tries[worker]
+        del self.attempts[worker]
         self._close(attempt, "failed", now)
         batch.crashes += 1
-        again = batch.crashes <= batch.lane.retries
+        again = batch.crashes <= batch.workload.retries
         self._unwatch(batch)
         if batch.running:
             if again:
@@ -202,34 +202,38 @@ class Scheduler:
             self._end(batch, "crashed", now)
 
     def step(self, now: float) -> list[Any]:
-        """Returns orders: `Run`, `Ended`, and the crew's."""
-        crew = self._crew
+        """Returns orders: `RunBatch`, `BatchEnded`, and the crew's."""
+        pool = self._pool
         self._heed(now)
-        crew.tick(now)
+        pool.tick(now)
         self._heed(now)
         self._ring(now)
         self._start_originals(now, again=True)
         self._start_copies(now)
         self._start_originals(now, again=False)
         waiting = len(self._orphans) + min(self._slots - len(self._active), self._queued)
-        crew.supply(len(self._active) - len(self._orphans), waiting, len(self._late), self._spare, now)
+        pool.supply(len(self._active) - len(self._orphans), waiting, len(self._late), self._spare, now)
         self._heed(now)
-        orders, self._read = self._orders[:], 0
-        self._orders.clear()
-        return orders
+        actions, self._read = self._actions[:], 0
+        self._actions.clear()
+        return actions
 
     def _heed(self, now: float) -> None:
         """Takes account of what the crew has decided."""
-        while self._read < len(self._orders):
-            order, self._read = self._orders[self._read], self._read + 1
-            if type(order) is Kill and (loser := self.tries.pop(order.worker, None)):
+        while self._read < len(self._actions):
+            order, self._read = self._actions[self._read], self._read + 1
+            if type(order) is KillProcess and (loser := self.attempts.pop(order.worker, None)):
                 self._judge(loser, now, sure=False)
-            elif type(order) is Refuse:
-                self.cancel({lane for lane in self.lanes if order.need in (None, lane.need)}, now, order)
+            elif type(order) is SetupFailed:
+                self.cancel(
+                    {workload for workload in self.workloads if order.setup in (None, workload.setup)},
+                    now,
+                    order,
+                )
 
     def _ring(self, now: float) -> None:
-        for key in self._alarms.due(now):
-            if isinstance(key, Try):
+        for key in self._timers.due(now):
+            if isinstance(key, BatchAttempt):
                 assert key.reply
                 self.replied(key.worker, key.reply, now)
             elif isinstance(key, Batch) and len(key.items) == 1:
@@ -238,131 +242,137 @@ class Scheduler:
                 if key.watch and len(key.running) > 1:
                     key.watch.charge(0.0)
                 self._end(key, "split", now)
-            elif isinstance(key, Watch):
-                while key.alarm() <= now:
+            elif isinstance(key, SpeculationBudget):
+                while key.next_tick() <= now:
                     batch = key.since.first()[1]
                     key.since.clear(batch)
                     self._late[batch] = None  # type: ignore[index]
-                self._alarms.set(key, key.alarm())
+                self._timers.set(key, key.next_tick())
 
     def _start_originals(self, now: float, again: bool) -> None:
-        crew = self._crew
+        pool = self._pool
         while self._orphans if again else self._queue and len(self._active) < self._slots:
-            if not crew.can_take or not (batch := next(iter(self._orphans)) if again else self._next(now)):
+            if not pool.can_take or not (batch := next(iter(self._orphans)) if again else self._next(now)):
                 return
             self._orphans.pop(batch, None)
-            self._run(batch, crew.take(copy=False), now)
+            self._run(batch, pool.take(copy=False), now)
             self._watch(batch, now)
 
     def _next(self, now: float) -> Batch | None:
         while self._queue:
-            lane, waiting, admitted, alone = self._queue[0]
+            workload, waiting, admitted, alone = self._queue[0]
             # Near the end batches shrink, so that every slot has a share.
-            size = 1 if alone else lane.chunk or min(lane.history.batch, -(-self._queued // self._slots))
+            size = (
+                1 if alone else workload.chunk or min(workload.history.batch, -(-self._queued // self._slots))
+            )
             taken = [waiting.popleft() for _ in range(min(size, len(waiting)))]
             self._queued -= len(taken)
             if not waiting:
                 self._queue.popleft()
-            items = taken if admitted else lane.admit(taken)
+            items = taken if admitted else workload.admit(taken)
             if len(items) < len(taken):
-                self._count(lane, len(taken) - len(items), now)
+                self._count(workload, len(taken) - len(items), now)
             if items:
-                weight = lane.weigh(items)
-                allowance = 2 * (weight - 1) * lane.history.pace
-                limit = lane.timeout * weight / len(items) + allowance
-                watch = lane.history.watch(lane.policy) if lane.policy else None
-                batch = Batch(lane, items, watch, allowance, now + limit)
+                weight = workload.weigh(items)
+                allowance = 2 * (weight - 1) * workload.history.pace
+                limit = workload.timeout * weight / len(items) + allowance
+                watch = workload.history.watch(workload.policy) if workload.policy else None
+                batch = Batch(workload, items, watch, allowance, now + limit)
                 self._active[batch] = None
-                self._alarms.set(batch, batch.deadline)
+                self._timers.set(batch, batch.deadline)
                 if watch:
                     watch.running += 1
                 return batch
         return None
 
     def _start_copies(self, now: float) -> None:
-        crew, served = self._crew, []
+        pool, served = self._pool, []
         for batch, until in self._late.items():
-            if not crew.has_idle:
+            if not pool.has_idle:
                 break
             node = batch.running[0].node
-            worker = crew.take(copy=True, avoid=node)
-            if worker is None and crew.nodes > 1 and until is None:
+            worker = pool.take(copy=True, avoid=node)
+            if worker is None and pool.nodes > 1 and until is None:
                 until = self._late[batch] = now + ELSEWHERE
-                self._alarms.set(until, until)
-                crew.reach_out(node)
+                self._timers.set(until, until)
+                pool.reach_out(node)
             if worker is None and (until is None or now >= until):
-                worker = crew.take(copy=True)
+                worker = pool.take(copy=True)
             if worker is not None:
                 served.append(batch)
                 self._run(batch, worker, now)
-                if len(batch.items) > 1 and batch.lane.chunk is None:
-                    self._alarms.set(batch, min(batch.deadline, now + TOGETHER))
+                if len(batch.items) > 1 and batch.workload.chunk is None:
+                    self._timers.set(batch, min(batch.deadline, now + TOGETHER))
         for batch in served:
             del self._late[batch]
 
     def _run(self, batch: Batch, worker: int | None, now: float) -> None:
         assert worker is not None
-        node, size = self._crew.members[worker].node, batch.lane.weigh(batch.items)
-        attempt = self.tries[worker] = Try(batch, worker, node, now, bool(batch.running), size)
-        batch.tries.append(attempt)
+        node, size = self._pool.members[worker].node, batch.workload.weigh(batch.items)
+        attempt = self.attempts[worker] = BatchAttempt(batch, worker, node, now, bool(batch.running), size)
+        batch.attempts.append(attempt)
         batch.running.append(attempt)
-        self._orders.append(Run(attempt, batch.items))
+        self._actions.append(RunBatch(attempt, batch.items))
 
     def _watch(self, batch: Batch, since: float) -> None:
         if batch.watch and not batch.failure:
             batch.watch.since.set(batch, since + batch.allowance)
-            self._alarms.set(batch.watch, batch.watch.alarm())
+            self._timers.set(batch.watch, batch.watch.next_tick())
 
     def _unwatch(self, batch: Batch) -> None:
         if batch.watch:
             self._late.pop(batch, None)
             batch.watch.since.clear(batch)
-            self._alarms.set(batch.watch, batch.watch.alarm())
+            self._timers.set(batch.watch, batch.watch.next_tick())
 
-    def _close(self, attempt: Try, outcome: Literal["done", "stopped", "failed"], now: float) -> None:
+    def _close(
+        self, attempt: BatchAttempt, outcome: Literal["done", "stopped", "failed"], now: float
+    ) -> None:
         attempt.end, attempt.outcome = max(now, attempt.start), outcome
         attempt.batch.running.remove(attempt)
-        self._alarms.clear(attempt)
+        self._timers.clear(attempt)
 
-    def _release(self, attempt: Try, now: float) -> None:
-        del self.tries[attempt.worker]
+    def _release(self, attempt: BatchAttempt, now: float) -> None:
+        del self.attempts[attempt.worker]
         self._judge(attempt, max(now, attempt.due), sure=True)
-        self._crew.free(attempt.worker, now)
+        self._pool.free(attempt.worker, now)
 
-    def _judge(self, loser: Try, end: float, sure: bool) -> None:
+    def _judge(self, loser: BatchAttempt, end: float, sure: bool) -> None:
         if (winner := loser.beaten_by) and (watch := loser.batch.watch):
             lost, won = end - loser.start, winner.end - winner.start
             original, copy = (lost, won) if winner.copy else (won, lost)
             watch.judge(original, copy, winner.copy, sure)
-            self._alarms.set(watch, watch.alarm())
+            self._timers.set(watch, watch.next_tick())
 
-    def _end(self, batch: Batch, outcome: Outcome, now: float, cause: Any = None) -> None:
+    def _end(self, batch: Batch, outcome: BatchOutcome, now: float, cause: Any = None) -> None:
         for loser in batch.running[:]:
             self._close(loser, "stopped", now)
             if loser.reply:  # only an injected time held it
                 self._release(loser, now)
             else:
-                self._crew.lose(loser.worker, GRACE if outcome == "replied" else BRIEF, now)
+                self._pool.lose(loser.worker, GRACE if outcome == "replied" else BRIEF, now)
         del self._active[batch]
         self._orphans.pop(batch, None)
-        self._alarms.clear(batch)
+        self._timers.clear(batch)
         if batch.watch:
             batch.watch.running -= 1
             self._unwatch(batch)
         over = 0 if outcome == "split" else cause.reply.done if outcome == "replied" else len(batch.items)
         if rest := batch.items[over:]:
-            self._queue.appendleft(_Queued(batch.lane, deque(rest), admitted=True, alone=outcome == "split"))
+            self._queue.appendleft(
+                _Queued(batch.workload, deque(rest), admitted=True, alone=outcome == "split")
+            )
             self._queued += len(rest)
-        self._over(Ended(batch.lane, batch.items[:over], outcome, batch.tries, cause), now)
+        self._over(BatchEnded(batch.workload, batch.items[:over], outcome, batch.attempts, cause), now)
         # A loser may run on. It must not keep the items, and a cycle would keep the results until a collection.
-        batch.items, batch.tries, batch.failure = [], [], None
+        batch.items, batch.attempts, batch.failure = [], [], None
 
-    def _over(self, ended: Ended, now: float) -> None:
-        self._orders.append(ended)
-        self._count(ended.lane, len(ended.items), now)
+    def _over(self, ended: BatchEnded, now: float) -> None:
+        self._actions.append(ended)
+        self._count(ended.workload, len(ended.items), now)
 
-    def _count(self, lane: Lane, over: int, now: float) -> None:
-        self.lanes[lane] -= over
-        if not self.lanes[lane]:
-            del self.lanes[lane]
-            self._crew.unwant(lane.need, now)
+    def _count(self, workload: Workload, over: int, now: float) -> None:
+        self.workloads[workload] -= over
+        if not self.workloads[workload]:
+            del self.workloads[workload]
+            self._pool.unwant(workload.setup, now)

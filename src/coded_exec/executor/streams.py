@@ -16,13 +16,13 @@ from typing import Any
 from ..shipping.exceptions import add_note
 from ..shipping.pickling import ATOMS
 from .loop import FunctionLoop
-from .workload import Call, Failure, Item
+from .workload import Failure, FunctionWorkload, Item
 
 AHEAD = 4  # batches for each slot
-MOST_BYTES = 2**27  # of items in the window, if it still has two for each slot
+MAX_BYTES = 2**27  # of items in the window, if it still has two for each slot
 
 
-class Stream(Call):
+class StreamWorkload(FunctionWorkload):
     """If `lazy`, an item leaves the window when its result is taken, and otherwise when it is over."""
 
     def __init__(
@@ -148,7 +148,7 @@ class Stream(Call):
         """Waits until the window has room for a batch, and returns how many items may have been read by then."""
         self._bytes, self._largest = max(self._largest, self._bytes / 2, 1.0), 0
         batch = self.chunk or self.history.batch
-        fitting = max(2 * self._slots, int(MOST_BYTES / self._bytes))
+        fitting = max(2 * self._slots, int(MAX_BYTES / self._bytes))
         window = self._fixed or max(
             min(AHEAD * self._slots * batch, fitting), 2 * self._slots * (self.chunk or 1)
         )

@@ -5,11 +5,11 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..shipping.functions import Parcel
+from ..shipping.functions import SerializedFunction
 from ..shipping.packing import Packer
-from .record_builder import Ledger
-from .runner import Style
-from .scheduler import Lane
+from .record_builder import RecordBuilder
+from .runner import CallStyle
+from .scheduler import Workload
 
 # Its number, its packed form, the client's own tag, and what must stay alive. A plain tuple, as there are millions.
 Item = tuple[int, Any, Any, Any]
@@ -23,13 +23,13 @@ class Failure:
 
 
 @dataclass(eq=False)
-class Call(Lane):
+class FunctionWorkload(Workload):
     """A function and its settings. A client says, by `deliver`, where the results go."""
 
-    parcel: Parcel
+    serialized: SerializedFunction
     kind: Hashable
-    style: Style
-    ledger: Ledger | None
+    style: CallStyle
+    builder: RecordBuilder | None
     injected: Callable[[int, bool, int], float] | None  # the least time of a try, by item, copy and worker
     modules: frozenset[str] | None = None  # that its first item needs
     cancelled: bool = False

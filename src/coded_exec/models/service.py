@@ -9,7 +9,7 @@ from ..errors import real
 from .distributions import BY_NAME, Distribution, Exponential, Floats
 
 SCALINGS = ("server", "data", "additive")
-MOST_ADDITIVE_DRAWS = 50_000_000
+MAX_ADDITIVE_DRAWS = 50_000_000
 
 
 @dataclass(frozen=True)
@@ -65,9 +65,9 @@ class ServiceModel:
                 return totals
             shares = rng.dirichlet(np.full(len(work), work[0]), count).cumsum(axis=1)
             return totals * (shares / shares[:, -1:])
-        if count * size > MOST_ADDITIVE_DRAWS:
+        if count * size > MAX_ADDITIVE_DRAWS:
             raise ValueError(
-                f"{count:,} additive tasks of size {size:g} pass the limit of {MOST_ADDITIVE_DRAWS:,} draws. "
+                f"{count:,} additive tasks of size {size:g} pass the limit of {MAX_ADDITIVE_DRAWS:,} draws. "
                 "Use fewer workers or a larger k."
             )
         units = self.distribution.isf(_luck(rng, (int(size), count))).T

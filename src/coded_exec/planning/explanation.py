@@ -8,7 +8,7 @@ from .naming import title
 from .text import seconds, table
 
 _WIDTH = 100
-_MOST_WORKERS = 16
+_MAX_WORKERS = 16
 
 
 def as_text(plan: dict[str, Any], details: bool = False) -> str:
@@ -81,7 +81,7 @@ def _workers(plan: dict[str, Any]) -> str:
             else _times(row["factor"]),
             "law": "its own" if row["own_law"] else "the common one",
         }
-        for row in slowest[:_MOST_WORKERS]
+        for row in slowest[:_MAX_WORKERS]
     ]
     more = f"\nThese are the slowest of {len(slowest):,}." * (len(slowest) > len(rows))
     return table(rows) + more if rows else ""

@@ -12,11 +12,11 @@ from .families import SHAPES, Parametric
 from .laws import TaskTimes
 from .lifetables import LifeTable
 
-MOST_TERMS = 64
+MAX_TERMS = 64
 FEWEST_TO_FIT = 20
-LEAST_P_VALUE = 0.01
-MOST_TAIL_ERROR = 0.15
-MOST_JITTER = 0.02
+MIN_P_VALUE = 0.01
+MAX_TAIL_ERROR = 0.15
+MAX_JITTER = 0.02
 
 
 @dataclass(frozen=True)
@@ -35,11 +35,11 @@ class Fit:
 
     @property
     def plausible(self) -> bool:
-        return self.enough and self.p_value >= LEAST_P_VALUE and self.model.jitter <= MOST_JITTER
+        return self.enough and self.p_value >= MIN_P_VALUE and self.model.jitter <= MAX_JITTER
 
     @property
     def good(self) -> bool:
-        return self.plausible and abs(self.tail_error) <= MOST_TAIL_ERROR
+        return self.plausible and abs(self.tail_error) <= MAX_TAIL_ERROR
 
 
 def task_times(model: Parametric) -> TaskTimes:
@@ -48,7 +48,7 @@ def task_times(model: Parametric) -> TaskTimes:
 
 def fits(tables: Sequence[LifeTable], scaling: str, workers: int) -> list[Fit]:
     """A fit of each family, the best first."""
-    whole = all(table.size == int(table.size) <= MOST_TERMS for table in tables)
+    whole = all(table.size == int(table.size) <= MAX_TERMS for table in tables)
     families = [name for name in SHAPES if whole or scaling != "additive" or name == "exponential"]
     found = []
     for family in families:

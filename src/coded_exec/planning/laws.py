@@ -7,7 +7,7 @@ import numpy as np
 
 from ..models.distributions import Distribution, Exponential, Floats
 from ..theory.laws import Steps, stretched
-from ..theory.tasks import MOST_TERMS, sum_law
+from ..theory.tasks import MAX_TERMS, sum_law
 
 # Survival at the end of each step: fine where k/n can fall, and geometric into both tails.
 _LEVELS = np.concatenate([
@@ -56,8 +56,8 @@ class TaskTimes:
             return stretched(self._sum(1), start, size if self.scaling == "server" else 1)
         if isinstance(self.excess, Exponential):
             return stretched(coarse(sum_law(self.excess, size)), start)
-        if size == int(size) or not 1 < size < MOST_TERMS:
-            terms = min(max(int(size), 1), MOST_TERMS)
+        if size == int(size) or not 1 < size < MAX_TERMS:
+            terms = min(max(int(size), 1), MAX_TERMS)
             return stretched(self._sum(terms), start, size / terms)
         # Between whole sizes, each quantile is interpolated.
         share = size % 1

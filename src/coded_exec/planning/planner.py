@@ -22,7 +22,7 @@ from .strategies import FAMILIES, PRODUCTS, Goal, Option
 from .summary import summary
 from .timings import Timings, timings
 
-MOST_WORKERS = 10_000
+MAX_WORKERS = 10_000
 _REPLICATES = 200
 _SLOW_REPLICATES = 80  # where each is fitted or drawn anew
 _SIMULATED_REPLICATES = 40
@@ -132,7 +132,7 @@ def plan(
     >>> plan([1.0] * 95 + [20.0] * 5, workers=12, scaling="server").k
     9
     """
-    workers = None if workers is None else whole("workers", workers, 1, MOST_WORKERS)
+    workers = None if workers is None else whole("workers", workers, 1, MAX_WORKERS)
     last = None if last is None else whole("last", last)
     if scaling is not None and scaling not in SCALINGS:
         raise ValueError(f"scaling must be one of {', '.join(SCALINGS)}, not {scaling!r}")
@@ -141,7 +141,7 @@ def plan(
     if max_storage is not None and real("max_storage", max_storage) < 1:
         raise ValueError(f"max_storage is a multiple of the matrix's size, so at least 1, not {max_storage}")
     found = timings(durations_or_records, workers, column, name, last)
-    workers = whole("the log's number of workers", found.n, 1, MOST_WORKERS)
+    workers = whole("the log's number of workers", found.n, 1, MAX_WORKERS)
     goal = Goal(
         workers,
         quantile,

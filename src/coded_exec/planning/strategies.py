@@ -11,7 +11,7 @@ import numpy as np
 from ..codes.kinds.repetition import Repetition
 from ..models.distributions import Floats
 from ..scheduling.policies import After, Immediately, Policy
-from ..theory.decoding import MOST_HEDGED_TASKS, AnyK, Pieces, Rule, rule
+from ..theory.decoding import MAX_HEDGED_TASKS, AnyK, Pieces, Rule, rule
 from ..theory.jobs import JobTime
 from ..theory.queues import mean_wait, response_quantile
 from .crews import Crew, Sample
@@ -20,7 +20,7 @@ from .laws import mixture
 PRODUCTS = ("mds", "hedged", "backups", "chunks", "adaptive")
 FAMILIES = (*PRODUCTS, "map", "sum")
 MESSAGE = 50e-6  # seconds that the master is taken to spend on each further reply
-_MOST_CHUNK_STEPS = 20_000
+_MAX_CHUNK_STEPS = 20_000
 _LATE_SHARES = np.array([0.95, 0.75, 0.5, 0.3, 0.2, 0.1, 0.05, 0.02, 0.005])
 _PARTS = 4  # for each worker, as `Cluster.scatter` cuts them
 
@@ -148,7 +148,7 @@ class Option:
                 return self.crew.simulated(count, n, None, k=None, tolerate=self.tolerate, **parts)
             code = "repetition" if copies else None
             return self.crew.simulated(count, n, size, k=k, code=code, backup=self.backup, chunks=self.chunks)
-        hard = self.chunks > 1 and (self.delayed or Pieces(n, k, self.chunks).steps > _MOST_CHUNK_STEPS)
+        hard = self.chunks > 1 and (self.delayed or Pieces(n, k, self.chunks).steps > _MAX_CHUNK_STEPS)
         if self.crew.factors is None and not hard:
             return None
         return self.crew.sample(jobs(36_000, 10, 3000), n, k, self.size, self.chunks, self.delay, copies)
@@ -230,9 +230,9 @@ def options(family: str, splitting: Option, sizes: Callable[[float], bool]) -> I
     spare = [k for k in ks if k < n and k <= n - crew.silent]
     shapes = {
         "mds": [(k, 1) for k in ks],
-        "hedged": [(k, 1) for k in coded if min(k, n - k) <= MOST_HEDGED_TASKS],
+        "hedged": [(k, 1) for k in coded if min(k, n - k) <= MAX_HEDGED_TASKS],
         "backups": [(k, 1) for k in sorted({n // 2, n // 3, n // 4, n // (goal.tolerate + 1)} & {*ks} - {n})],
-        "chunks": [(k, c) for k in coded for c in (2, 4, 8) if Pieces(n, k, c).steps <= _MOST_CHUNK_STEPS],
+        "chunks": [(k, c) for k in coded for c in (2, 4, 8) if Pieces(n, k, c).steps <= _MAX_CHUNK_STEPS],
         "adaptive": [
             (k, 1) for k in _nearest(spare, [0.75, 0.9, 0.5, 0.33, 0.15][: 5 if n <= 200 else 1], n)
         ],

@@ -16,7 +16,7 @@ from . import logs
 from .clocks import allow_for_clock
 from .shares import slowness
 
-MOST_SIZES = 24
+MAX_SIZES = 24
 LONGEST = 1e15  # seconds
 SHORTEST = 1e-15  # that the longest time may be
 WIDEST = 1e12  # the greatest size over the least
@@ -123,7 +123,7 @@ def _from_trace(trace: Trace, workers: int, last: int | None) -> Timings:
     found = _checked(found.only(slice(-(last or 0), None)))
     seconds, warnings = allow_for_clock(found.seconds, found.seconds[~found.stopped])
     distinct = len(np.unique(found.sizes))
-    few = distinct <= MOST_SIZES
+    few = distinct <= MAX_SIZES
     unit = found.sizes.min() if few else np.quantile(found.sizes, 0.5)
     note = f"A task of the {'least' if few else 'median'} size, {unit:g}, is taken as one worker's share of a job."
     notes = (note,) * (distinct > 1)
@@ -132,7 +132,7 @@ def _from_trace(trace: Trace, workers: int, last: int | None) -> Timings:
 
 def _banded(found: Timings) -> Timings:
     """Many sizes become a few bands. Within a band, time is taken to be proportional to size."""
-    if len(np.unique(found.sizes)) <= MOST_SIZES:
+    if len(np.unique(found.sizes)) <= MAX_SIZES:
         return found
     bands = np.searchsorted(np.quantile(found.sizes, np.arange(1, 8) / 8), found.sizes)
     sizes = np.empty_like(found.sizes)

@@ -14,11 +14,11 @@ from ..data.sources import File
 
 Encoding = tuple[list[Any], list[list[Any]]]  # each part's notes, and each worker's references
 
-LEAST_SHARD = 300_000  # bytes from one task. Ray sends a result under 100 kB to the driver, not to its store.
-MOST_PARTS_A_TASK = 250  # each holds a file open
+MIN_SHARD = 300_000  # bytes from one task. Ray sends a result under 100 kB to the driver, not to its store.
+MAX_PARTS_A_TASK = 250  # each holds a file open
 
 
-class Batch(NamedTuple):
+class PartBatch(NamedTuple):
     """Neighbouring parts of one kind, which the codes take as one."""
 
     values: list[Any]
@@ -29,29 +29,29 @@ class Batch(NamedTuple):
         return 8 * (math.prod(self.survey.shape) if self.survey.stored is None else self.survey.stored)
 
 
-def runs(batches: Iterable[Batch], enough: float) -> Iterator[list[Batch]]:
+def runs(batches: Iterable[PartBatch], enough: float) -> Iterator[list[PartBatch]]:
     """Neighbours with about `enough` bytes or more."""
     run, size, parts = [], 0, 0
     for batch in batches:
         run.append(batch)
         size, parts = size + batch.nbytes, parts + len(batch.values)
-        if size >= enough or parts >= MOST_PARTS_A_TASK:
+        if size >= enough or parts >= MAX_PARTS_A_TASK:
             yield run
             run, size, parts = [], 0, 0
     if run:
         yield run
 
 
-def merged(batches: list[Batch], enough: float) -> list[Batch]:
+def merged(batches: list[PartBatch], enough: float) -> list[PartBatch]:
     kinds = groupby(batches, lambda each: (each.survey.dtype, each.survey.stored is None, each.survey.field))
     return [
-        Batch([value for each in run for value in each.values], stacked([each.survey for each in run]))
+        PartBatch([value for each in run for value in each.values], stacked([each.survey for each in run]))
         for _, alike in kinds
         for run in runs(alike, enough)
     ]
 
 
-def spread(run: list[Batch]) -> tuple[Any, ...]:
+def spread(run: list[PartBatch]) -> tuple[Any, ...]:
     """A task's arguments: how many values each batch has, and then the values, so that Ray sees each reference."""
     return [len(batch.values) for batch in run], *(value for batch in run for value in batch.values)
 

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 import numpy as np
 
-from ..engine.resident import Resident, Result, unsendable
+from ..engine.resident import ResidentData, Result, unsendable
 from ..engine.scipy_operator import JobOperator
 from ..errors import NoTranspose
 from .product import Product
@@ -23,7 +23,7 @@ class CodedMatrix(JobOperator):
 
     def __init__(
         self,
-        resident: Resident,
+        resident: ResidentData,
         products: list[Product],
         symmetry: str | None,
         plan: "Plan | None" = None,

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from ..codes.code import Code
 from ..codes.layout import default_tolerate, layout, tolerant
 from ..engine.context import Context
-from ..engine.resident import Resident
+from ..engine.resident import ResidentData
 from ..errors import real, whole
 from ..scheduling.policies import policy
 from .coded_matrix import CodedMatrix
@@ -13,7 +13,7 @@ from .loading import Material, check_dense_fit, fullest_host, load, warn_if_crow
 from .matrix_sources import Source, source_of
 
 
-class Setting(NamedTuple):
+class Redundancy(NamedTuple):
     """The arguments that choose the redundancy."""
 
     k: Any
@@ -28,7 +28,7 @@ class Setting(NamedTuple):
 def encode(
     context: Context,
     matrix: Any,
-    setting: Setting,
+    setting: Redundancy,
     options: dict[str, Any],
     name: str,
     transpose: bool,
@@ -65,19 +65,19 @@ def encode(
     if tolerate is not None and probe is not None:
         plan = probing.choose(context, name, material, code, tolerate, probe)
         code = layout(named, n, plan.k, chunks)
-    resident = Resident(context, name, start, "matrix")
+    resident = ResidentData(context, name, start, "matrix")
     products = load(resident, material, code)
     warn_if_crowded(context, code)
     return CodedMatrix(resident, products, symmetry, plan)
 
 
-def _planned(setting: Setting, n: int) -> Setting:
+def _planned(setting: Redundancy, n: int) -> Redundancy:
     from ..planning.planner import Plan
 
     plan = setting.plan
     if not isinstance(plan, Plan):
         raise TypeError(f"plan must come from ce.plan(...), not {plan!r:.60}")
-    if setting._replace(code=None) != Setting(None, None, None, 1, None, None, plan) or (
+    if setting._replace(code=None) != Redundancy(None, None, None, 1, None, None, plan) or (
         plan.code and setting.code
     ):
         raise ValueError(

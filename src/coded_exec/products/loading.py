@@ -13,12 +13,12 @@ from ..backend.nodes import capacities
 from ..codes.code import Code
 from ..codes.encoding import Codec, Scheme, scheme
 from ..engine.context import Context
-from ..engine.resident import Resident
+from ..engine.resident import ResidentData
 from .matrix_sources import Source
 from .product import Product
 from .shard_kernel import ShardRecipe
 
-MOST_REHEARSED = 12  # workers, for at most 924 sets
+MAX_REHEARSED = 12  # workers, for at most 924 sets
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Material:
 
 
 def load(
-    resident: Resident,
+    resident: ResidentData,
     material: Material,
     code: Code,
     kind: str = "product",
@@ -70,7 +70,7 @@ def load(
 
 def _rehearse(codec: Codec, code: Code) -> None:
     """A set of results not seen before adds 0.3 ms to its job. Where there are few sets, all are solved now."""
-    if code.mds and code.chunks == 1 and code.n <= MOST_REHEARSED:
+    if code.mds and code.chunks == 1 and code.n <= MAX_REHEARSED:
         for pieces in itertools.combinations(range(code.n), code.k):
             codec.accurate(pieces)
 

@@ -19,7 +19,7 @@ from .row_parts import RowParts
 
 PARQUET_CELLS = 8_000_000  # of a large file, that one task reads
 MAPPED_CELLS = 1_000_000  # of a memory-mapped array, that are converted at a time
-MOST_MAPPED_PARTS = 256
+MAX_MAPPED_PARTS = 256
 ROUND = 360  # rows. Most numbers of blocks divide it, so that such parts need no padding.
 
 
@@ -57,7 +57,7 @@ class Mapped(RowParts):
     """A memory-mapped array, which is never converted whole."""
 
     def __init__(self, array: Matrix, columns: list[Any] | None, timeout: float, show: bool | None) -> None:
-        rows = max(MAPPED_CELLS // array.shape[1], len(array) // MOST_MAPPED_PARTS) // ROUND * ROUND or ROUND
+        rows = max(MAPPED_CELLS // array.shape[1], len(array) // MAX_MAPPED_PARTS) // ROUND * ROUND or ROUND
         starts = range(0, len(array), rows)
         origins = [Origin(f"the rows from {start:,}", array[start : start + rows]) for start in starts]
         super().__init__(origins, columns, timeout, show)

@@ -10,7 +10,7 @@ import numpy as np
 
 from ..codes.code import Code
 from ..engine.context import Context
-from ..engine.resident import Lease, Resident
+from ..engine.resident import Lease, ResidentData
 from ..errors import AccuracyError, CodedExecError, JobTimeout, NotEnoughWorkers
 from ..planning.planner import Plan, plan
 from ..records import Record
@@ -18,7 +18,7 @@ from ..scheduling.policies import Immediately, Policy
 from .loading import Material, check_fit, load
 from .shard_kernel import RollCall
 
-MOST_JOBS = 400  # at each size
+MAX_JOBS = 400  # at each size
 MEMORY_SHARE = 0.8  # of what is free
 
 
@@ -73,15 +73,15 @@ def _probe(context: Context, name: str, material: Material, code: Code, seconds:
 
     def keep(record: Record) -> None:
         records.append(record)
-        context.journal.write(record)
+        context.recorder.write(record)
 
-    with contextlib.closing(Resident(context, name, Immediately(), "matrix")) as resident:
+    with contextlib.closing(ResidentData(context, name, Immediately(), "matrix")) as resident:
         resident.keep = keep
         # One may have hung since the roll call.
         (product,) = load(resident, material, code, "probe", enough=bool)
         x = (product.codec.field or np.asarray)(np.ones(product.codec.shape[1], dtype=int))
         end, patience = time.monotonic() + seconds, seconds
-        while len(records) < MOST_JOBS and (left := end - time.monotonic()) > 0:
+        while len(records) < MAX_JOBS and (left := end - time.monotonic()) > 0:
             with contextlib.suppress(JobTimeout, AccuracyError):  # such a job still shows its tasks' times
                 resident.run(product.call(x), min(left, patience))
             if done := [attempt.end for attempt in records[-1].attempts if attempt.outcome == "done"]:

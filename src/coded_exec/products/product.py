@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..buffers import LARGEST_ARRAY
+from ..buffers import MAX_ARRAY_BYTES
 from ..codes.encoding import Codec
 from ..data.dataframes import Labels, check_labels
 from ..data.inputs import as_vectors
-from ..engine.resident import Call, Copy
-from ..engine.submission import Reply
+from ..engine.resident import PreparedJob, ResidentLayout
+from ..engine.submission import TaskReply
 from ..memory import free_memory
 
 ALWAYS_FITS = 1 << 27  # bytes, up to which the free memory is not looked up
@@ -20,11 +20,11 @@ ALWAYS_FITS = 1 << 27  # bytes, up to which the free memory is not looked up
 class Product(NamedTuple):
     """One encoded copy of a matrix: itself, or its transpose."""
 
-    copy: Copy
+    copy: ResidentLayout
     codec: Codec
     labels: Labels
 
-    def call(self, x: Any, conjugate: bool = False) -> Call:
+    def call(self, x: Any, conjugate: bool = False) -> PreparedJob:
         check_labels(self.labels, x)
         rows, columns = self.codec.shape
         shape: Any = getattr(x, "shape", ())
@@ -35,15 +35,17 @@ class Product(NamedTuple):
         if payload.nbytes * max(rows, columns) > ALWAYS_FITS * columns:
             self._check_size(payload.nbytes // columns, rows, columns)
         decode = partial(self._decode, query, conjugate)
-        return Call(self.copy, payload, decode, (self.copy.lease.key, payload.shape), self.codec.accurate)
+        return PreparedJob(
+            self.copy, payload, decode, (self.copy.lease.key, payload.shape), self.codec.accurate
+        )
 
     def _check_size(self, width: int, rows: int, columns: int) -> None:
         """`width` is the bytes in one row of x, and so of the product."""
         remedy = "Multiply fewer columns at a time."
-        if width * columns > LARGEST_ARRAY:
+        if width * columns > MAX_ARRAY_BYTES:
             raise ValueError(f"x passes the limit of 4 GiB. {remedy}")
         size = f"the product would take {width * rows / 1e9:,.1f} GB"
-        if width * -(-rows // self.copy.code.k) > LARGEST_ARRAY:
+        if width * -(-rows // self.copy.code.k) > MAX_ARRAY_BYTES:
             raise ValueError(f"{size}, and a worker's share of that passes the limit of 4 GiB. {remedy}")
         if width * rows > ALWAYS_FITS and 2 * width * rows > (free := free_memory()):
             raise ValueError(
@@ -51,7 +53,7 @@ class Product(NamedTuple):
             )
 
     def _decode(
-        self, query: Any, conjugate: bool, replies: Sequence[Reply], pieces: Collection[int]
+        self, query: Any, conjugate: bool, replies: Sequence[TaskReply], pieces: Collection[int]
     ) -> tuple[Any, float | None]:
         held, results = self.copy.code.held, {}
         for task, first, count, value in replies:

@@ -9,11 +9,11 @@ from ..codes.shard import assemble
 from ..codes.survey import Survey, survey
 from ..data.dataframes import Labels, column_labels, is_frame, pick, require_same_columns, row_labels
 from ..data.inputs import check_matrix
-from ..data.sources import File, Origin, Runner, naming, unchanged
-from .batches import LEAST_SHARD, Batch, Encoding, matrices, merged, runs, spread
+from ..data.sources import File, Origin, PartRunner, naming, unchanged
+from .batches import MIN_SHARD, Encoding, PartBatch, matrices, merged, runs, spread
 from .transposes import Transposed
 
-LEAST_BATCH = 12_000_000  # bytes. Small parts are stacked, since each is padded to a whole number of blocks.
+MIN_BATCH = 12_000_000  # bytes. Small parts are stacked, since each is padded to a whole number of blocks.
 
 
 class RowParts:
@@ -21,12 +21,12 @@ class RowParts:
         self, origins: list[Origin], columns: list[Any] | None, timeout: float, show: bool | None
     ) -> None:
         local = all(origin.local for origin in origins)
-        self._run, self._columns = Runner(timeout, show, local), columns
+        self._run, self._columns = PartRunner(timeout, show, local), columns
         self._index = _joined_index(origins)
         if not local:
             origins = [Origin(each.name, store(each.value)) if each.local else each for each in origins]
         self.labels: Labels = None
-        parts: list[Batch] = []
+        parts: list[PartBatch] = []
         first = labelled = ""
         arguments = [(*origin, columns) for origin in origins]
         for position, (file, found, labels), _ in self._run("checking parts", _survey_part, arguments):
@@ -43,10 +43,10 @@ class RowParts:
                     f"{parts[0].survey.shape[1]} and {name} has {found.shape[1]}"
                 )
             first = first or name
-            parts.append(Batch([file or value], found))
+            parts.append(PartBatch([file or value], found))
         if not parts:
             raise ValueError("the matrix is empty: none of its row parts has any rows")
-        self._batches = merged(parts, LEAST_BATCH)
+        self._batches = merged(parts, MIN_BATCH)
         self.surveys = [batch.survey for batch in self._batches]
 
     def symmetry(self) -> str | None:
@@ -56,7 +56,7 @@ class RowParts:
         return Transposed(self._batches, self._columns, self._run, self._index)
 
     def encode(self, scheme: Scheme, n: int, nodes: Nodes | None = None) -> Encoding:
-        tasks = runs(self._batches, 0 if self._run.local else n * LEAST_SHARD)
+        tasks = runs(self._batches, 0 if self._run.local else n * MIN_SHARD)
         arguments = [(scheme, self._columns, *spread(task)) for task in tasks]
         encoded = list(self._run("encoding parts", _encode_batches, arguments, n, to=nodes))
         notes = [each for _, several, _ in encoded for each in several]

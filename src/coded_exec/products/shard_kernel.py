@@ -8,9 +8,9 @@ import numpy as np
 
 from ..backend.primitives import fetch
 from ..buffers import Array
-from ..channel.frames import Run
+from ..channel.frames import RunFrame
 from ..codes.shard import SHORT, Dense, Shard, assemble
-from ..engine.kernel import Stopped, Work
+from ..engine.kernel import StopCheck, Work
 
 TINY = 100_000  # entries, up to which a shard's pieces are also kept joined
 
@@ -40,7 +40,7 @@ class ShardKernel:
         ):
             self._rows, self._height = plain[0] if len(plain) == 1 else np.concatenate(plain), len(plain[0])
 
-    def at_once(self, run: Run, argument: Array) -> Array | None:
+    def at_once(self, run: RunFrame, argument: Array) -> Array | None:
         rows = self._rows
         if rows is None or rows.size * argument.shape[1] > SHORT:
             return None
@@ -49,11 +49,11 @@ class ShardKernel:
         value = rows[run.first * self._height : run.end * self._height].dot(argument)
         return value if len(value) == self._height else value.reshape(-1, self._height, value.shape[1])
 
-    def start(self, run: Run, argument: Array, stopped: Stopped, held: Mapping[int, Any]) -> Work:
-        return _Product(self._shard, argument, lambda: stopped(0))
+    def start(self, run: RunFrame, argument: Array, stopped: StopCheck, held: Mapping[int, Any]) -> Work:
+        return _ProductWork(self._shard, argument, lambda: stopped(0))
 
 
-class _Product:
+class _ProductWork:
     def __init__(self, shard: Shard, x: Array, stopped: Callable[[], bool]) -> None:
         self._shard, self._x, self._stopped = shard, x, stopped
         self._values: list[Array] = []

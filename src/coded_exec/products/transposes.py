@@ -12,16 +12,18 @@ from ..codes.encoding import Scheme
 from ..codes.shard import Shard
 from ..codes.survey import Survey
 from ..data.dataframes import Labels
-from ..data.sources import Runner, unchanged
-from .batches import LEAST_SHARD, Batch, Encoding, matrices, merged, runs, spread
+from ..data.sources import PartRunner, unchanged
+from .batches import MIN_SHARD, Encoding, PartBatch, matrices, merged, runs, spread
 
 # A band costs something for each of its rows however sparse it is, so its entries must be worth a few vectors.
-LEAST_VECTORS = 4
+MIN_VECTORS = 4
 
 
 class Transposed:
-    def __init__(self, batches: list[Batch], columns: list[Any] | None, run: Runner, labels: Labels) -> None:
-        self._batches = merged(batches, LEAST_VECTORS * 8 * batches[0].survey.shape[1])
+    def __init__(
+        self, batches: list[PartBatch], columns: list[Any] | None, run: PartRunner, labels: Labels
+    ) -> None:
+        self._batches = merged(batches, MIN_VECTORS * 8 * batches[0].survey.shape[1])
         self._columns, self._run, self.labels = columns, run, labels
         parts, rows = [batch.survey for batch in batches], None
         if all(part.field is None for part in parts):
@@ -31,7 +33,7 @@ class Transposed:
         self.surveys = [transposed_survey(parts, rows)]
 
     def encode(self, scheme: Scheme, n: int, nodes: Nodes | None = None) -> Encoding:
-        tasks, local = list(runs(self._batches, 0 if self._run.local else n * LEAST_SHARD)), self._run.local
+        tasks, local = list(runs(self._batches, 0 if self._run.local else n * MIN_SHARD)), self._run.local
         given = [(scheme, self.surveys[0], self._norms, self._columns, *spread(task)) for task in tasks]
         widths = [sum(batch.survey.shape[0] for batch in task) for task in tasks]
         arguments: list[list[Any]] = [[self.surveys[0], widths] for _ in range(n)]

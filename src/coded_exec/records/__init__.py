@@ -1,6 +1,6 @@
 """Records and the log."""
 
-from .log import Journal, read_log
+from .log import Recorder, read_log
 from .record import Attempt, Record
 
-__all__ = ["Attempt", "Journal", "Record", "read_log"]
+__all__ = ["Attempt", "Record", "Recorder", "read_log"]

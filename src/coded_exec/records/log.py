@@ -17,7 +17,7 @@ from ..errors import CodedExecError
 from .record import VERSION, Record
 
 LONGEST_LINE = 2**30
-MOST_KEPT = 10_000  # records that a journal holds in memory
+MAX_KEPT = 10_000  # records that a journal holds in memory
 # A trace or a generator can be megabytes, so a writer spells out each such value once and then refers to it.
 _BULKY_FIELDS = ("stragglers", "generator")
 _BULKY_BYTES = 2000
@@ -83,12 +83,12 @@ class Log:
             self._file.close()
 
 
-class Journal:
+class Recorder:
     """Where the records of one cluster or executor go: the latest stay in memory, and all go to its log."""
 
     def __init__(self, path: str | os.PathLike[str] | None) -> None:
         self.run = secrets.token_hex(4)
-        self.records: deque[Record] = deque(maxlen=MOST_KEPT)
+        self.records: deque[Record] = deque(maxlen=MAX_KEPT)
         self._log = None if path is None else Log(path)
 
     def write(self, record: Record) -> None:

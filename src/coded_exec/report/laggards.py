@@ -11,7 +11,7 @@ from ..planning.shares import adaptive, shares
 from ..records import Attempt, Record
 
 FALSE_ALARM = 0.01  # the chance that any of a set of equal workers is called a straggler
-LEAST_RANK = 0.55  # over many jobs, a difference too small to matter would pass the test
+MIN_RANK = 0.55  # over many jobs, a difference too small to matter would pass the test
 
 
 @dataclass
@@ -30,7 +30,7 @@ class Laggard:
         return sum(self.ranks) / len(self.ranks) if self.ranks else None
 
     def stands_out(self, among: int) -> bool:
-        if self.rank is None or self.rank < LEAST_RANK:
+        if self.rank is None or self.rank < MIN_RANK:
             return False
         excess = (self.rank - 0.5) * len(self.ranks)
         return excess > -NormalDist().inv_cdf(FALSE_ALARM / among) * math.sqrt(self.variance)

@@ -14,21 +14,21 @@ from .laggards import laggards
 from .settings import Setting, redundancy, settings_of
 from .timeline import timeline, work
 
-MOST_SETTINGS = 500
-MOST_SWEEPS = 6
-MOST_TAILS = 8
-MOST_TIMELINES = 5
-MOST_ERRORS = 20
-MOST_WORKERS = 64
+MAX_SETTINGS = 500
+MAX_SWEEPS = 6
+MAX_TAILS = 8
+MAX_TIMELINES = 5
+MAX_ERRORS = 20
+MAX_WORKERS = 64
 LONGEST_TEXT = 300
 
 
 def page(records: Sequence[Record], title: str) -> str:
     settings = settings_of(records)
-    listed = _largest(settings, MOST_SETTINGS)
+    listed = _largest(settings, MAX_SETTINGS)
     numbers = {id(record): setting.number for setting in settings for record in setting.records}
-    slowest = heapq.nlargest(MOST_TIMELINES, records, key=lambda record: record.elapsed)
-    sweeps, tailed = _sweeps(listed), _largest(listed, MOST_TAILS)
+    slowest = heapq.nlargest(MAX_TIMELINES, records, key=lambda record: record.elapsed)
+    sweeps, tailed = _sweeps(listed), _largest(listed, MAX_TAILS)
     unfinished = Counter((r.name, r.outcome, r.error or "") for r in records if r.outcome != "done")
     workers, nodes = laggards(records)
     environment = jinja2.Environment(
@@ -49,17 +49,17 @@ def page(records: Sequence[Record], title: str) -> str:
         settings=listed,
         against_theory=plots.against_theory(listed),
         all_sweeps=len(sweeps),
-        sweeps=[(family, plots.against_k(family)) for family in sweeps[:MOST_SWEEPS]],
+        sweeps=[(family, plots.against_k(family)) for family in sweeps[:MAX_SWEEPS]],
         tailed=tailed,
         job_tails=plots.job_tails(tailed),
-        item_tails=plots.item_tails(_largest([s for s in listed if s.first.kind == "map"], MOST_TAILS)),
+        item_tails=plots.item_tails(_largest([s for s in listed if s.first.kind == "map"], MAX_TAILS)),
         slowest=[(record, numbers[id(record)], timeline(record)) for record in slowest],
         unfinished=unfinished.total(),
-        errors=unfinished.most_common(MOST_ERRORS),
+        errors=unfinished.most_common(MAX_ERRORS),
         all_errors=len(unfinished),
         workers=workers,
         nodes=nodes,
-        most_workers=MOST_WORKERS,
+        most_workers=MAX_WORKERS,
     )
 
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from ..planning.shares import adaptive
 from ..records import Attempt, Record
 
-MOST_LANES = 64
-MOST_OWN_BARS = 150  # the longest attempts. The others are merged where they nearly touch.
+MAX_LANES = 64
+MAX_OWN_BARS = 150  # the longest attempts. The others are merged where they nearly touch.
 
 
 @dataclass(frozen=True)
@@ -45,11 +45,11 @@ def timeline(record: Record) -> Timeline:
     """Where there are too many workers, those that were busy last are kept."""
     by_end = sorted(record.attempts, key=lambda attempt: attempt.end, reverse=True)
     workers = list(dict.fromkeys(attempt.worker for attempt in by_end))
-    lanes: dict[int, list[Bar]] = {worker: [] for worker in sorted(workers[:MOST_LANES])}
+    lanes: dict[int, list[Bar]] = {worker: [] for worker in sorted(workers[:MAX_LANES])}
     shown = sorted((a for a in by_end if a.worker in lanes), key=lambda a: a.start - a.end)
     span = max(record.elapsed, by_end[0].end if by_end else 0, 1e-9)
     merged: defaultdict[tuple[int, str], list[Bar]] = defaultdict(list)
-    for attempt in sorted(shown[MOST_OWN_BARS:], key=lambda attempt: attempt.start):
+    for attempt in sorted(shown[MAX_OWN_BARS:], key=lambda attempt: attempt.start):
         bars, start, end = merged[attempt.worker, attempt.outcome], attempt.start, attempt.end
         if bars and start - bars[-1].end < span / 50:
             before = bars.pop()
@@ -57,6 +57,6 @@ def timeline(record: Record) -> Timeline:
         bars.append(Bar(start, end, attempt.outcome))
     for (worker, _), bars in merged.items():
         lanes[worker] += bars
-    for attempt in shown[:MOST_OWN_BARS]:
+    for attempt in shown[:MAX_OWN_BARS]:
         lanes[attempt.worker].append(Bar(attempt.start, attempt.end, attempt.outcome, attempt))
     return Timeline(span, lanes, {a.worker: a.node for a in reversed(by_end)}, len(workers) - len(lanes))

@@ -7,12 +7,12 @@ from collections import Counter, deque
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from .job import Job, Outcome, Task
+from .job import Job, JobOutcome, Task
 
 ADAPTIVE = {"name": "adaptive"}  # as the log stores it
 LATE = 1.25  # times the median share's time
 UNSURE = 4.0  # times the longest share so far, while too few have finished to give a median
-BLIND = 10.0  # seconds, where there is nothing at all to compare with
+NO_BASELINE_TIMEOUT = 10.0  # seconds, where there is nothing at all to compare with
 STUCK = 0.25  # seconds for which a stop has gone unanswered
 JITTER = 0.002  # seconds. Waking a process can take this long, so no smaller lag counts.
 # Of the patience: how long a worker may go on with stopped work before its own share's time counts.
@@ -21,7 +21,7 @@ EAGER_JOBS = 9  # Parity that starts at once is used even when nobody is late, s
 REMEMBERED = 16  # jobs
 
 
-class Outlook(NamedTuple):
+class Forecast(NamedTuple):
     """What earlier jobs say of the next."""
 
     usual: float = 0.0  # a share's time, if known
@@ -29,11 +29,11 @@ class Outlook(NamedTuple):
     slack: Mapping[int, float] = {}  # owners that are often late and yet beat their spares: by how much
 
 
-class Memory:
+class LatencyHistory:
     """One for each kind of job on some data. Only parity may start early: a copy always waits for its owner."""
 
-    def __init__(self, outlook: Outlook | None = None) -> None:
-        self.outlook = outlook or Outlook()
+    def __init__(self, outlook: Forecast | None = None) -> None:
+        self.outlook = outlook or Forecast()
         self._medians: deque[float] = deque(maxlen=REMEMBERED)
         self._lags: dict[int, float] = {}
         self._rescues = self._eager_left = 0
@@ -48,7 +48,7 @@ class Memory:
             self._eager_left = EAGER_JOBS if self._rescues >= 2 else 0
         slack = {worker: min(lag, self._lags[worker]) for worker, lag in lags.items() if worker in self._lags}
         self._lags = lags
-        self.outlook = Outlook(
+        self.outlook = Forecast(
             sorted(self._medians)[3 * len(self._medians) // 4], self._eager_left > 0, slack
         )
 
@@ -57,7 +57,7 @@ class AdaptiveJob(Job):
     _median = 0.0
     _longest = 0.0
 
-    def __init__(self, memory: Memory, *arguments: Any) -> None:
+    def __init__(self, memory: LatencyHistory, *arguments: Any) -> None:
         super().__init__(*arguments)
         self.outlook, self._memory = memory.outlook, memory
         self._own = self.code.own
@@ -112,12 +112,14 @@ class AdaptiveJob(Job):
         if median:  # earlier jobs guard against a lucky median, but the work may also have shrunk
             self._patience = max(LATE * max(median, min(usual, 2 * median)), median + JITTER)
         else:
-            self._patience = UNSURE * known + JITTER if (known := max(usual, self._longest)) else BLIND
-        self.alarm = min(self._deadline, self._earliest + self._allowed(self._earliest))
+            self._patience = (
+                UNSURE * known + JITTER if (known := max(usual, self._longest)) else NO_BASELINE_TIMEOUT
+            )
+        self.next_tick = min(self._deadline, self._earliest + self._allowed(self._earliest))
 
     def _allowed(self, since: float) -> float:
         """A worker that is stuck on an earlier job needs no comparison."""
-        return STUCK if self._patience == BLIND and since < self.began else self._patience
+        return STUCK if self._patience == NO_BASELINE_TIMEOUT and since < self.began else self._patience
 
     def _review(self, now: float) -> None:
         patience, slack, soonest = self._patience, self.outlook.slack, math.inf
@@ -131,13 +133,13 @@ class AdaptiveJob(Job):
             self._want(worker)
             if since >= self.began:  # otherwise it was stuck already, which the next job will see for itself
                 self._overtaken.add(worker)
-        self._earliest, self.alarm = soonest - patience, min(self._deadline, soonest)
+        self._earliest, self.next_tick = soonest - patience, min(self._deadline, soonest)
         self._offer_all(now)
 
     def _release(self, now: float) -> None:
         self._wanted.update(range(self.code.groups))
         self._watched.clear()
-        self.alarm = self._deadline
+        self.next_tick = self._deadline
         self._offer_all(now)
 
     def _cover(self, worker: int, now: float) -> None:
@@ -183,7 +185,7 @@ class AdaptiveJob(Job):
 
     _rejoin = _offer  # piece by piece, which also shows which one it crashed on
 
-    def end(self, outcome: Outcome, now: float, reason: Any = None) -> None:
+    def end(self, outcome: JobOutcome, now: float, reason: Any = None) -> None:
         if not self.outcome and outcome == "done":
             # Not the job's own time, which holds its wait for a hung owner and so would lengthen the next one's.
             paces = ((a.end - a.start) / a.size for a in self.attempts if a.outcome == "done")

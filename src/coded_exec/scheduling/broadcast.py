@@ -19,7 +19,7 @@ FIRST_GUESS = 1e-8  # seconds for each byte
 
 
 @dataclass(eq=False, slots=True)
-class Argument:
+class SharedArgument:
     size: int
     slot: int
     readers: int = 1  # unanswered tasks, and the job itself
@@ -37,19 +37,19 @@ class Broadcast:
         self._pace: dict[str, float] = {}
         self._blind: set[int] = set()  # workers that could not open a neighbour's memory
 
-    def open(self, size: int) -> Argument | None:
+    def open(self, size: int) -> SharedArgument | None:
         """None if it travels in the frames, as it also does when hung workers have pinned every slot."""
         if size < SHARED_FROM or not self.free:
             return None
         self.free.remove(slot := min(self.free))
-        return Argument(size, slot)
+        return SharedArgument(size, slot)
 
-    def release(self, argument: Argument) -> None:
+    def release(self, argument: SharedArgument) -> None:
         argument.readers -= 1
         if not argument.readers:
             self.free.add(argument.slot)
 
-    def route(self, argument: Argument, worker: int, now: float) -> int | None:
+    def route(self, argument: SharedArgument, worker: int, now: float) -> int | None:
         """The source for a task that is to be sent now, or None if it must wait for a relay."""
         source = self.sources[worker]
         if source >= 0:
@@ -68,7 +68,7 @@ class Broadcast:
         argument.readers += source != IN_FRAME
         return source
 
-    def filled(self, argument: Argument, relay: int, now: float) -> None:
+    def filled(self, argument: SharedArgument, relay: int, now: float) -> None:
         node = self.nodes[relay]
         if (sent := argument.sent.pop(relay, None)) is not None and node not in argument.filled:
             argument.filled[node] = relay
@@ -76,12 +76,12 @@ class Broadcast:
             pace = (now - sent) / argument.size  # a relay that was paused says little of its link
             self._pace[node] = min(pace, 2 * self._pace.get(node, 10 * FIRST_GUESS))
 
-    def missed(self, argument: Argument, worker: int, relay: int) -> None:
+    def missed(self, argument: SharedArgument, worker: int, relay: int) -> None:
         """The worker could not read from the relay. Unless that turns out to be dead, it will not be asked to again."""
         if argument.filled.get(self.nodes[worker]) == relay:
             self._blind.add(worker)
 
-    def forget(self, worker: int, arguments: Sequence[Argument]) -> None:
+    def forget(self, worker: int, arguments: Sequence[SharedArgument]) -> None:
         """The worker's link has gone, and its memory with it."""
         node, self.sources[worker] = self.nodes[worker], IN_FRAME
         self._blind = {other for other in self._blind if self.nodes[other] != node}
@@ -92,7 +92,7 @@ class Broadcast:
                 del argument.filled[node]
 
     @staticmethod
-    def overdue(argument: Argument, now: float) -> bool:
+    def overdue(argument: SharedArgument, now: float) -> bool:
         """Whether some node should now get another relay."""
         late = [node for node, due in argument.filling.items() if due <= now]
         for node in late:
@@ -100,5 +100,5 @@ class Broadcast:
         return bool(late)
 
     @staticmethod
-    def alarm(argument: Argument) -> float:
+    def next_tick(argument: SharedArgument) -> float:
         return min(argument.filling.values(), default=math.inf)

@@ -18,7 +18,7 @@ class FixedJob(Job):
 
     def _begin(self, now: float) -> None:
         if self._patience() <= 0:
-            self._late, self.alarm, down, chunks = True, self._deadline, self.down, self.code.chunks
+            self._late, self.next_tick, down, chunks = True, self._deadline, self.down, self.code.chunks
             self.running = {
                 w: Task(self, w, 0, chunks, 0.0, now, 0) for w in range(self.code.n) if w not in down
             }
@@ -36,11 +36,11 @@ class FixedJob(Job):
 
     def _patience(self) -> float:
         patience = self.policy.patience(self._durations, self.code.k)
-        self.alarm = min(self._deadline, self.began + patience)
+        self.next_tick = min(self._deadline, self.began + patience)
         return patience
 
     def _release(self, now: float) -> None:
-        self._late, self.alarm = True, self._deadline
+        self._late, self.next_tick = True, self._deadline
         self._start_idle(range(self.code.n), now)
 
     _review = _release

@@ -11,7 +11,7 @@ import msgspec
 from ..codes.code import Code
 from ..records import Attempt
 
-Outcome = Literal["done", "timeout", "failed", "cancelled"]
+JobOutcome = Literal["done", "timeout", "failed", "cancelled"]
 
 
 class Task(msgspec.Struct, eq=False):
@@ -35,7 +35,7 @@ def is_due(spent: float, done: int, total: int, hold: float) -> bool:
     return done == total or spent * (done + 1) >= hold * done
 
 
-class Workers(NamedTuple):
+class WorkerView(NamedTuple):
     """What a job sees of the workers, kept current by its dispatcher."""
 
     nodes: Sequence[str]
@@ -46,11 +46,11 @@ class Job:
     """Takes events until `outcome` is set, and ignores them after that.
 
     It answers in `starts`, `stops` and `question`, which its driver empties. The driver must call `tick` once the
-    time reaches `alarm`. A `checked` job asks whether a set that decodes is accurate, and hears back in `judged`.
+    time reaches `next_tick`. A `checked` job asks whether a set that decodes is accurate, and hears back in `judged`.
     If it is not, the job waits for more results, but at most as long as it has already run.
     """
 
-    ticket: Any = None  # its driver's
+    spec: Any = None  # its driver's
     reason: Any = None  # why it was ended from outside
     crasher: int | None = None  # a piece that killed whoever computed it
     question: tuple[int, ...] = ()
@@ -61,14 +61,14 @@ class Job:
     def __init__(
         self,
         code: Code,
-        workers: Workers,
+        workers: WorkerView,
         now: float = 0.0,
         deadline: float = math.inf,
         checked: bool = False,
     ) -> None:
         self.code, self.began = code, now
-        self.outcome: Outcome | None = None
-        self.alarm = self._deadline = deadline
+        self.outcome: JobOutcome | None = None
+        self.next_tick = self._deadline = deadline
         self.starts: list[Task] = []
         self.stops: list[Task] = []
         self.pieces: dict[int, int] = {}  # each result so far, in order of arrival, and its worker
@@ -175,12 +175,12 @@ class Job:
     def tick(self, now: float) -> None:
         if now >= self._deadline:
             self.end("done" if self._decodable else "timeout", now)
-        elif now >= self.alarm:
+        elif now >= self.next_tick:
             self._review(now)
 
-    def end(self, outcome: Outcome, now: float, reason: Any = None) -> None:
+    def end(self, outcome: JobOutcome, now: float, reason: Any = None) -> None:
         if not self.outcome:
-            self.outcome, self.alarm, self.reason, self.question = outcome, math.inf, reason, ()
+            self.outcome, self.next_tick, self.reason, self.question = outcome, math.inf, reason, ()
             for task in list(self.running.values()):
                 self._stop(task, now)
 

@@ -10,32 +10,34 @@ import numpy as np
 
 from ..codes.code import Code
 from ..codes.layout import LinearCode, default_tolerate, layout, tolerant
-from ..codes.replicated import Copies
+from ..codes.replicated import ReplicatedParts
 from ..errors import real, whole
 from ..models.service import ServiceModel
 from ..models.stragglers import Stragglers
 from ..records import Record
-from .adaptive import ADAPTIVE, Memory
+from .adaptive import ADAPTIVE, LatencyHistory
 from .dispatcher import new_job
-from .job import Job, Task, Workers, is_due
+from .job import Job, Task, WorkerView, is_due
 from .policies import Immediately, Policy, policy
 
-MOST_TASKS = 50_000_000  # each keeps an attempt of about 130 bytes
+MAX_TASKS = 50_000_000  # each keeps an attempt of about 130 bytes
 
-Ends = Sequence[Sequence[float]]  # for each worker, when it would end each of its pieces if it ran them all
+PieceTimes = Sequence[
+    Sequence[float]
+]  # for each worker, when it would end each of its pieces if it ran them all
 
 
-def draw(stragglers: Stragglers, job: int, code: Code) -> tuple[Ends, tuple[float, ...]]:
+def draw(stragglers: Stragglers, job: int, code: Code) -> tuple[PieceTimes, tuple[float, ...]]:
     """A job's injected times: those of every piece, and the one drawn for each worker."""
     ends = stragglers.times(job, code.n, code.size, code.chunks).tolist()
     drawn = tuple([row[-1] for row in ends])
-    if isinstance(code, Copies):  # every part takes as long as one of the worker's own
+    if isinstance(code, ReplicatedParts):  # every part takes as long as one of the worker's own
         shares = zip(drawn, code.own, code.held, strict=True)
         ends = [[time * (i + 1) / max(own, 1) for i in range(len(held))] for time, own, held in shares]
     return ends, drawn
 
 
-def delays(ends: Ends, task: Task) -> Sequence[float]:
+def delays(ends: PieceTimes, task: Task) -> Sequence[float]:
     """When each of the task's pieces ends, from the task's start."""
     row = ends[task.worker]
     if not task.first:
@@ -43,9 +45,9 @@ def delays(ends: Ends, task: Task) -> Sequence[float]:
     return [end - row[task.first - 1] for end in row[task.first : task.end]]
 
 
-def play(code: Code, backup: Policy | Memory, ends: Ends) -> tuple[Job, float]:
+def play(code: Code, backup: Policy | LatencyHistory, ends: PieceTimes) -> tuple[Job, float]:
     """The finished job and its time, if its pieces take exactly these times."""
-    job, now = new_job(backup, code, Workers(("",) * code.n, (0.0,) * code.n)), 0.0
+    job, now = new_job(backup, code, WorkerView(("",) * code.n, (0.0,) * code.n)), 0.0
     job.begin()
     # Tasks start in waves, and each costs one merge. A heap of tuples would outgrow the CPU's cache.
     replies: list[tuple[float, Task, int, float]] = []
@@ -61,18 +63,18 @@ def play(code: Code, backup: Policy | Memory, ends: Ends) -> tuple[Job, float]:
                         sent, before = done, time
             replies.sort(key=itemgetter(0))
             job.starts, past = [], 0
-        if replies[past][0] <= job.alarm:
+        if replies[past][0] <= job.next_tick:
             time, task, count, duration = replies[past]
             past += 1
             if task.live:
                 job.result(task, count, duration, now := time)
         else:
-            job.tick(now := max(now, job.alarm))
+            job.tick(now := max(now, job.next_tick))
     job.stops.clear()  # they refer to the job
     return job, now
 
 
-def limit(code: Code, backup: Policy | Memory, ends: Ends) -> float:
+def limit(code: Code, backup: Policy | LatencyHistory, ends: PieceTimes) -> float:
     """When a job would end on these draws with no overhead."""
     if code.mds and isinstance(backup, Immediately):
         return sorted([end for row in ends for end in row])[code.quota - 1]
@@ -118,11 +120,11 @@ def simulate(
     1.3
     """
     plan, jobs = _code(code, n, k, chunks, backup, tolerate, parts), whole("jobs", jobs)
-    if jobs * max(plan.n * plan.chunks, (parts or 0) * (plan.n - plan.k + 1)) > MOST_TASKS:
+    if jobs * max(plan.n * plan.chunks, (parts or 0) * (plan.n - plan.k + 1)) > MAX_TASKS:
         raise ValueError(
-            f"jobs × n × chunks passes the limit of {MOST_TASKS:,}. Simulate fewer jobs at a time."
+            f"jobs × n × chunks passes the limit of {MAX_TASKS:,}. Simulate fewer jobs at a time."
         )
-    chosen = Memory() if plan.adaptive else policy(backup)
+    chosen = LatencyHistory() if plan.adaptive else policy(backup)
     stragglers = model if isinstance(model, Stragglers) else Stragglers(model)
     if seed is not None:
         stragglers = stragglers.reseeded(seed)
@@ -141,7 +143,7 @@ def simulate(
         "chunks": plan.chunks,
         "code": plan.name,
         "generator": plan.generator,
-        "policy": ADAPTIVE if isinstance(chosen, Memory) else chosen.describe(),
+        "policy": ADAPTIVE if isinstance(chosen, LatencyHistory) else chosen.describe(),
         "stragglers": stragglers.description,
         "seed": stragglers.seed,
     }
@@ -181,4 +183,4 @@ def _code(code: Any, n: int, k: Any, chunks: int, backup: Any, tolerate: Any, pa
     if (code, chunks, backup) != (None, 1, None):
         raise ValueError("a sum over parts= takes no code=, chunks= or backup=")
     tolerate = whole("tolerate", min(1, n - 1) if tolerate is None else tolerate, 0, n - 1)
-    return Copies(n, n - tolerate, parts=whole("parts", parts, 1, MOST_TASKS), hosts=("",) * n)
+    return ReplicatedParts(n, n - tolerate, parts=whole("parts", parts, 1, MAX_TASKS), hosts=("",) * n)

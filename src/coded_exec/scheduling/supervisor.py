@@ -6,18 +6,18 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-State = Literal["starting", "up", "restarting", "dead"]
+WorkerState = Literal["starting", "up", "restarting", "dead"]
 
 RESPAWN_DELAY = 0.5  # seconds, after a worker that never came up
 RECONNECT_DELAY = 1.0
 SURVEY_EVERY = 1.0
-MOST_CRASHES = 3
-CRASHES = f"its process died {MOST_CRASHES} times while loading it, perhaps for want of memory"
-LEAST_GRACE = 3.0  # seconds that loading waits for the rest once enough have their data
+MAX_CRASHES = 3
+CRASHES = f"its process died {MAX_CRASHES} times while loading it, perhaps for want of memory"
+MIN_LOAD_GRACE = 3.0  # seconds that loading waits for the rest once enough have their data
 LOOK_EVERY = 0.05  # seconds, during that wait, for workers that turn out to be stuck
 
 
-class Status(NamedTuple):
+class WorkerStatus(NamedTuple):
     """What the dispatcher knows of a worker."""
 
     worker: int
@@ -30,35 +30,35 @@ class Status(NamedTuple):
     dismissed: bool = False  # we ended it ourselves
 
 
-class Spawn(NamedTuple):
+class SpawnWorker(NamedTuple):
     worker: int
-    life: int
+    incarnation: int
 
 
-class Connect(NamedTuple):
+class ConnectWorker(NamedTuple):
     worker: int
-    life: int
+    incarnation: int
 
 
-class Load(NamedTuple):
+class LoadData(NamedTuple):
     """Has a worker drop the `unwanted` keys, and then load `key` if there is one."""
 
     worker: int
-    life: int
+    incarnation: int
     key: int | None
     unwanted: tuple[int, ...]
 
 
-class Kill(NamedTuple):
+class KillWorker(NamedTuple):
     worker: int
-    life: int
+    incarnation: int
 
 
-class Survey(NamedTuple):
+class ListNodes(NamedTuple):
     """Asks which nodes could take a worker, through `surveyed`."""
 
 
-class Settled(NamedTuple):
+class WaitEnded(NamedTuple):
     """The wait for a key, or with None for the start, is over. `missing` are the workers that were not ready."""
 
     key: int | None
@@ -66,17 +66,17 @@ class Settled(NamedTuple):
     missing: tuple[int, ...]
 
 
-Action = Spawn | Connect | Load | Kill | Survey | Settled
+SupervisorAction = SpawnWorker | ConnectWorker | LoadData | KillWorker | ListNodes | WaitEnded
 
 
 @dataclass(eq=False)
-class Member:
-    """A worker. Each process of it is a `life`, and news of an earlier life is ignored."""
+class SupervisedWorker:
+    """A worker. Each process of it is a `incarnation`, and news of an earlier life is ignored."""
 
     index: int
-    lives: int
-    life: int = 0
-    state: State = "starting"
+    incarnations_left: int
+    incarnation: int = 0
+    state: WorkerState = "starting"
     pid: int = 0
     node: str = ""
     node_id: str = ""
@@ -88,7 +88,7 @@ class Member:
     loaded: frozenset[int] = frozenset()
     failed: Mapping[int, Any] = field(default_factory=dict)
     # At most one light and one heavy, so a pause costs nothing.
-    calls: dict[bool, Load] = field(default_factory=dict)
+    calls: dict[bool, LoadData] = field(default_factory=dict)
     crashes: Counter[int] = field(default_factory=Counter)  # by key: deaths in a row while loading it
     silent: bool = False  # it has let a whole grace pass
 
@@ -102,8 +102,8 @@ class _Wait:
     ready: bool = False
 
 
-class Roster:
-    """Each method is an event. What is to be done gathers in `actions`, and `tick` is due at `alarm`.
+class Supervisor:
+    """Each method is an event. What is to be done gathers in `actions`, and `tick` is due at `next_tick`.
 
     It `tell`s the dispatcher of each change, and asks it whether a worker `is_stuck`.
     """
@@ -112,13 +112,13 @@ class Roster:
         self,
         n: int,
         restarts: int,
-        tell: Callable[[Status, float], None],
+        tell: Callable[[WorkerStatus, float], None],
         is_stuck: Callable[[int, float], bool],
     ) -> None:
-        self.actions: list[Action] = []
-        self.members = [Member(index, 1 + restarts) for index in range(n)]
+        self.actions: list[SupervisorAction] = []
+        self.members = [SupervisedWorker(index, 1 + restarts) for index in range(n)]
         self.wanted: dict[int, bool] = {}  # by key: whether it is light, and so need not queue behind shards
-        self.alarm = math.inf
+        self.next_tick = math.inf
         self._tell, self._is_stuck = tell, is_stuck
         self._waits: dict[int, _Wait] = {}
         self._retries: dict[int, float] = {}
@@ -150,23 +150,23 @@ class Roster:
     def drop(self, key: int, now: float) -> None:
         if key in self._waits:
             del self._waits[key]
-            self.actions.append(Settled(key, False, ()))
+            self.actions.append(WaitEnded(key, False, ()))
         if self.wanted.pop(key, None) is False:  # a light one goes with the next call
             self._mend_all(now)
 
-    def spawned(self, worker: int, life: int, pid: int, node: str, node_id: str, now: float) -> None:
-        if member := self._living(worker, life):
+    def spawned(self, worker: int, incarnation: int, pid: int, node: str, node_id: str, now: float) -> None:
+        if member := self._current(worker, incarnation):
             member.pid, member.node, member.node_id, member.running = pid, node, node_id, True
             self._changed(member, now)
 
-    def connected(self, worker: int, life: int, source: int, now: float) -> None:
-        if member := self._living(worker, life):
+    def connected(self, worker: int, incarnation: int, source: int, now: float) -> None:
+        if member := self._current(worker, incarnation):
             self._links += 1
             member.link, member.source, member.connecting, member.problem = self._links, source, False, ""
             self._changed(member, now)
 
-    def unreachable(self, worker: int, life: int, problem: str, now: float) -> None:
-        if member := self._living(worker, life):
+    def unreachable(self, worker: int, incarnation: int, problem: str, now: float) -> None:
+        if member := self._current(worker, incarnation):
             member.problem, member.connecting, self._retries[worker] = problem, False, now + RECONNECT_DELAY
             self._changed(member, now)
 
@@ -175,8 +175,8 @@ class Roster:
             member.link = 0
             self._changed(member, now)
 
-    def loaded(self, call: Load, error: Any, now: float) -> None:
-        if member := self._living(call.worker, call.life):
+    def loaded(self, call: LoadData, error: Any, now: float) -> None:
+        if member := self._current(call.worker, call.incarnation):
             member.calls = {light: other for light, other in member.calls.items() if other is not call}
             member.silent = False
             member.crashes.pop(call.key or 0, None)
@@ -186,20 +186,22 @@ class Roster:
                 member.loaded |= {call.key}
             self._changed(member, now)
 
-    def died(self, worker: int, life: int, problem: str, now: float, *, for_good: bool = False) -> None:
-        if member := self._living(worker, life):
-            member.lives = 0 if for_good else member.lives - 1
+    def died(
+        self, worker: int, incarnation: int, problem: str, now: float, *, for_good: bool = False
+    ) -> None:
+        if member := self._current(worker, incarnation):
+            member.incarnations_left = 0 if for_good else member.incarnations_left - 1
             member.problem = problem
             if (call := member.calls.get(False)) and call.key in self.wanted:
                 member.crashes[call.key] += 1
-            self._end_life(member, now, dismissed=False)
+            self._end_incarnation(member, now, dismissed=False)
 
     def replace(self, worker: int, now: float) -> None:
         """The worker is hung in a user's function. Without a restart left, it may as well stay."""
-        if (member := self.members[worker]).running and member.lives > 1:
-            member.lives -= 1
+        if (member := self.members[worker]).running and member.incarnations_left > 1:
+            member.incarnations_left -= 1
             member.problem = "it was replaced, since it did not return from a function that had been stopped"
-            self._end_life(member, now, dismissed=True)
+            self._end_incarnation(member, now, dismissed=True)
 
     def surveyed(self, nodes: Sequence[str], now: float) -> None:
         """Moves one worker to a node that has joined or come back, first from any that should have none.
@@ -217,7 +219,7 @@ class Roster:
             )
             if member.node_id not in fit or load[member.node_id] - load[emptiest] > 1:
                 self._moves[emptiest] += 1
-                self._end_life(member, now, dismissed=True)
+                self._end_incarnation(member, now, dismissed=True)
         self._settle(now)
 
     def tick(self, now: float) -> None:
@@ -227,37 +229,38 @@ class Roster:
             self._mend(member) if member.running else self._spawn(member)
         if now >= self._survey_at:
             self._survey_at = math.inf
-            self.actions.append(Survey())
+            self.actions.append(ListNodes())
         self._settle(now)
 
-    def is_living(self, worker: int, life: int) -> bool:
-        return self._living(worker, life) is not None
+    def is_current(self, worker: int, incarnation: int) -> bool:
+        return self._current(worker, incarnation) is not None
 
-    def _living(self, worker: int, life: int) -> Member | None:
+    def _current(self, worker: int, incarnation: int) -> SupervisedWorker | None:
         member = self.members[worker]
-        return member if member.life == life and member.state != "dead" else None
+        return member if member.incarnation == incarnation and member.state != "dead" else None
 
-    def _spawn(self, member: Member) -> None:
-        self.actions.append(Spawn(member.index, member.life))
+    def _spawn(self, member: SupervisedWorker) -> None:
+        self.actions.append(SpawnWorker(member.index, member.incarnation))
 
-    def _end_life(self, member: Member, now: float, dismissed: bool) -> None:
-        self.actions.append(Kill(member.index, member.life))
-        was_up, member.state = member.state == "up", "restarting" if member.lives else "dead"
-        member.life += 1
+    def _end_incarnation(self, member: SupervisedWorker, now: float, dismissed: bool) -> None:
+        self.actions.append(KillWorker(member.index, member.incarnation))
+        was_up, member.state = member.state == "up", "restarting" if member.incarnations_left else "dead"
+        member.incarnation += 1
         member.running = member.connecting = member.silent = False
         member.link, member.loaded, member.calls = 0, frozenset(), {}
-        member.failed = {key: CRASHES for key in self.wanted if member.crashes[key] >= MOST_CRASHES}
+        member.failed = {key: CRASHES for key in self.wanted if member.crashes[key] >= MAX_CRASHES}
         self._retries.pop(member.index, None)
-        if member.lives and was_up:
+        if member.incarnations_left and was_up:
             self._spawn(member)
-        elif member.lives:
+        elif member.incarnations_left:
             self._retries[member.index] = now + RESPAWN_DELAY
         self._changed(member, now, dismissed)
 
-    def _changed(self, m: Member, now: float, dismissed: bool = False) -> None:
+    def _changed(self, m: SupervisedWorker, now: float, dismissed: bool = False) -> None:
         self._mend(m)
         self._tell(
-            Status(m.index, m.link, m.source, m.node, m.loaded, m.failed, m.state == "dead", dismissed), now
+            WorkerStatus(m.index, m.link, m.source, m.node, m.loaded, m.failed, m.state == "dead", dismissed),
+            now,
         )
         self._settle(now)
 
@@ -266,14 +269,14 @@ class Roster:
             self._mend(member)
         self._settle(now)
 
-    def _mend(self, member: Member) -> None:
+    def _mend(self, member: SupervisedWorker) -> None:
         """Takes the next step towards a worker that is linked and holds what is wanted."""
         if not member.running:
             return
         if not member.link:
             if not member.connecting and member.index not in self._retries:
                 member.connecting = True
-                self.actions.append(Connect(member.index, member.life))
+                self.actions.append(ConnectWorker(member.index, member.incarnation))
             return
         for light in True, False:
             if light in member.calls:
@@ -284,7 +287,7 @@ class Roster:
             if key is not None or (unwanted and not light):
                 member.loaded = member.loaded.difference(unwanted)
                 member.failed = {key: error for key, error in member.failed.items() if key in self.wanted}
-                member.calls[light] = Load(member.index, member.life, key, unwanted)
+                member.calls[light] = LoadData(member.index, member.incarnation, key, unwanted)
                 self.actions.append(member.calls[light])
         if member.state != "up" and False not in member.calls:
             member.state, member.problem = "up", ""
@@ -296,16 +299,16 @@ class Roster:
             if not missing or now >= self._start_by or any(member.problem for member in members):
                 self._starting, self._start_by = False, math.inf
                 self._survey_at = now + SURVEY_EVERY if self._balanced and not missing else math.inf
-                self.actions.append(Settled(None, not missing, missing))
+                self.actions.append(WaitEnded(None, not missing, missing))
         alarms = [self._start_by, self._survey_at, *self._retries.values()]
         for key, wait in list(self._waits.items()):
             if self._is_over(key, wait, now):
                 del self._waits[key]
                 missing = tuple(member.index for member in members if key not in member.loaded)
-                self.actions.append(Settled(key, wait.ready, missing))
+                self.actions.append(WaitEnded(key, wait.ready, missing))
             else:
                 alarms.append(min(wait.deadline, now + LOOK_EVERY if wait.ready else math.inf))
-        self.alarm = min(alarms)
+        self.next_tick = min(alarms)
 
     def _is_over(self, key: int, wait: _Wait, now: float) -> bool:
         has = [member.index for member in self.members if key in member.loaded]
@@ -319,7 +322,7 @@ class Roster:
             lost = len(has) + len(coming) < len(self.members)
             return now >= wait.deadline or (lost and not wait.enough(has + [m.index for m in coming]))
         if not wait.ready:
-            grace = max(LEAST_GRACE, 2 * (now - wait.began)) if wait.grace is None else wait.grace
+            grace = max(MIN_LOAD_GRACE, 2 * (now - wait.began)) if wait.grace is None else wait.grace
             wait.ready, wait.deadline = True, now + grace
         if now >= wait.deadline:
             for member in coming:

@@ -9,7 +9,7 @@ from typing import Generic, TypeVar
 Key = TypeVar("Key", bound=Hashable)
 
 
-class Alarms(Generic[Key]):
+class Timers(Generic[Key]):
     def __init__(self) -> None:
         self._heap: list[tuple[float, int]] = []
         self._keys: dict[int, Key] = {}

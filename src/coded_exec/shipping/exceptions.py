@@ -16,7 +16,7 @@ _SHARED = (
 )
 
 
-class _Pickler(pickling.Pickler):
+class _ExceptionPickler(pickling.Pickler):
     def __init__(self, error: BaseException | None = None, reduced: Any = None) -> None:
         super().__init__(reply=True)
         self._error, self._reduced = error, reduced
@@ -63,21 +63,21 @@ def add_note(error: BaseException, note: str) -> None:
     vars(error)["__notes__"] = [*getattr(error, "__notes__", ()), note]
 
 
-def _ways(error: BaseException) -> Iterator[_Pickler]:
+def _ways(error: BaseException) -> Iterator[_ExceptionPickler]:
     """By the class's own way, then without its `__init__`, then also without what cannot travel."""
-    yield _Pickler()
+    yield _ExceptionPickler()
     make, (kind, base, given), attributes, *rest = reduced = pickling.reduce_exception(error)
-    yield _Pickler(error, reduced)
+    yield _ExceptionPickler(error, reduced)
     attributes = {name: _portable(value) for name, value in attributes.items()}
     attributes["args"] = tuple(map(_portable, error.args))
     if isinstance(error, BaseExceptionGroup):
         given = error.message, [unpack_exception(pack_exception(inner)) for inner in error.exceptions]
-    yield _Pickler(error, (make, (kind, base, tuple(map(_portable, given))), attributes, *rest))
+    yield _ExceptionPickler(error, (make, (kind, base, tuple(map(_portable, given))), attributes, *rest))
 
 
 def _portable(value: Any) -> Any:
     try:
-        pickle.loads(_Pickler().dumps(value))
+        pickle.loads(_ExceptionPickler().dumps(value))
     except Exception:
         with contextlib.suppress(Exception):
             return repr(value)

@@ -16,7 +16,7 @@ from ..backend.primitives import (
     runtime_context,
 )
 from .modules import Module, importer, is_library
-from .pickling import Bundle, loads
+from .pickling import SplitPickle, loads
 
 # Ray's settings, thread counts and devices are each process's own.
 OWN = re.compile(
@@ -25,7 +25,7 @@ OWN = re.compile(
 )
 
 
-class Place(NamedTuple):
+class DriverLocation(NamedTuple):
     """What every node may know of the driver."""
 
     node_id: str
@@ -36,7 +36,7 @@ class Place(NamedTuple):
     modules: dict[str, Module]
 
 
-class Surroundings(NamedTuple):
+class DriverEnvironment(NamedTuple):
     """The driver's state. Both parts are references, and only the driver's own node fetches the environment."""
 
     digest: bytes
@@ -46,22 +46,22 @@ class Surroundings(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Parcel:
+class SerializedFunction:
     """`digest` changes when the function, what it captures or the driver's state does."""
 
     digest: bytes
-    content: bytes | Bundle
-    surroundings: Surroundings
+    content: bytes | SplitPickle
+    driver: DriverEnvironment
     residents: tuple[bytes, ...] = ()  # the keys of the `per_process` objects in it
     held: Any = field(default=None, repr=False)  # what must stay alive on the driver
 
     def open(self) -> Any:
         """Makes this process follow the driver, and returns a fresh copy of the function."""
-        follow(self.surroundings)
+        follow(self.driver)
         return loads(self.content, share=True)
 
     def __reduce__(self) -> Any:
-        return Parcel, (self.digest, self.content, self.surroundings, self.residents)
+        return SerializedFunction, (self.digest, self.content, self.driver, self.residents)
 
 
 class _Follower:
@@ -70,18 +70,18 @@ class _Follower:
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self._digest = b""
-        self._place = Place("", "", None, None, [], {})
+        self._place = DriverLocation("", "", None, None, [], {})
         self._environment: dict[str, str] | None = None
         self._added: set[str] = set()
 
-    def follow(self, surroundings: Surroundings) -> None:
-        if surroundings.digest != self._digest:
-            place, context = fetch(surroundings.place), runtime_context()
+    def follow(self, driver: DriverEnvironment) -> None:
+        if driver.digest != self._digest:
+            place, context = fetch(driver.place), runtime_context()
             here, asked = place.node_id == context.get_node_id(), context.runtime_env
             alike = here and place.prefix == sys.prefix
             if here:
                 own = {*asked.get("env_vars", ()), *(() if alike else ("PATH", "VIRTUAL_ENV", "PYTHONPATH"))}
-                variables, key = fetch(surroundings.environment)
+                variables, key = fetch(driver.environment)
                 self._set_environment(variables, own)
                 multiprocessing.current_process().authkey = key  # a Manager's proxies need the driver's
             if place.folder != self._place.folder and asked.get("working_dir") in (None, place.working_dir):
@@ -91,7 +91,7 @@ class _Follower:
                 sys.path[:] = path + [e for e in sys.path if e not in self._added and e not in path]
                 self._added = {entry for entry in path if not is_library(entry)}
             importlib.invalidate_caches()
-            self._digest, self._place = surroundings.digest, place
+            self._digest, self._place = driver.digest, place
         importer().follow(self._place.modules)
 
     def _set_environment(self, wanted: dict[str, str], own: set[str]) -> None:
@@ -119,6 +119,6 @@ def _enter(folder: str, here: bool) -> None:
 _follower = _Follower()
 
 
-def follow(surroundings: Surroundings) -> None:
+def follow(driver: DriverEnvironment) -> None:
     with _follower.lock:
-        _follower.follow(surroundings)
+        _follower.follow(driver)

@@ -6,13 +6,13 @@ import types
 from collections.abc import Hashable
 from typing import Any
 
-from .per_process import Resident
+from .per_process import PerProcess
 
 
 def kind_of(function: Any) -> tuple[Hashable, str]:
     """Its code, whatever wraps it, and a name. A lambda's says where it is."""
     for _ in range(32):  # an object may answer every attribute
-        if isinstance(function, Resident):
+        if isinstance(function, PerProcess):
             function = function.recipe.func
         elif isinstance(function, functools.partial):
             function = function.func

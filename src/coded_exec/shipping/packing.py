@@ -18,14 +18,18 @@ from ..backend.primitives import (
 )
 from ..errors import CodedExecError
 from . import pickling
-from .functions import Parcel
-from .per_process import Resident, settle
-from .pickling import LARGE, Bundle
-from .snapshot import surroundings
+from .functions import SerializedFunction
+from .per_process import PerProcess, settle
+from .pickling import LARGE, SplitPickle
+from .snapshot import driver_environment
 
 _STEP = 2**20
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
-_latest: tuple[list[Any], int, Parcel | None] = [], 0, None  # of a function that captures only constants
+_latest: tuple[list[Any], int, SerializedFunction | None] = (
+    [],
+    0,
+    None,
+)  # of a function that captures only constants
 
 
 class _Stored:
@@ -70,7 +74,7 @@ class Packer(pickling.Pickler):
         self.held: list[Any] = []
         self.size = 0
 
-    def pack(self, value: Any, what: str) -> bytes | Bundle:
+    def pack(self, value: Any, what: str) -> bytes | SplitPickle:
         try:
             self._data = data = self.dumps(value)
         except (CodedExecError, MemoryError):
@@ -87,7 +91,7 @@ class Packer(pickling.Pickler):
         whole = [_shelve(data)] if len(data) >= LARGE else []
         self.held += self.buffers + whole
         references = [stored.reference for stored in self.buffers]
-        return Bundle(whole[0].reference if whole else data, references, self.references)
+        return SplitPickle(whole[0].reference if whole else data, references, self.references)
 
     def digest(self, more: bytes) -> bytes:
         parts = [stored.digest for stored in self.buffers]
@@ -95,7 +99,7 @@ class Packer(pickling.Pickler):
         return hashlib.sha256(b"".join([self._data, *parts, more])).digest()[:16]
 
     def reduce_instance(self, kind: Any, value: Any) -> Any:
-        if kind is not Resident:
+        if kind is not PerProcess:
             return super().reduce_instance(kind, value)
         inner = Packer()
         recipe = inner.pack(value.recipe, "an argument of per_process")
@@ -105,13 +109,13 @@ class Packer(pickling.Pickler):
         return settle, (self.residents[-1], recipe)
 
 
-def pack(function: Any) -> Parcel:
+def pack(function: Any) -> SerializedFunction:
     """The function with what it captures now, and the driver's state."""
     global _latest
-    state, parts, (before, imported, parcel) = surroundings(), pickling.constants(function), _latest
-    if parcel and parts and parcel.surroundings is state and imported == len(sys.modules):  # noqa: SIM102
+    state, parts, (before, imported, serialized) = driver_environment(), pickling.constants(function), _latest
+    if serialized and parts and serialized.driver is state and imported == len(sys.modules):  # noqa: SIM102
         if len(parts) == len(before) and all(map(operator.is_, parts, before)):
-            return parcel
+            return serialized
     packer = Packer()
     content = packer.pack(function, "the function")
     if packer.generators:
@@ -119,10 +123,12 @@ def pack(function: Any) -> Parcel:
             f"the function captures a random generator ({packer.generators[0]}). Each process gets a copy, so "
             "all of them draw the same numbers. Pass a seed with each item, and make the generator from that."
         )
-    parcel = Parcel(packer.digest(state.digest), content, state, tuple(packer.residents), packer.held)
+    serialized = SerializedFunction(
+        packer.digest(state.digest), content, state, tuple(packer.residents), packer.held
+    )
     if parts and isinstance(content, bytes):
-        _latest = parts, len(sys.modules), parcel
-    return parcel
+        _latest = parts, len(sys.modules), serialized
+    return serialized
 
 
 def _folder() -> bytes:

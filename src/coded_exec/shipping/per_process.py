@@ -5,12 +5,12 @@ from functools import partial
 from typing import Any
 
 from .modules import importer
-from .pickling import Bundle, loads
+from .pickling import SplitPickle, loads
 
 _built: dict[tuple[int, bytes], Any] = {}
 
 
-class Resident:
+class PerProcess:
     def __init__(self, recipe: partial[Any], built: tuple[Any, ...] = ()) -> None:
         self.recipe, self._built = recipe, built
 
@@ -19,7 +19,7 @@ class Resident:
         return self._built[0](*args, **kwargs)
 
     def __reduce__(self) -> Any:
-        return Resident, (self.recipe,)
+        return PerProcess, (self.recipe,)
 
     def __repr__(self) -> str:
         return f"per_process({getattr(self.recipe.func, '__name__', self.recipe.func)})"
@@ -36,18 +36,18 @@ def per_process(
     """
     if not callable(factory):
         raise TypeError(f"per_process needs a class or function, and then its arguments, not {factory!r}")
-    return Resident(partial(factory, *args, **kwargs))
+    return PerProcess(partial(factory, *args, **kwargs))
 
 
-def settle(key: bytes, recipe: bytes | Bundle) -> Callable[..., Any]:
-    """What a `Resident` unpickles as on a worker."""
+def settle(key: bytes, recipe: bytes | SplitPickle) -> Callable[..., Any]:
+    """What a `PerProcess` unpickles as on a worker."""
     generation = importer().generation
     if (generation, key) not in _built:
         for old in [old for old in _built if old[0] != generation]:  # built from code since replaced
             del _built[old]
         opened = loads(recipe, share=True)
         try:
-            _built[generation, key] = Resident(opened, (opened(),))
+            _built[generation, key] = PerProcess(opened, (opened(),))
         except BaseException as error:
             vars(error)["_in_factory"] = True
             raise

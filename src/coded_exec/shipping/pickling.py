@@ -42,7 +42,7 @@ class Unpicklable(TypeError, pickle.PicklingError):
     """Programs written for a process pool catch the second."""
 
 
-class Bundle(NamedTuple):
+class SplitPickle(NamedTuple):
     """A pickle with parts that Ray must see, to count references to them."""
 
     data: Any  # bytes, or their reference
@@ -50,7 +50,7 @@ class Bundle(NamedTuple):
     references: list[Any]  # the user's own
 
 
-class _Call:
+class _Deferred:
     """Unpickles as the result of a call."""
 
     def __init__(self, function: Callable[..., Any], *arguments: Any) -> None:
@@ -82,7 +82,7 @@ class Pickler(cloudpickle.Pickler):
         self.classes: list[type] = []  # those sent by value, which must live until the replies are in
         self.generators: list[str] = []
         self.modules: set[Any] = set()  # those that unpickling will import
-        self._stand_ins: dict[int, tuple[Any, _Call]] = {}
+        self._stand_ins: dict[int, tuple[Any, _Deferred]] = {}
 
     def dumps(self, value: Any) -> bytes:
         self.dump(value)
@@ -99,7 +99,7 @@ class Pickler(cloudpickle.Pickler):
         if issubclass(kind, type):
             self.modules.add(value.__module__)
             return NotImplemented if _importable(value) else self._class(value)
-        if kind is _Call:
+        if kind is _Deferred:
             return value.__reduce__()
         return self.reduce_instance(kind, value)
 
@@ -161,12 +161,12 @@ class Pickler(cloudpickle.Pickler):
         state = attributes, names, contents, submodules
         return namespaces.empty_function, made, state, None, None, namespaces.fill_function
 
-    def _stand_in(self, original: Any, make: Callable[..., Any], *arguments: Any) -> _Call:
+    def _stand_in(self, original: Any, make: Callable[..., Any], *arguments: Any) -> _Deferred:
         """The same for the same original, so that functions which share globals or a cell still do."""
-        return self._stand_ins.setdefault(id(original), (original, _Call(make, *arguments)))[1]
+        return self._stand_ins.setdefault(id(original), (original, _Deferred(make, *arguments)))[1]
 
 
-def loads(packed: bytes | Bundle, share: bool = False) -> Any:
+def loads(packed: bytes | SplitPickle, share: bool = False) -> Any:
     """Arrays are the caller's own, and writable if their originals were. With `share`, the largest are not."""
     global has_shared
     if isinstance(packed, bytes):

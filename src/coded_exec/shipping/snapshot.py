@@ -21,7 +21,7 @@ from ..backend.primitives import (
     runtime_context,
 )
 from ..backend.session import require_ray
-from .functions import OWN, Place, Surroundings
+from .functions import OWN, DriverEnvironment, DriverLocation
 from .modules import Module, changed_at, file_of, is_library, spec_of
 from .pickling import nested_code
 
@@ -36,9 +36,9 @@ class _Watcher:
         self._modules: dict[str, Module] = {}
         self._imports: tuple[int, Any] = 0, None
         self._state: tuple[Any, ...] = ()
-        self._latest: Surroundings
+        self._latest: DriverEnvironment
 
-    def look(self) -> Surroundings:
+    def look(self) -> DriverEnvironment:
         # Every import and reload moves its module to the end of `sys.modules`, with a new spec.
         try:
             count, last = len(sys.modules), spec_of(next(reversed(sys.modules.values())))
@@ -57,14 +57,16 @@ class _Watcher:
             state = context.get_worker_id(), folder, [*sys.path], dict(variables), self._modules
             path = [os.path.abspath(entry) for entry in sys.path if folder or os.path.isabs(entry)]
             working_dir = context.runtime_env.get("working_dir")
-            place = Place(context.get_node_id(), sys.prefix, working_dir, folder, path, self._modules)
+            place = DriverLocation(
+                context.get_node_id(), sys.prefix, working_dir, folder, path, self._modules
+            )
             environment = {
                 name: value for name, value in os.environ.copy().items() if not OWN.fullmatch(name)
             }
             private = environment, bytes(multiprocessing.current_process().authkey)
             code = _digest(sorted(module.version for module in self._modules.values()))
             digest = _digest((code, folder, path, sorted(environment.items())))
-            self._latest, self._state = Surroundings(digest, code, store(place), store(private)), state
+            self._latest, self._state = DriverEnvironment(digest, code, store(place), store(private)), state
         return self._latest
 
     def _scan(self) -> None:
@@ -140,7 +142,7 @@ def _digest(value: Any) -> bytes:
 _watcher = _Watcher()
 
 
-def surroundings() -> Surroundings:
+def driver_environment() -> DriverEnvironment:
     require_ray()
     with _watcher.lock:
         return _watcher.look()

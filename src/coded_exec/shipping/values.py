@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from ..buffers import LARGEST_ARRAY, Array, Runs
+from ..buffers import MAX_ARRAY_BYTES, Array, BufferList
 
 _LENGTH = struct.Struct("<Q")
 _PADDING = [bytes(-length % 64) for length in range(64)]
@@ -27,7 +27,7 @@ def pack(value: Any) -> Array:
     return lay_out(value).joined()
 
 
-def lay_out(value: Any) -> Runs:
+def lay_out(value: Any) -> BufferList:
     """It shares the value's arrays."""
     arrays: list[Array] = []
     description = _encode(_describe(value, arrays))
@@ -35,11 +35,11 @@ def lay_out(value: Any) -> Runs:
     size = len(description) + 8 + 63 & -64
     for array in arrays:
         size += array.nbytes + 63 & -64
-        if size > LARGEST_ARRAY:
+        if size > MAX_ARRAY_BYTES:
             raise ValueError("it passes the limit of 4 GiB")
         plain = array.flags.c_contiguous and array.dtype.kind not in "mM"  # which have no buffer
         runs += array if plain else array.tobytes(), _PADDING[array.nbytes & 63]
-    return Runs(runs, size)
+    return BufferList(runs, size)
 
 
 def unpack(packed: Array) -> Any:

@@ -12,12 +12,12 @@ import numpy as np
 from ..backend.primitives import (
     fetch,
 )
-from ..buffers import Array, Runs
-from ..channel.frames import Run
-from ..engine.kernel import Stopped, Work
+from ..buffers import Array, BufferList
+from ..channel.frames import RunFrame
+from ..engine.kernel import StopCheck, Work
 from ..shipping import values
 from ..shipping.exceptions import add_note
-from ..shipping.functions import Parcel
+from ..shipping.functions import SerializedFunction
 
 GRAM_BLOCK = 1 << 18  # bytes of rows that stay in the cache between their two products
 _READ_ONLY = "A part and the arguments are read-only, so that the copies of a part cannot drift apart. Write to a copy."
@@ -25,18 +25,18 @@ _READ_ONLY = "A part and the arguments are read-only, so that the copies of a pa
 
 @dataclass(frozen=True)
 class FunctionRecipe:
-    parcel: Parcel
+    serialized: SerializedFunction
 
-    def build(self) -> Parcel:
+    def build(self) -> SerializedFunction:
         """It is opened on the serving thread, since that may change the directory and reload modules."""
-        return self.parcel
+        return self.serialized
 
 
 @dataclass(frozen=True)
 class PartsRecipe:
     numbers: Sequence[int]
     references: list[Any]
-    load: Parcel | None
+    load: SerializedFunction | None
 
     def build(self) -> "PartsKernel":
         parts = [_frozen(part) for part in fetch(self.references)]
@@ -51,8 +51,8 @@ class PartsRecipe:
 
 # Functions of the main script share their globals, so only the latest opened is sound.
 @functools.lru_cache(1)
-def _opened(parcel: Parcel) -> Callable[..., Any]:
-    return parcel.open()
+def _opened(serialized: SerializedFunction) -> Callable[..., Any]:
+    return serialized.open()
 
 
 def _frozen(part: Any) -> Any:
@@ -97,21 +97,21 @@ class PartsKernel:
     numbers: Sequence[int]
     parts: Sequence[Any]
 
-    def at_once(self, run: Run, argument: Array) -> None:
+    def at_once(self, run: RunFrame, argument: Array) -> None:
         return None
 
-    def start(self, run: Run, argument: Array, stopped: Stopped, held: Mapping[int, Any]) -> Work:
+    def start(self, run: RunFrame, argument: Array, stopped: StopCheck, held: Mapping[int, Any]) -> Work:
         # The function comes through Ray, which is slower than the channel.
-        while (parcel := held.get(run.function)) is None and not stopped(0.0005):
+        while (serialized := held.get(run.function)) is None and not stopped(0.0005):
             pass
         if run.slot >= 0:  # a function may keep its argument, and the slot will be written again
             argument = argument.copy()
         argument.flags.writeable = False
         adding, arguments = values.unpack(argument)
-        return _Calls(self, parcel and _opened(parcel), arguments, adding)
+        return _PartsWork(self, serialized and _opened(serialized), arguments, adding)
 
 
-class _Calls:
+class _PartsWork:
     """A sum replies with its total from the task's first part on. A map replies with the results since its last."""
 
     def __init__(self, kernel: PartsKernel, function: Any, arguments: Sequence[Any], adding: bool) -> None:
@@ -139,7 +139,7 @@ class _Calls:
             raise type(error)(f"the result of part {number} cannot return: {error}.") from None
         return True
 
-    def take(self) -> Runs:
+    def take(self) -> BufferList:
         results, self._results = self._results, []
         return values.lay_out(self._total if self._adding else results)
 

@@ -8,11 +8,11 @@ from concurrent.futures import Future
 from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
-from ..codes.replicated import Copies
+from ..codes.replicated import ReplicatedParts
 from ..data.parts import Part
 from ..engine.context import Context
-from ..engine.resident import Call, Lease, Resident, Result, unsendable
-from ..engine.submission import Reply
+from ..engine.resident import Lease, PreparedJob, ResidentData, Result, unsendable
+from ..engine.submission import TaskReply
 from ..errors import CodedExecError
 from ..shipping import values
 from ..shipping.packing import pack
@@ -22,8 +22,8 @@ if TYPE_CHECKING:
     from .gram import Gram
 
 PARTS_EACH = 4  # so that a late worker's share is made up for by four others
-MOST_PARTS = 100_000
-MOST_FUNCTIONS = 8  # that stay on the workers, to be called again without being sent
+MAX_PARTS = 100_000
+MAX_FUNCTIONS = 8  # that stay on the workers, to be called again without being sent
 
 
 class Scattered:
@@ -35,17 +35,19 @@ class Scattered:
     def __init__(
         self, context: Context, parts: list[Part], tolerate: int, load: Callable[[Any], Any] | None, name: str
     ) -> None:
-        if len(parts) > MOST_PARTS:
+        if len(parts) > MAX_PARTS:
             raise ValueError(
-                f"scatter takes at most {MOST_PARTS:,} parts, not {len(parts):,}. Join some of them."
+                f"scatter takes at most {MAX_PARTS:,} parts, not {len(parts):,}. Join some of them."
             )
         nodes = [worker.node_id for worker in context.master.workers()]
-        self._code = code = Copies(len(nodes), len(nodes) - tolerate, parts=len(parts), hosts=tuple(nodes))
-        self._resident = resident = Resident(context, name, None, "data")
+        self._code = code = ReplicatedParts(
+            len(nodes), len(nodes) - tolerate, parts=len(parts), hosts=tuple(nodes)
+        )
+        self._resident = resident = ResidentData(context, name, None, "data")
         self._copy = resident.copy(resident.lease(), code, kind="sum", shape=(len(parts),))
         self._functions: dict[bytes, Lease] = {}
         self._sending = threading.Lock()
-        parcel, size = load and pack(load), _bytes_each(code, parts, nodes)
+        serialized, size = load and pack(load), _bytes_each(code, parts, nodes)
         context.check_fit(size, f"parts do not fit in memory: at tolerate={tolerate}", "Lower tolerate=")
         try:
             context.held[resident] = size
@@ -55,7 +57,7 @@ class Scattered:
                 for part in share
             ]
             recipes = [
-                PartsRecipe(held, [stored[part] for part in held], parcel or None) for held in code.held
+                PartsRecipe(held, [stored[part] for part in held], serialized or None) for held in code.held
             ]
             context.master.load(
                 self._copy.lease.key, recipes, code.decodable_by, context.timeout, "Raise tolerate="
@@ -111,7 +113,7 @@ class Scattered:
         code = self._code
         return f"<Scattered, {code.parts} parts, each on {code.n - code.k + 1} of {code.n} workers>"
 
-    def _call(self, function: Callable[..., Any], args: tuple[Any, ...], adding: bool = True) -> Call:
+    def _call(self, function: Callable[..., Any], args: tuple[Any, ...], adding: bool = True) -> PreparedJob:
         self._resident.require_open()
         if not callable(function):
             raise TypeError(f"the first argument must be a function of a part, not {function!r:.60}")
@@ -125,22 +127,22 @@ class Scattered:
         while isinstance(inner, partial):
             inner = inner.func
         like: Any = getattr(inner, "__code__", type(inner)), payload.size
-        return Call(
+        return PreparedJob(
             self._copy, payload, self._added if adding else self._listed, like, None, self._sent(function)
         )
 
     def _sent(self, function: Callable[..., Any]) -> Lease:
-        parcel, master = pack(function), self._resident.context.master
+        serialized, master = pack(function), self._resident.context.master
         with self._sending:
-            if (lease := self._functions.pop(parcel.digest, None)) is None:
-                master.share((lease := Lease(master)).key, FunctionRecipe(parcel))
-            self._functions[parcel.digest] = lease
-            if len(self._functions) > MOST_FUNCTIONS:
+            if (lease := self._functions.pop(serialized.digest, None)) is None:
+                master.share((lease := Lease(master)).key, FunctionRecipe(serialized))
+            self._functions[serialized.digest] = lease
+            if len(self._functions) > MAX_FUNCTIONS:
                 with contextlib.suppress(KeyError):
                     del self._functions[next(iter(self._functions))]
         return lease
 
-    def _added(self, replies: Sequence[Reply], pieces: Collection[int]) -> tuple[Any, None]:
+    def _added(self, replies: Sequence[TaskReply], pieces: Collection[int]) -> tuple[Any, None]:
         """Adds within each share in the parts' order, and then across the shares, as an owner would have begun to."""
         code, spare = self._code, {}
         begun: dict[int, tuple[int, Any]] = {}
@@ -161,7 +163,7 @@ class Scattered:
             total = values.accumulate(total, subtotal, share[0], copy=False)
         return total, None
 
-    def _listed(self, replies: Sequence[Reply], pieces: Collection[int]) -> tuple[list[Any], None]:
+    def _listed(self, replies: Sequence[TaskReply], pieces: Collection[int]) -> tuple[list[Any], None]:
         results: dict[int, Any] = {}
         for task, first, count, packed in replies:
             results.update(
@@ -170,7 +172,7 @@ class Scattered:
         return [values.unpack(results[part].copy()) for part in range(len(self))], None
 
 
-def _bytes_each(code: Copies, parts: list[Part], nodes: list[str]) -> float:
+def _bytes_each(code: ReplicatedParts, parts: list[Part], nodes: list[str]) -> float:
     """The workers of a node share one copy of a part, in its object store."""
     held: dict[str, set[int]] = defaultdict(set)
     for node, pieces in zip(nodes, code.held, strict=True):

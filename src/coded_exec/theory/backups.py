@@ -6,7 +6,7 @@ from ..codes.kinds.repetition import Repetition
 from ..errors import real, whole
 from ..models.distributions import Distribution
 from .decoding import AnyK, rule
-from .jobs import MOST_WORKERS, JobTime
+from .jobs import MAX_WORKERS, JobTime
 from .laws import stretched
 from .queues import Queue
 
@@ -25,7 +25,7 @@ def backup_queue(
     """
     if not isinstance(distribution, Distribution):
         raise TypeError(f"backup_queue needs a distribution such as Weibull(1, 0.5), not {distribution!r}")
-    workers = whole("workers", workers, 1, MOST_WORKERS)
+    workers = whole("workers", workers, 1, MAX_WORKERS)
     if backup_after is not None and workers % 2:
         raise ValueError(f"backups pair the workers, so their number must be even, not {workers}")
     mean = JobTime([stretched(distribution, 0)], AnyK(1, 1)).mean

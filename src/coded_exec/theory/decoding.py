@@ -16,9 +16,9 @@ from scipy import special
 from ..codes.code import Code
 from ..models.distributions import Floats
 
-MOST_SETS = 300_000
-MOST_HEDGED_TASKS = 2000
-MOST_CHUNK_STEPS = 100_000
+MAX_SETS = 300_000
+MAX_HEDGED_TASKS = 2000
+MAX_CHUNK_STEPS = 100_000
 
 
 class Rule(Protocol):
@@ -38,7 +38,7 @@ def rule(code: Code, delayed: bool = False) -> Rule:
     """The rule of a code, or a refusal where it would take more than seconds."""
     n, k = code.n, code.k
     if not code.counted:
-        most = int(MOST_SETS * min(1, 12 / k) ** 2)  # a rank costs about k²
+        most = int(MAX_SETS * min(1, 12 / k) ** 2)  # a rank costs about k²
         if n - k > 18 or sum(math.comb(n, missing) for missing in range(n - k + 1)) > most:
             raise ValueError(
                 f"theory tries every set of k or more results of a LinearCode, and a ({n}, {k}) code has more "
@@ -47,15 +47,15 @@ def rule(code: Code, delayed: bool = False) -> Rule:
         return Enumerated.of(code)
     if code.chunks > 1:
         pieces = Pieces(n, k, code.chunks)
-        if delayed or pieces.steps > MOST_CHUNK_STEPS:
+        if delayed or pieces.steps > MAX_CHUNK_STEPS:
             raise ValueError(
                 f"theory of chunks needs tasks started at once, and chunks² · n · (n − k) up to about "
-                f"{MOST_CHUNK_STEPS:,}. Use simulate()."
+                f"{MAX_CHUNK_STEPS:,}. Use simulate()."
             )
         return pieces
-    if delayed and min(code.quota, max(code.group_sizes) - code.quota) > MOST_HEDGED_TASKS:
+    if delayed and min(code.quota, max(code.group_sizes) - code.quota) > MAX_HEDGED_TASKS:
         raise ValueError(
-            f"theory of a delayed code needs k or n − k up to {MOST_HEDGED_TASKS:,}. Use simulate()."
+            f"theory of a delayed code needs k or n − k up to {MAX_HEDGED_TASKS:,}. Use simulate()."
         )
     groups = tuple((count, AnyK(size, code.quota)) for size, count in code.group_sizes.items())
     return groups[0][1] if code.groups == 1 else Groups(groups)

@@ -18,7 +18,7 @@ from .quadrature import Curve, panel_areas, refined
 from .queues import Queue
 from .tasks import least, task_law
 
-MOST_WORKERS = 10_000_000
+MAX_WORKERS = 10_000_000
 
 
 class JobTime:
@@ -131,7 +131,7 @@ def job_time(
     (0.5, 1.0, 2.303)
     """
     check_model(model)
-    chosen = layout(code, whole("the number of workers", n, 1, MOST_WORKERS), k, chunks)
+    chosen = layout(code, whole("the number of workers", n, 1, MAX_WORKERS), k, chunks)
     start = policy(backup)
     if not isinstance(start, Immediately | After):
         raise ValueError(f"theory has no formula for {start}. Use After(t), or simulate() it.")

@@ -9,7 +9,7 @@ from ..errors import real, whole
 from ..models.distributions import BiModal, Exponential, Pareto
 from ..models.service import ServiceModel
 from .decoding import AnyK
-from .jobs import MOST_WORKERS, JobTime, check_model
+from .jobs import MAX_WORKERS, JobTime, check_model
 from .tasks import task_law
 
 
@@ -19,7 +19,7 @@ def best_k(model: ServiceModel, n: int, divisors_only: bool = False) -> int:
     Additive times other than the exponential have only the divisors of n to choose from.
     """
     check_model(model)
-    n = whole("the number of workers", n, 1, MOST_WORKERS)
+    n = whole("the number of workers", n, 1, MAX_WORKERS)
     ks = range(1, n + 1) if model.allows(0.5) and not divisors_only else _divisors(n)
 
     def bound(low: int, high: int) -> float:

@@ -16,8 +16,8 @@ from .laws import Steps
 from .quadrature import panel_areas
 
 _RARE = 1e-8  # below this, the transform's rounding would show in a probability
-_MOST_CELLS = 400_000
-_MOST_STRETCHES = 60
+_MAX_CELLS = 400_000
+_MAX_STRETCHES = 60
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,9 +56,9 @@ def summed(law: Distribution, count: int) -> Distribution:
 def _smooth(law: Distribution, count: int) -> Distribution:
     top = 2 * count * float(law.isf(np.array(0.5)))
     parts = [_stretch(law, count, top)]
-    while parts[-1][1][-1] > _RARE and len(parts) < _MOST_STRETCHES:
+    while parts[-1][1][-1] > _RARE and len(parts) < _MAX_STRETCHES:
         parts.append(_stretch(law, count, top * 4.0 ** len(parts)))
-    for down in range(1, _MOST_STRETCHES):
+    for down in range(1, _MAX_STRETCHES):
         if parts[0][1][0] > 1 - 1e-10:
             break
         parts.insert(0, _stretch(law, count, top / 4.0**down))
@@ -78,7 +78,7 @@ def _stretch(law: Distribution, count: int, top: float) -> Floats:
         settled = previous is not None and np.allclose(
             better[1::3][cells // 12 :], previous[cells // 12 :], rtol=1e-5, atol=1e-10
         )
-        if settled or 9 * cells > _MOST_CELLS:
+        if settled or 9 * cells > _MAX_CELLS:
             return np.array([(np.arange(cells) + 0.5) * top / cells, better])[:, cells // 4 :]
         cells, coarse, previous = 3 * cells, fine, better
 

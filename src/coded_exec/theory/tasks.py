@@ -11,7 +11,7 @@ from ..models.distributions import BiModal, Distribution, Exponential
 from ..models.service import ServiceModel
 from .laws import Gamma, Steps, stretched
 
-MOST_TERMS = 2000
+MAX_TERMS = 2000
 
 
 def least(law: Distribution) -> float:
@@ -50,6 +50,6 @@ def sum_law(law: Distribution, size: float) -> Distribution:
 def _convolved(law: Distribution, count: int) -> Distribution:
     from .sums import summed  # needs scipy.interpolate, which is slow to import
 
-    whole(f"the task size n/k of additive {type(law).__name__} times", count, 1, MOST_TERMS)
+    whole(f"the task size n/k of additive {type(law).__name__} times", count, 1, MAX_TERMS)
     floor = least(law)
     return stretched(summed(stretched(law, -floor), count), count * floor)

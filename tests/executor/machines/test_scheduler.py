@@ -11,9 +11,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import coded_exec as ce
-from coded_exec.executor.history import History
-from coded_exec.executor.pool import Claims, Crew, Kill, Prepare, Refuse, Spawn
-from coded_exec.executor.scheduler import Ended, Lane, Reply, Run, Scheduler
+from coded_exec.executor.history import FunctionHistory
+from coded_exec.executor.pool import (
+    KillProcess,
+    PrepareProcess,
+    ProcessPool,
+    ResourceClaims,
+    SetupFailed,
+    SpawnProcess,
+)
+from coded_exec.executor.scheduler import BatchEnded, BatchReply, BatchScheduler, RunBatch, Workload
 
 SPECULATIVE = ce.Speculative()
 HANG = math.inf
@@ -22,14 +29,14 @@ HANG = math.inf
 class World:
     """`script(item, tries so far)` gives seconds, or (seconds, "raise" or "crash"). A process takes 1 s to start."""
 
-    def __init__(self, slots, nodes=1, claims=None, room=math.inf, build=lambda worker, need: 0.0):
-        self.crew = Crew(slots, 60, claims)
-        self.crew.nodes, self.crew.room = nodes, room
-        self.scheduler = Scheduler(slots, self.crew)
-        self.slots, self.build, self.now, self.history = slots, build, 0.0, History(slots)
+    def __init__(self, slots, nodes=1, claims=None, room=math.inf, build=lambda worker, setup: 0.0):
+        self.pool = ProcessPool(slots, 60, claims)
+        self.pool.nodes, self.pool.room = nodes, room
+        self.scheduler = BatchScheduler(slots, self.pool)
+        self.slots, self.build, self.now, self.history = slots, build, 0.0, FunctionHistory(slots)
         self.events, self.order = [], itertools.count()
         self.alive, self.unplaced, self.at_work, self.scripts = {}, [], set(), {}
-        self.orders, self.ended, self.tries = [], {}, Counter()
+        self.actions, self.ended, self.attempts = [], {}, Counter()
 
     def call(
         self,
@@ -39,38 +46,41 @@ class World:
         timeout=math.inf,
         retries=3,
         chunk=None,
-        need="f",
+        setup="f",
         history=None,
     ):
-        lane = Lane(history or self.history, need, policy, timeout, retries, chunk)
-        self.scripts[lane], self.began = script, self.now
-        self.scheduler.add(lane, list(range(items)), self.now)
-        return lane
+        workload = Workload(history or self.history, setup, policy, timeout, retries, chunk)
+        self.scripts[workload], self.began = script, self.now
+        self.scheduler.add(workload, list(range(items)), self.now)
+        return workload
 
     def map(self, *arguments, **options):
         """The seconds that it takes. `self.lane` then has its outcomes."""
-        self.lane = self.call(*arguments, **options)
+        self.workload = self.call(*arguments, **options)
         self.run()
         return self.now - self.began
 
-    def outcomes(self, lane=None):
-        return [self.ended[key] for key in sorted(key for key in self.ended if key[0] is (lane or self.lane))]
+    def outcomes(self, workload=None):
+        return [
+            self.ended[key]
+            for key in sorted(key for key in self.ended if key[0] is (workload or self.workload))
+        ]
 
     def seen(self, kind, since=0.0):
-        return [(time, order) for time, order in self.orders if type(order) is kind and time >= since]
+        return [(time, order) for time, order in self.actions if type(order) is kind and time >= since]
 
     def copies(self):
-        return [order.attempt for _, order in self.seen(Run, self.began) if order.attempt.copy]
+        return [order.attempt for _, order in self.seen(RunBatch, self.began) if order.attempt.copy]
 
     def run(self, seconds=None):
         until = math.inf if seconds is None else self.now + seconds
         for _ in range(10**6):
             for order in self.scheduler.step(self.now):
-                self.orders.append((self.now, order))
+                self.actions.append((self.now, order))
                 self.obey(order)
             self.check()
-            following = min(self.scheduler.alarm, self.events[0][0] if self.events else math.inf)
-            if seconds is None and not self.scheduler.lanes:
+            following = min(self.scheduler.next_tick, self.events[0][0] if self.events else math.inf)
+            if seconds is None and not self.scheduler.workloads:
                 return
             if following > until:
                 self.now = until
@@ -93,64 +103,64 @@ class World:
             )
 
     def obey(self, order):
-        if type(order) is Spawn:
+        if type(order) is SpawnProcess:
             self.alive[order.worker] = order
             self.unplaced.append(order)
-        elif type(order) is Kill:
+        elif type(order) is KillProcess:
             gone = self.alive.pop(order.worker)
             self.unplaced = [spawn for spawn in self.unplaced if spawn is not gone]
             self.at_work.discard(order.worker)
-        elif type(order) is Prepare:
+        elif type(order) is PrepareProcess:
             self.prepare(order.worker, self.build(*order))
-        elif type(order) is Run:
+        elif type(order) is RunBatch:
             self.work(order.attempt, order.items)
-        elif type(order) is Ended:
+        elif type(order) is BatchEnded:
             raised = order.cause.reply.content if order.outcome == "replied" else ()
             for item in order.items:
-                assert (order.lane, item) not in self.ended, "an item ends twice"
-                self.ended[order.lane, item] = "raised" if item in raised else order.outcome
+                assert (order.workload, item) not in self.ended, "an item ends twice"
+                self.ended[order.workload, item] = "raised" if item in raised else order.outcome
         for spawn in list(self.unplaced):
             holders = [
-                s for s in self.alive.values() if self.crew._claims.by(s.light) and s not in self.unplaced
+                s for s in self.alive.values() if self.pool._claims.by(s.light) and s not in self.unplaced
             ]
-            if not self.crew._claims.by(spawn.light) or len(holders) < self.crew.room:
+            if not self.pool._claims.by(spawn.light) or len(holders) < self.pool.room:
                 self.unplaced.remove(spawn)
-                nodes = [str((spawn.worker + turn) % self.crew.nodes) for turn in range(2)]
+                nodes = [str((spawn.worker + turn) % self.pool.nodes) for turn in range(2)]
                 node = nodes[nodes[0] == spawn.avoid]
-                self.later(1, spawn.worker, lambda w=spawn.worker, n=node: self.crew.started(w, n, self.now))
+                self.later(1, spawn.worker, lambda w=spawn.worker, n=node: self.pool.started(w, n, self.now))
 
     def prepare(self, worker, how):
         if how == "crash":
             self.later(0.1, worker, lambda: self.scheduler.died(worker, self.now))
         else:
             seconds, error = (0.1, "no module") if how == "raise" else (how, None)
-            self.later(seconds, worker, lambda: self.crew.prepared(worker, self.now, error))
+            self.later(seconds, worker, lambda: self.pool.prepared(worker, self.now, error))
 
     def work(self, attempt, items):
-        lane, worker, seconds, raised, done = attempt.batch.lane, attempt.worker, 0.0, [], 0
+        workload, worker, seconds, raised, done = attempt.batch.workload, attempt.worker, 0.0, [], 0
         for item in items:
-            step = self.scripts[lane](item, self.tries[lane, item])
+            step = self.scripts[workload](item, self.attempts[workload, item])
             took, how = step if isinstance(step, tuple) else (step, None)
-            self.tries[lane, item] += 1
+            self.attempts[workload, item] += 1
             seconds, done = seconds + took, done + 1
             if how == "crash":
                 self.later(seconds, worker, lambda: self.scheduler.died(worker, self.now))
                 return
             raised += [item] * (how == "raise")
-            if seconds == math.inf or (seconds > 0.04 and not lane.chunk):
+            if seconds == math.inf or (seconds > 0.04 and not workload.chunk):
                 break
-        reply = Reply(done, bool(raised), seconds, raised)
+        reply = BatchReply(done, bool(raised), seconds, raised)
         self.later(seconds + 0.001, worker, lambda: self.scheduler.replied(worker, reply, self.now))
 
     def check(self):
-        live = Counter(t.batch for t in self.scheduler.tries.values() if t.end == math.inf)
+        live = Counter(t.batch for t in self.scheduler.attempts.values() if t.end == math.inf)
         assert len(live) <= self.slots and max(live.values(), default=0) <= 2
-        assert self.alive.keys() == self.crew.members.keys()
+        assert self.alive.keys() == self.pool.members.keys()
 
 
 def warm(slots=4, **options):
     world = World(slots, **options)
-    world.map(lambda item, tries: 0.05, slots)
+    world.map(lambda item, attempts: 0.05, slots)
     world.run(2)
     return world
 
@@ -170,7 +180,14 @@ CALLS = st.fixed_dictionaries(
         "then": st.sampled_from(["wait", "go on", "cancel", "kill"]),
     }
 )
-CLAIMS = st.sampled_from([Claims(), Claims(cpu=True), Claims(other=True), Claims(cpu=True, other=True)])
+CLAIMS = st.sampled_from(
+    [
+        ResourceClaims(),
+        ResourceClaims(cpu=True),
+        ResourceClaims(other=True),
+        ResourceClaims(cpu=True, other=True),
+    ]
+)
 
 
 @settings(max_examples=300)
@@ -183,34 +200,36 @@ CLAIMS = st.sampled_from([Claims(), Claims(cpu=True), Claims(other=True), Claims
     st.lists(CALLS, min_size=1, max_size=4),
 )
 def test_every_item_ends_once_whatever_happens(slots, nodes, claims, room, builds, calls):
-    world = World(slots, nodes, claims, room, lambda worker, need: builds.pop() if builds else 0)
+    world = World(slots, nodes, claims, room, lambda worker, setup: builds.pop() if builds else 0)
     for call in calls:
         steps, then = call.pop("steps"), call.pop("then")
-        lane = world.call(lambda *key, steps=steps: steps.get(key, 1e-5), timeout=30, **call)
+        workload = world.call(lambda *key, steps=steps: steps.get(key, 1e-5), timeout=30, **call)
         world.run({"wait": None, "go on": 0}.get(then, 1.5))
         if then == "cancel":
-            world.scheduler.cancel({lane}, world.now)
+            world.scheduler.cancel({workload}, world.now)
         elif then == "kill" and world.alive:
             world.scheduler.died(min(world.alive), world.now)
     world.run()
     assert len(world.ended) == sum(call["items"] for call in calls)
-    for (lane, item), outcome in world.ended.items():
-        history = [world.scripts[lane](item, tries) for tries in range(world.tries[lane, item])]
+    for (workload, item), outcome in world.ended.items():
+        history = [
+            world.scripts[workload](item, attempts) for attempts in range(world.attempts[workload, item])
+        ]
         if outcome == "replied":
             assert any(not isinstance(step, tuple) and step < HANG for step in history)
         elif outcome == "raised":
             assert any(isinstance(step, tuple) and step[1] == "raise" for step in history)
     world.run(200 + 61 * builds.count(HANG))  # a spare that hangs in loading is replaced after a minute
     # No loser is left, and nothing is due.
-    assert not world.scheduler.tries and world.scheduler.alarm == math.inf
+    assert not world.scheduler.attempts and world.scheduler.next_tick == math.inf
     assert len(world.alive) <= 4 * slots
 
 
 def test_a_function_that_only_a_spare_can_load_is_refused():
-    world = World(1, claims=Claims(cpu=True), build=lambda worker, need: 0 if worker else "raise")
-    world.map(lambda item, tries: 0.1, 1)
+    world = World(1, claims=ResourceClaims(cpu=True), build=lambda worker, setup: 0 if worker else "raise")
+    world.map(lambda item, attempts: 0.1, 1)
     assert world.outcomes() == ["dropped"]
-    assert [order.error for _, order in world.seen(Refuse)] == ["no module"]
+    assert [order.error for _, order in world.seen(SetupFailed)] == ["no module"]
 
 
 def test_two_functions_that_each_bench_the_others_process_do_not_wait_for_each_other():
@@ -218,17 +237,17 @@ def test_two_functions_that_each_bench_the_others_process_do_not_wait_for_each_o
     world = warm(2, build=lambda *pair: "raise" if pair in broken else 0)
     first, *others = world.alive
     broken.update({(first, "g"), *((worker, "h") for worker in others)})
-    for need in "g", "f":
-        world.map(lambda item, tries: 0.05, 4, need=need)
-    lanes = [world.call(lambda item, tries: 0.05, 40, need=need) for need in ("h", "g")]
+    for setup in "g", "f":
+        world.map(lambda item, attempts: 0.05, 4, setup=setup)
+    workloads = [world.call(lambda item, attempts: 0.05, 40, setup=setup) for setup in ("h", "g")]
     world.run()
-    assert [len(world.outcomes(lane)) for lane in lanes] == [40, 40]
+    assert [len(world.outcomes(workload)) for workload in workloads] == [40, 40]
 
 
 @pytest.mark.parametrize("original_ends", [0.5, 50])
 def test_a_copy_that_fails_does_not_beat_a_healthy_original(original_ends):
     world = warm()
-    took = world.map(lambda item, tries: (0.1, "raise") if tries else original_ends, 1, ce.After(0.2))
+    took = world.map(lambda item, attempts: (0.1, "raise") if attempts else original_ends, 1, ce.After(0.2))
     assert world.outcomes() == ["replied"] and took == pytest.approx(original_ends, abs=0.01)
     assert [attempt.outcome for attempt in world.copies()] == ["failed"]
 
@@ -236,50 +255,52 @@ def test_a_copy_that_fails_does_not_beat_a_healthy_original(original_ends):
 def test_copies_start_although_every_slot_is_hung():
     world = World(2)
     assert (
-        world.map(lambda item, tries: HANG if item < 2 and not tries else 0.1, 10, ce.Speculative(fallback=3))
+        world.map(
+            lambda item, attempts: HANG if item < 2 and not attempts else 0.1, 10, ce.Speculative(fallback=3)
+        )
         < 6
     )
 
 
 def test_hung_items_are_compared_with_earlier_calls_of_their_function_only():
-    def half_hang(item, tries):
-        return HANG if item < 2 and not tries else 0.05
+    def half_hang(item, attempts):
+        return HANG if item < 2 and not attempts else 0.05
 
     assert warm().map(half_hang, 4) < 0.15
-    assert warm().map(half_hang, 4, history=History(4)) > 10
+    assert warm().map(half_hang, 4, history=FunctionHistory(4)) > 10
     world = warm()
-    world.map(lambda item, tries: 5, 4, history=History(4))
+    world.map(lambda item, attempts: 5, 4, history=FunctionHistory(4))
     assert not world.copies()
 
 
 def test_a_loser_that_soon_ends_is_reused_and_one_that_does_not_is_killed():
     world = warm()
     for stall in [1] * 60 + [HANG]:
-        took = world.map(lambda item, tries, stall=stall: stall if item == 1 and not tries else 0.05, 4)
-    assert took < 0.13 and len(world.alive) <= 16 and not world.seen(Kill)
+        took = world.map(lambda item, attempts, stall=stall: stall if item == 1 and not attempts else 0.05, 4)
+    assert took < 0.13 and len(world.alive) <= 16 and not world.seen(KillProcess)
     lost = world.now
     world.run(20)
-    assert [time - lost for time, _ in world.seen(Kill)] == [pytest.approx(5)]
+    assert [time - lost for time, _ in world.seen(KillProcess)] == [pytest.approx(5)]
 
 
 def test_losers_make_way_once_there_are_three_spares_for_each_slot():
     world = warm(1)
     for _ in range(20):
-        world.map(lambda item, tries: 0.05 if tries else HANG, 1)
+        world.map(lambda item, attempts: 0.05 if attempts else HANG, 1)
         assert len(world.alive) <= 4
 
 
 def test_a_loser_that_holds_a_needed_resource_is_killed_at_once():
-    world = warm(1, claims=Claims(cpu=True), room=1)
-    assert world.map(lambda item, tries: HANG if not (item or tries) else 0.05, 2) < 1.3
-    world.map(lambda item, tries: 0.05 if tries else HANG, 1)
+    world = warm(1, claims=ResourceClaims(cpu=True), room=1)
+    assert world.map(lambda item, attempts: HANG if not (item or attempts) else 0.05, 2) < 1.3
+    world.map(lambda item, attempts: 0.05 if attempts else HANG, 1)
     world.run(4)
-    assert not world.seen(Kill, world.began)  # nothing waits for this one's
+    assert not world.seen(KillProcess, world.began)  # nothing waits for this one's
 
 
 @pytest.mark.parametrize("policy", [SPECULATIVE, ce.After(0.08), ce.Immediately()])
 def test_items_that_are_slow_by_their_data_stop_being_copied_but_a_hang_is_not(policy):
-    def uneven(item, tries):
+    def uneven(item, attempts):
         return 0.5 if item % 10 == 9 else 0.05
 
     world = warm()
@@ -288,30 +309,32 @@ def test_items_that_are_slow_by_their_data_stop_being_copied_but_a_hang_is_not(p
     world.map(uneven, 40, policy)
     world.map(uneven, 40, policy)
     assert not world.copies()
-    assert world.map(lambda item, tries: 0.05 if tries else HANG, 1, policy) < 1.1
+    assert world.map(lambda item, attempts: 0.05 if attempts else HANG, 1, policy) < 1.1
 
 
 def test_copies_that_help_keep_their_budget():
     world = warm()
     for _ in range(30):  # for each stall, two items are slow by their data
-        took = world.map(lambda item, tries: 0.2 if item < 2 else 3 if item == 2 and not tries else 0.05, 12)
+        took = world.map(
+            lambda item, attempts: 0.2 if item < 2 else 3 if item == 2 and not attempts else 0.05, 12
+        )
         world.run(5)
     assert took < 0.4 and len(world.copies()) == 3
 
 
 def test_short_items_are_batched_and_long_ones_are_not():
     world = warm()
-    world.map(lambda item, tries: 1e-6, 50_000, history=History(4))
-    assert len(world.seen(Run, world.began)) < 150 and not world.copies()
-    world.map(lambda item, tries: 0.05, 100, history=History(4))
-    assert len(world.seen(Run, world.began)) == 100
+    world.map(lambda item, attempts: 1e-6, 50_000, history=FunctionHistory(4))
+    assert len(world.seen(RunBatch, world.began)) < 150 and not world.copies()
+    world.map(lambda item, attempts: 0.05, 100, history=FunctionHistory(4))
+    assert len(world.seen(RunBatch, world.began)) == 100
 
 
 def test_items_that_turn_slow_are_not_left_in_one_batch():
     world = World(4)
-    world.map(lambda item, tries: 1e-6, 50_000, None)
-    assert world.map(lambda item, tries: 1, 40, None) < 10.1
-    assert set(world.tries.values()) == {1}
+    world.map(lambda item, attempts: 1e-6, 50_000, None)
+    assert world.map(lambda item, attempts: 1, 40, None) < 10.1
+    assert set(world.attempts.values()) == {1}
 
 
 @pytest.mark.parametrize(
@@ -320,54 +343,54 @@ def test_items_that_turn_slow_are_not_left_in_one_batch():
 @pytest.mark.parametrize("policy", [None, SPECULATIVE])
 def test_one_bad_item_in_a_batch_fails_alone(step, outcome, policy):
     world = World(4)
-    world.map(lambda item, tries: step if item == 1500 else 1e-6, 3000, policy, timeout=20)
+    world.map(lambda item, attempts: step if item == 1500 else 1e-6, 3000, policy, timeout=20)
     assert world.outcomes() == ["replied"] * 1500 + [outcome] + ["replied"] * 1499
-    assert any(len(run.items) > 50 and 1500 in run.items for _, run in world.seen(Run))
+    assert any(len(run.items) > 50 and 1500 in run.items for _, run in world.seen(RunBatch))
 
 
 def test_an_item_that_always_hangs_does_not_hold_up_its_batch():
     world = World(4)
-    lane = world.call(lambda item, tries: HANG if item == 1500 else 1e-6, 3000)
+    workload = world.call(lambda item, attempts: HANG if item == 1500 else 1e-6, 3000)
     world.run(8)
-    assert len(world.outcomes(lane)) == 2999
+    assert len(world.outcomes(workload)) == 2999
 
 
 def test_spares_build_beforehand_and_building_is_not_straggling():
-    world = World(2, build=lambda worker, need: 30)
-    world.map(lambda item, tries: 0.05, 8, timeout=1)
+    world = World(2, build=lambda worker, setup: 30)
+    world.map(lambda item, attempts: 0.05, 8, timeout=1)
     assert world.outcomes() == ["replied"] * 8 and not world.copies()
     world.run(2)
-    assert world.map(lambda item, tries: 0.05 if tries else HANG, 2) < 0.2
-    assert not world.seen(Prepare, world.began)
+    assert world.map(lambda item, attempts: 0.05 if attempts else HANG, 2) < 0.2
+    assert not world.seen(PrepareProcess, world.began)
 
 
 def test_a_spare_that_cannot_build_costs_nothing_and_a_function_that_none_can_load_is_refused():
-    world = World(2, build=lambda worker, need: "raise" if worker == 2 or need == "bad" else 0)
-    world.map(lambda item, tries: 1, 20)
-    assert world.outcomes() == ["replied"] * 20 and len(world.seen(Spawn)) == 3
-    world.map(lambda item, tries: 1, 2, need="bad")
-    assert world.outcomes() == ["dropped"] * 2 and world.seen(Refuse)[0][1].error == "no module"
-    assert world.map(lambda item, tries: 1, 2) < 1.1
+    world = World(2, build=lambda worker, setup: "raise" if worker == 2 or setup == "bad" else 0)
+    world.map(lambda item, attempts: 1, 20)
+    assert world.outcomes() == ["replied"] * 20 and len(world.seen(SpawnProcess)) == 3
+    world.map(lambda item, attempts: 1, 2, setup="bad")
+    assert world.outcomes() == ["dropped"] * 2 and world.seen(SetupFailed)[0][1].error == "no module"
+    assert world.map(lambda item, attempts: 1, 2) < 1.1
 
 
 def test_a_build_that_hangs_for_a_cancelled_call_does_not_hold_up_the_next():
-    world = World(2, build=lambda worker, need: HANG if need == "bad" else 0)
-    lane = world.call(lambda item, tries: 1, 2, need="bad")
+    world = World(2, build=lambda worker, setup: HANG if setup == "bad" else 0)
+    workload = world.call(lambda item, attempts: 1, 2, setup="bad")
     world.run(3)
-    world.scheduler.cancel({lane}, world.now)
-    assert world.map(lambda item, tries: 1, 2) < 2.1
+    world.scheduler.cancel({workload}, world.now)
+    assert world.map(lambda item, attempts: 1, 2) < 2.1
 
 
 def test_processes_that_never_start_are_an_error():
-    world = World(2, claims=Claims(other=True), room=0)
-    assert world.map(lambda item, tries: 1, 2) == 60 and world.outcomes() == ["dropped"] * 2
+    world = World(2, claims=ResourceClaims(other=True), room=0)
+    assert world.map(lambda item, attempts: 1, 2) == 60 and world.outcomes() == ["dropped"] * 2
 
 
 def test_a_copy_goes_to_another_node():
     world = warm(1, nodes=3)
     for _ in range(6):
-        world.map(lambda item, tries: 0.05 if tries else HANG, 1)
-        original, copy = (run.attempt for _, run in world.seen(Run, world.began))
+        world.map(lambda item, attempts: 0.05 if attempts else HANG, 1)
+        original, copy = (run.attempt for _, run in world.seen(RunBatch, world.began))
         assert original.node != copy.node
         world.run(0.01)
 
@@ -380,7 +403,7 @@ def test_the_work_for_an_event_does_not_grow_with_the_slots():
 
         world, lines = warm(slots), [0]
         world.check = lambda: None
-        world.call(lambda item, tries: 0.05 + item % 7 / 1000, 1000, timeout=60)
+        world.call(lambda item, attempts: 0.05 + item % 7 / 1000, 1000, timeout=60)
         before = sys.gettrace()
         sys.settrace(count)
         try:
