@@ -38,11 +38,11 @@ from ..scheduling.supervisor import (
     WorkerState,
 )
 from . import explanations
-from .actors import Actors
+from .launcher import Actors
 from .explanations import Raised
 from .kernel import Recipe
 from .submission import BlockingWaiter, SubmittedJob, forked
-from .threads import WorkQueue
+from .work_queue import WorkQueue
 
 # Up to these, a check or a decode takes about as long as handing it over.
 LIGHT_BYTES, LIGHT_PIECES = 100_000, 128

@@ -15,7 +15,7 @@ from ..errors import CodedExecError
 from ..scheduling.dispatcher import JobSpec
 from ..scheduling.job import Job, Task
 from ..scheduling.simulator import PieceTimes
-from .threads import WorkQueue
+from .work_queue import WorkQueue
 
 TaskReply = tuple[Task, int, int, Array]  # with the first place, the number of pieces, and their value
 

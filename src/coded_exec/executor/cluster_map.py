@@ -12,7 +12,7 @@ from ..progress import progress
 from ..records import Recorder
 from ..scheduling.policies import Policy
 from ..shipping.packing import pack
-from .catalog import Catalog, Terms
+from .client import Catalog, Terms
 from .loop import FunctionLoop
 from .processes import require_own_ray
 from .streams import StreamWorkload

@@ -22,7 +22,7 @@ from ..shipping.functions import SerializedFunction
 from ..shipping.packing import pack
 from ..shipping.per_process import PerProcess
 from ..shipping.pickling import CACHED
-from .catalog import Catalog, Entry, checked_terms
+from .client import Catalog, Entry, checked_terms
 from .futures import FutureWorkload
 from .lifecycle import Life
 from .loop import FunctionLoop

@@ -17,7 +17,7 @@ from ..errors import CodedExecError
 from ..scheduling.supervisor import ConnectWorker, KillWorker, LoadData, SpawnWorker, Supervisor
 from ..shipping.exceptions import unpack_exception
 from .kernel import Recipe
-from .threads import WorkQueue
+from .work_queue import WorkQueue
 from .worker import THREADS, Worker
 
 FETCH_PATIENCE = 5.0  # seconds, for an exception from a worker that has just reported it
