@@ -1,6 +1,7 @@
-"""The same product by each rival, with its rows resident on its workers.
+"""The same product in this library and in the peers that it is compared with: NumPy, Ray, Dask and MPI.
 
-Each has `pids`, `load(matrix)` and `times(x, jobs, delays)`, which returns each job's time and the last result.
+Each peer lists its workers in `pids`, and `load(matrix)` leaves the rows on them. `times(x, jobs, delays)` then
+returns each job's time and the last result. A `Field` has the peers take turns.
 """
 
 import contextlib
@@ -36,7 +37,7 @@ class Rows:
 
 
 class Peer:
-    idle_pids = ()  # what to pause outside its turn
+    idle_pids = ()  # the processes that are paused while another peer has its turn
 
     def times(self, x, jobs, delays=None):
         taken = []
@@ -62,49 +63,12 @@ class Coded(Peer):
         return self.matrix @ x
 
     def rate(self, x, jobs):
-        """Jobs a second, when all are submitted at once."""
+        """Returns the jobs finished per second, when all of them are submitted at once."""
         start = time.perf_counter()
         results = [future.result() for future in [self.matrix.submit(x) for _ in range(jobs)]]
         taken = time.perf_counter() - start
         assert np.allclose([result.value for result in results], self.matrix @ x)
         return jobs / taken
-
-
-class Released(Peer):
-    """An earlier commit of this library, taken from git, in a driver and a Ray of its own."""
-
-    def __init__(self, n, commit):
-        self.folder, here = tempfile.TemporaryDirectory(), Path(__file__).parent
-        archive = subprocess.run(
-            ["git", "archive", commit, "src"], cwd=here.parent, capture_output=True, check=True
-        )
-        subprocess.run(["tar", "-x", "-C", self.folder.name], input=archive.stdout, check=True)
-        self.process = subprocess.Popen(
-            [sys.executable, here / "released_driver.py", str(n), os.path.join(self.folder.name, "log")],
-            env=os.environ | {"PYTHONPATH": os.path.join(self.folder.name, "src")},
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-        )
-        self.pids = self.idle_pids = pickle.load(self.process.stdout)
-
-    def _ask(self, *order):
-        pickle.dump(order, self.process.stdin)
-        self.process.stdin.flush()
-        return pickle.load(self.process.stdout)
-
-    def load(self, matrix):
-        self._ask("load", matrix)
-
-    def times(self, x, jobs, delays=None):
-        return self._ask("times", x, jobs)
-
-    def rate(self, x, jobs):
-        return self._ask("rate", x, jobs)
-
-    def close(self):
-        self.process.stdin.close()
-        self.process.wait()
-        self.folder.cleanup()
 
 
 class NumPy(Peer):
@@ -118,7 +82,7 @@ class NumPy(Peer):
 
 
 class Ray(Peer):
-    """It shares the Ray of an open `Cluster`, and so its settings."""
+    """Plain actors. They run on the Ray of an open `Cluster`, so both sides have the same Ray settings."""
 
     def __init__(self, n, nodes=None):
         assert ray.is_initialized()
@@ -230,7 +194,10 @@ class MPI(Peer):
 
 
 def injecting(cluster, stragglers):
-    """For `Field.race`, whose other peers are given the same draws."""
+    """Returns a `during` argument for `Field.race` that injects these times into our cluster.
+
+    The other peers get the same draws through its `delays` argument.
+    """
 
     @contextlib.contextmanager
     def injected(peer, lap):
