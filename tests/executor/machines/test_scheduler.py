@@ -175,7 +175,7 @@ CALLS = st.fixed_dictionaries(
         "policy": st.sampled_from([None, ce.Immediately(), ce.After(1), SPECULATIVE]),
         "retries": st.integers(0, 2),
         "chunk": st.sampled_from([None, None, 1, 3]),
-        "need": st.sampled_from("fg"),
+        "setup": st.sampled_from("fg"),
         "steps": st.dictionaries(st.tuples(st.integers(0, 20), st.integers(0, 3)), STEPS, max_size=12),
         "then": st.sampled_from(["wait", "go on", "cancel", "kill"]),
     }
