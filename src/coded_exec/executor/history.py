@@ -1,83 +1,103 @@
-"""What is known of one function: how long it takes, how many items make a batch, and whether copies help."""
+"""What the Executor has learnt about one function: how long it takes, how to batch it, and whether backups help.
+
+A history outlives any one map, so a later call of the function is batched and backed up from its first item.
+"""
 
 import math
 from bisect import bisect_left, insort
 from collections import deque
-from typing import Any
+from collections.abc import Hashable
 
 from ..scheduling.policies import Policy
 from ..scheduling.timers import Timers
 
-BATCH_SECONDS = 0.02  # some thirty times the cost of a call, and well below a delay that anyone would notice
-MAX_BATCHED = 1024
-GROWTH = 8  # a batch is at most this many times the largest that has been timed
-QUICKER = 1.5  # a copy was worth starting if its original took this many times as long
-# A budget, in copies. One that helps pays for three that do not, and each 500 batches pay for one more.
-START, MOST, REWARD, REFILL = 3.0, 10.0, 3.0, 0.002
+# A batch aims to take this long: some thirty times the cost of a call, and well below a noticeable delay.
+BATCH_SECONDS = 0.02
+MAX_BATCH_ITEMS = 1024  # No batch is larger, however quick its items are.
+GROWTH = 8  # A batch is at most this many times the largest that has been timed.
+MIN_SPEEDUP = 1.5  # A backup was worth starting if its original took more than this many times as long.
+# The budget is counted in backups, and each one that does not help costs 1.
+INITIAL_BUDGET = 3.0  # A new function may waste this many.
+MAX_BUDGET = 10.0  # A long run of useful backups saves up no more than this.
+BUDGET_PER_WIN = 3.0  # One backup that helps pays for three that do not.
+BUDGET_PER_BATCH = 0.002  # Every 500 finished batches pay for one more, up to the initial budget.
 
 
 class FunctionHistory:
+    """Policies need times as the driver sees them, while batching needs the function's own time, so both are kept."""
+
     def __init__(self, slots: int) -> None:
-        self.durations: list[float] = []  # sorted, of the latest
-        self.pace = 0.0  # seconds for an item, as the workers measure it
-        self.batch = 1
-        self._latest: deque[float] = deque()
-        self._window = max(256, 8 * slots)
-        self._largest = 0
-        self._watches: dict[Policy, SpeculationBudget] = {}
+        # Seconds per item of the latest batches, as the driver saw them. They are kept sorted, for the policy.
+        self.durations: list[float] = []
+        self.pace = 0.0  # Seconds per item as the processes measure it, smoothed. It is 0 until one has.
+        self.batch = 1  # How many items the next batch should have.
+        self._arrivals: deque[float] = deque()  # The same values as `durations`, the oldest first.
+        self._window = max(256, 8 * slots)  # How many are kept: enough to outnumber the batches in flight.
+        self._largest = 0  # The most items that have been timed together.
+        self._budgets: dict[Policy, SpeculationBudget] = {}  # One for each policy, the oldest first.
 
-    def took(self, seconds: float) -> None:
+    def record_latency(self, seconds: float) -> None:
+        """Notes a successful batch's time per item, from sending it to its reply."""
         insort(self.durations, seconds)
-        self._latest.append(seconds)
-        if len(self._latest) > self._window:
-            del self.durations[bisect_left(self.durations, self._latest.popleft())]
+        self._arrivals.append(seconds)
+        if len(self._arrivals) > self._window:
+            del self.durations[bisect_left(self.durations, self._arrivals.popleft())]
 
-    def worked(self, items: int, seconds: float) -> None:
-        """Batches shrink at once, and grow by steps."""
+    def record_work(self, items: int, seconds: float) -> None:
+        """Notes the time that a process spent on some items. Batches shrink at once, but grow by steps."""
         self.pace = max(seconds / items, (self.pace + seconds / items) / 2, 1e-9)
         self._largest = max(self._largest, items)
-        self.batch = max(1, min(int(BATCH_SECONDS / self.pace), GROWTH * self._largest, MAX_BATCHED))
+        self.batch = max(1, min(int(BATCH_SECONDS / self.pace), GROWTH * self._largest, MAX_BATCH_ITEMS))
 
-    def watch(self, policy: Policy) -> "SpeculationBudget":
-        if policy not in self._watches:
-            if len(self._watches) >= 16:  # a program may make a new policy for each call
-                del self._watches[next(iter(self._watches))]
-            self._watches[policy] = SpeculationBudget(self.durations, policy)
-        return self._watches[policy]
+    def budget(self, policy: Policy) -> "SpeculationBudget":
+        if policy not in self._budgets:
+            if len(self._budgets) >= 16:  # A program may make a new policy for each call, so drop the oldest.
+                del self._budgets[next(iter(self._budgets))]
+            self._budgets[policy] = SpeculationBudget(self.durations, policy)
+        return self._budgets[policy]
 
 
 class SpeculationBudget:
-    """One function's batches that have no copy yet, and its budget for copies, under one policy.
+    """Decides when a batch of one function is late under one policy, and limits the backups that do not help.
 
-    With the budget spent, only a batch that outlasts twice the slowest honest one is copied. So a hang is still
-    covered, while items that are slow by their own data are left alone.
+    No backup helps an item that is slow because of its own data, and only running one shows whether it is. While
+    the budget holds a whole backup, the policy alone sets the delay. Once it is spent, a batch is late only when it
+    has also outlasted twice the slowest that finished unaided. So a hang is still covered, and slow items are left
+    alone. All the batches share one delay, so only the earliest needs a timer, however often the delay changes.
     """
 
     def __init__(self, durations: list[float], policy: Policy) -> None:
-        self.since: Timers[Any] = Timers()
-        self.running = 0
+        self.candidates: Timers[Hashable] = Timers()  # Batches not yet late, by when their delay began.
+        self.running = 0  # How many batches are under way, late or not.
         self._durations, self._policy = durations, policy
-        self._budget, self._slowest = START, 0.0
-
-    def patience(self) -> float:
-        # The peers are those begun so far. Counting those still queued would let early hangs fill every slot.
-        usual = self._policy.patience(self._durations, len(self._durations) + self.running)
-        return usual if self._budget >= 1 else max(usual, 2 * self._slowest)
+        self._balance = INITIAL_BUDGET  # How many more backups may be wasted.
+        self._slowest = 0.0  # Seconds of the slowest batch to finish unaided since the budget ran out.
 
     def next_tick(self) -> float:
-        return self.since.first()[0] + self.patience() if self.since else math.inf
+        """When the first of the candidates becomes late."""
+        if not self.candidates:
+            return math.inf
+        # The peers are those begun so far. Counting those still queued would let early hangs fill every slot.
+        delay = self._policy.patience(self._durations, len(self._durations) + self.running)
+        return self.candidates.first()[0] + (delay if self._balance >= 1 else max(delay, 2 * self._slowest))
 
-    def finished(self, seconds: float) -> None:
-        self._slowest = max(self._slowest, seconds) if self._budget < 1 else 0.0
-        self._budget = max(self._budget, min(self._budget + REFILL, START))
+    def record_success(self, seconds: float) -> None:
+        """Notes how long the winning attempt at a batch took."""
+        self._slowest = max(self._slowest, seconds) if self._balance < 1 else 0.0
+        self._balance = max(self._balance, min(self._balance + BUDGET_PER_BATCH, INITIAL_BUDGET))
 
-    def judge(self, original: float, copy: float, copy_won: bool, sure: bool) -> None:
-        """Takes the two durations. Unless `sure`, the loser was killed, and its duration is a lower bound."""
-        if original > QUICKER * copy and (copy_won or sure):
-            # A quick copy that lost had waited for a process, which says nothing against copies.
-            self._budget = min(MOST, self._budget + REWARD * copy_won)
-        elif sure or not copy_won:
+    def record_race(self, original: float, backup: float, backup_won: bool, loser_finished: bool) -> None:
+        """Rewards or charges a backup, given the seconds that both attempts ran.
+
+        The time of a loser that was killed is only a lower bound. A killed original therefore never counts against
+        its backup, and a killed backup never counts as quick.
+        """
+        if original > MIN_SPEEDUP * backup and (backup_won or loser_finished):
+            # A quick backup that lost had waited for a process, which says nothing against backups.
+            self._balance = min(MAX_BUDGET, self._balance + BUDGET_PER_WIN * backup_won)
+        elif loser_finished or not backup_won:
             self.charge(original)
 
     def charge(self, seconds: float) -> None:
-        self._budget, self._slowest = max(0.0, self._budget - 1), max(self._slowest, seconds)
+        """Pays for a backup that did not help an original, which took `seconds`."""
+        self._balance, self._slowest = max(0.0, self._balance - 1), max(self._slowest, seconds)
