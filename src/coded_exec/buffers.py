@@ -1,4 +1,4 @@
-"""Arrays as they travel between processes."""
+"""The types and the size limit of arrays that travel between processes."""
 
 from typing import Any, NamedTuple
 
@@ -6,15 +6,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
-MAX_ARRAY_BYTES = 2**32  # bytes in an argument or a reply
+MAX_ARRAY_BYTES = 2**32  # the largest argument of a job, and the largest reply of a worker
 
 
 class BufferList(NamedTuple):
-    """An array of bytes that still lies in several places, so that a large one is sent without being joined."""
+    """An array of bytes that is kept as a list of buffers, so that a large one can be sent without being copied.
 
-    buffers: list[Any]
-    nbytes: int
-    dtype: np.dtype[Any] = np.dtype(np.uint8)
+    It has those attributes of a NumPy array that the channel uses.
+    """
+
+    buffers: list[Any]  # Each is `bytes` or a C-contiguous array.
+    nbytes: int  # of all the buffers together
+    dtype: np.dtype[np.uint8] = np.dtype(np.uint8)
 
     @property
     def shape(self) -> tuple[int]:

@@ -2,11 +2,10 @@
 
 import math
 import numbers
-from typing import Any
 
 
 class CodedExecError(Exception):
-    """Base of every error that is not a bad argument."""
+    """The base of every error that is not a bad argument."""
 
 
 class JobTimeout(CodedExecError, TimeoutError):
@@ -22,11 +21,14 @@ class AccuracyError(CodedExecError):
 
 
 class NoTranspose(ValueError, NotImplementedError):
-    """A transpose that was not encoded. SciPy, and code written for it, expect the second base."""
+    """A product needs the transpose of a matrix that was encoded without it.
+
+    It is also a NotImplementedError, since that is what SciPy expects of an operator that has no transpose.
+    """
 
 
-def whole(name: str, value: Any, least: int = 1, most: float = math.inf) -> int:
-    """`value` as an int, if it is a whole number from `least` to `most`."""
+def whole(name: str, value: object, least: int = 1, most: float = math.inf) -> int:
+    """Checks that the argument called `name` is a whole number from `least` to `most`, and returns it as an int."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{name} must be a whole number, not {value!r}")
     if not least <= int(value) <= most:
@@ -35,19 +37,21 @@ def whole(name: str, value: Any, least: int = 1, most: float = math.inf) -> int:
     return int(value)
 
 
-def real(name: str, value: Any, *, positive: bool = False, most: float = math.inf) -> float:
-    """`value` as a float, if it is finite, not negative (above 0 if `positive`) and at most `most`."""
+def real(name: str, value: object, *, positive: bool = False, most: float = math.inf) -> float:
+    """Checks that the argument called `name` is a finite number from 0 to `most`, and returns it as a float.
+
+    With `positive`, 0 is refused too.
+    """
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a number, not {value!r}")
     number = float(value)
     if not (math.isfinite(number) and 0 <= number <= most) or (positive and number == 0):
-        span = ("above 0" if positive else "at least 0") + (
-            "" if most == math.inf else f" and at most {most:g}"
-        )
-        raise ValueError(f"{name} must be a finite number, {span}, not {value}")
+        lower = "above 0" if positive else "at least 0"
+        upper = "" if most == math.inf else f" and at most {most:g}"
+        raise ValueError(f"{name} must be a finite number, {lower}{upper}, not {value}")
     return number
 
 
-def time_limit(name: str, value: Any) -> float:
-    """`value` as seconds above 0, where `math.inf` means no limit."""
+def time_limit(name: str, value: object) -> float:
+    """Checks that the argument called `name` is a number of seconds above 0, or `math.inf` for no limit."""
     return math.inf if value == math.inf else real(name, value, positive=True)

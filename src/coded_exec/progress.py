@@ -5,10 +5,15 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 
+LINE_INTERVAL = 5  # seconds between two lines of progress, where there can be no bar
+
 
 @contextlib.contextmanager
 def progress(label: str, total: int, show: bool | None = True) -> Iterator[Callable[[], None]]:
-    """Yields a function to call after each step. With `show=None`, only a terminal or notebook sees it."""
+    """Yields a function to call after each of `total` steps.
+
+    With `show=None`, progress is shown only in a terminal or a notebook.
+    """
     if show is False:
         yield lambda: None
         return
@@ -25,13 +30,13 @@ def progress(label: str, total: int, show: bool | None = True) -> Iterator[Calla
             task = bar.add_task(label, total=total)
             yield lambda: bar.advance(task)
         return
-    done, shown = 0, time.monotonic()
+    done, shown_at = 0, time.monotonic()
 
     def advance() -> None:
-        nonlocal done, shown
+        nonlocal done, shown_at
         done += 1
-        if show and (done == total or time.monotonic() > shown + 5):
-            shown = time.monotonic()
+        if show and (done == total or time.monotonic() > shown_at + LINE_INTERVAL):
+            shown_at = time.monotonic()
             print(f"{label}: {done}/{total}", file=sys.stderr, flush=True)
 
     yield advance
