@@ -1,4 +1,7 @@
-"""Ray's nodes: which there are, what fits on them, and where the next actor goes."""
+"""Ray's nodes: which there are, how many workers fit on them, and where the next actor should go.
+
+`options` always means the user's `ray_options`, as `checked_options` returns them.
+"""
 
 import contextlib
 import logging
@@ -8,8 +11,7 @@ import time
 import warnings
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
@@ -17,40 +19,45 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, Place
 from ..errors import CodedExecError, NotEnoughWorkers
 from ..memory import free_memory
 from .session import require_ray
-from .worker_setup import settle, with_chosen_threads
+from .worker_setup import prepare_process, with_chosen_threads
 
-WORKER_BYTES = 55e6  # what an idle worker process does not share with the others
-_OURS = {"max_restarts", "max_task_retries", "max_concurrency", "name", "lifetime", "get_if_exists"}
-_NODE_ID = "ray.io/node-id"  # a label that Ray gives every node
+WORKER_BYTES = 55e6  # the memory that an idle worker process does not share with the others
+NODE_POLL_INTERVAL = 0.25  # seconds between looks at the list of nodes, while waiting for more to join
+# The user may not set these actor options.
+_RESERVED = {"max_restarts", "max_task_retries", "max_concurrency", "name", "lifetime", "get_if_exists"}
+_NODE_ID_LABEL = "ray.io/node-id"  # Ray gives this label to every node.
 _NO_CPUS = (
     "no node of this Ray has a CPU, so the workers run on a head that was meant to take no work. "
     "Add a node. On an autoscaling cluster, Cluster(nodes=2) asks for one and waits for it."
 )
-_warned_of: set[str] = set()  # nodes with no CPUs
-Node = dict[str, Any]  # an entry of ray.nodes()
+_warned_nodes: set[str] = set()  # the IDs of those for which that warning has been given
 
 
-@dataclass(frozen=True)
-class Identity:
-    """Where an actor runs. `node` is the node's address, made unique where several nodes share one."""
+class RayNode(NamedTuple):
+    address: str
+    resources: dict[str, float]  # its totals, whether or not they are in use
+    labels: dict[str, str]
 
+
+class ActorLocation(NamedTuple):
     pid: int
-    node: str
+    node: str  # the node's address, with part of its ID added if several nodes share that address
     node_id: str
 
 
 def whereabouts() -> tuple[int, str, str]:
-    """Runs first on a worker. The version is looked up there, since a pickled value would be the driver's."""
-    import coded_exec
+    """The first call on a new actor. It prepares the process, and returns the arguments for `identify`."""
+    import coded_exec  # The version is looked up on the worker, since a pickled global would be the driver's.
 
-    settle()
-    return os.getpid(), ray.get_runtime_context().get_node_id(), coded_exec.__version__
+    prepare_process()
+    return os.getpid(), current_node(), coded_exec.__version__
 
 
-def identify(pid: int, node_id: str, version: str) -> Identity:
+def identify(pid: int, node_id: str, version: str) -> ActorLocation:
+    """Names a new actor's node, and checks that it has the driver's version of coded-exec."""
     from .. import __version__
 
-    addresses = {node["NodeID"]: node["NodeManagerAddress"] for node in _alive()}
+    addresses = {each: node.address for each, node in live_nodes().items()}
     address = addresses.get(node_id, "")
     name = address if list(addresses.values()).count(address) == 1 else f"{address}#{node_id[:6]}"
     if version != __version__:
@@ -58,49 +65,64 @@ def identify(pid: int, node_id: str, version: str) -> Identity:
             f"node {name} has coded-exec {version}, but this driver has {__version__}. "
             "Install the same version on every node."
         )
-    return Identity(pid, name, node_id)
+    return ActorLocation(pid, name, node_id)
 
 
-def _alive() -> list[Node]:
+def current_node() -> str:
+    """The ID of the node that this process runs on."""
     require_ray()
-    return [node for node in ray.nodes() if node["Alive"]]
+    return ray.get_runtime_context().get_node_id()
 
 
-def _with_cpus(nodes: list[Node]) -> list[Node]:
-    return [node for node in nodes if node["Resources"].get("CPU")]
+def live_nodes() -> dict[str, RayNode]:
+    """The nodes that are alive, by ID."""
+    require_ray()
+    return {
+        node["NodeID"]: RayNode(node["NodeManagerAddress"], node["Resources"], node["Labels"])
+        for node in ray.nodes()
+        if node["Alive"]
+    }
+
+
+def _with_cpus(nodes: dict[str, RayNode]) -> dict[str, RayNode]:
+    return {node_id: node for node_id, node in nodes.items() if node.resources.get("CPU")}
 
 
 def capacities() -> dict[str, dict[str, float]]:
-    """The resources of each node that takes work. A head started with no CPUs takes none, unless it is alone."""
-    nodes = _alive()
-    return {node["NodeID"]: node["Resources"] for node in _with_cpus(nodes) or nodes}
+    """The resources of each node that takes work, by ID. A node with no CPUs takes none, unless no node has any."""
+    nodes = live_nodes()
+    return {node_id: node.resources for node_id, node in (_with_cpus(nodes) or nodes).items()}
 
 
 @contextlib.contextmanager
 def enough_nodes(count: int, seconds: float) -> Iterator[None]:
-    """Asks an autoscaler for `count` nodes, waits for them, and keeps asking until the block ends."""
+    """Asks an autoscaler for `count` nodes, waits up to `seconds` for them, and keeps them until the block ends."""
     deadline = time.monotonic() + seconds
-    if len(nodes := _alive()) < count:
-        # CPUs are all that every autoscaler knows of a node that it has yet to start.
-        with _demand({"CPU": 0.001}, count - len(nodes) + len(_with_cpus(nodes))):
-            while len(nodes := _alive()) < count:
+    if len(nodes := live_nodes()) < count:
+        # Ask for a sliver of a CPU on each node, since CPUs are the one resource that every autoscaler knows a node
+        # will have before it has started. Nodes that are here and have no CPUs count towards the total all the same.
+        with _reserve({"CPU": 0.001}, count - len(nodes) + len(_with_cpus(nodes))):
+            while len(nodes := live_nodes()) < count:
                 if time.monotonic() > deadline:
                     raise NotEnoughWorkers(
                         f"only {len(nodes)} of {count} nodes had joined Ray after {seconds:g} s. "
                         "See `ray status`, and lower nodes= or raise start_timeout=."
                     )
-                time.sleep(0.25)
+                time.sleep(NODE_POLL_INTERVAL)
     if not _with_cpus(nodes):
-        _warned_of.update(node["NodeID"] for node in nodes)
+        _warned_nodes.update(nodes)
         warnings.warn(_NO_CPUS, stacklevel=1)
-    # From here on a byte, since a sliver of a CPU would keep out a worker that claims a whole one.
-    with _demand({"memory": 1}, count) if count > 1 else contextlib.nullcontext():
+    # Keep the nodes with a byte of memory each. A sliver of a CPU would keep out a worker that claims a whole one.
+    with _reserve({"memory": 1}, count) if count > 1 else contextlib.nullcontext():
         yield
 
 
 @contextlib.contextmanager
-def _demand(bundle: dict[str, float], nodes: int) -> Iterator[None]:
-    """Unlike `request_resources`, a placement group replaces nobody else's request, and dies with its driver."""
+def _reserve(bundle: dict[str, float], nodes: int) -> Iterator[None]:
+    """Asks for these resources on each of that many nodes, until the block ends.
+
+    Unlike `request_resources`, a placement group replaces nobody else's request, and ends with its driver.
+    """
     group = ray.util.placement_group([bundle] * nodes, strategy="STRICT_SPREAD")
     try:
         yield
@@ -110,17 +132,17 @@ def _demand(bundle: dict[str, float], nodes: int) -> Iterator[None]:
                 ray.util.remove_placement_group(group)
 
 
-def checked_options(options: Mapping[str, Any] | None) -> dict[str, Any]:
-    """The user's actor options. By default a worker claims no CPU, so that twelve start on two cores."""
+def checked_options(options: Mapping[str, object] | None) -> dict[str, Any]:
+    """Checks the user's `ray_options`. By default a worker claims no CPU, so that twelve can start on two cores."""
     if options is not None and not isinstance(options, Mapping):
         raise TypeError(f"ray_options must be a dict such as {{'num_cpus': 1}}, not {options!r}")
-    if taken := _OURS.intersection(options or ()):
+    if reserved := _RESERVED.intersection(options or ()):
         raise ValueError(
-            f"ray_options cannot set {', '.join(sorted(taken))}: the cluster manages its actors' lives"
+            f"ray_options cannot set {', '.join(sorted(reserved))}: the cluster manages its actors' lives"
         )
-    checked = {"num_cpus": 0, **(options or {})}
-    ray.remote(type("Checked", (), {})).options(**checked)  # Ray checks them, and starts nothing
-    if checked.get("placement_group", "default") not in (None, "default"):  # Ray's older spelling
+    checked: dict[str, Any] = {"num_cpus": 0, **(options or {})}
+    ray.remote(type("Checked", (), {})).options(**checked)  # This makes Ray check them, and starts nothing.
+    if checked.get("placement_group", "default") not in (None, "default"):  # Translate Ray's older spelling.
         checked["scheduling_strategy"] = PlacementGroupSchedulingStrategy(
             checked.pop("placement_group"),
             checked.pop("placement_group_bundle_index", -1),
@@ -130,69 +152,71 @@ def checked_options(options: Mapping[str, Any] | None) -> dict[str, Any]:
 
 
 def demands(options: Mapping[str, Any]) -> dict[str, float]:
+    """The resources that each actor claims, under Ray's names for them. It is empty by default."""
     asked = {"CPU": options.get("num_cpus"), "GPU": options.get("num_gpus"), "memory": options.get("memory")}
     return {name: amount for name, amount in (asked | (options.get("resources") or {})).items() if amount}
 
 
 def fitting(asked: Mapping[str, float], has: Mapping[str, float]) -> int:
-    """How many actors that each ask for this much fit in these resources."""
+    """How many actors that each ask for this much fit in these resources, allowing for rounding in the division."""
     return int(min(has.get(name, 0) / amount for name, amount in asked.items()) + 1e-9)
 
 
-def _group(options: Mapping[str, Any]) -> Any:
-    """The strategy, if it puts the actor in a placement group."""
-    strategy = options.get("scheduling_strategy")
-    return strategy if getattr(strategy, "placement_group", None) else None
+class _Constraints:
+    """What actor options say about where the actor may run."""
 
+    def __init__(self, options: Mapping[str, Any]) -> None:
+        self.demands = demands(options)
+        self.selector: dict[str, str] = options.get("label_selector") or {}
+        self.strategy: Any = options.get("scheduling_strategy") or ""  # a name, or an object of Ray's
+        self.group = getattr(self.strategy, "placement_group", None)
+        # Whether the options choose nodes by rules that only Ray can evaluate.
+        has_rules = options.get("fallback_strategy") or options.get("accelerator_type")
+        self.opaque = bool(has_rules) or not isinstance(self.strategy, str)
 
-def _users_choice(options: Mapping[str, Any]) -> bool:
-    """Whether the options choose nodes in a way that we do not follow."""
-    return not isinstance(options.get("scheduling_strategy") or "", str) or any(
-        options.get(name) for name in ("fallback_strategy", "accelerator_type")
-    )
+    def suitable(self, nodes: dict[str, RayNode]) -> dict[str, RayNode]:
+        """The nodes that could hold the actor. Those without CPUs are left out, unless there are no others."""
+        suitable = {
+            node_id: node
+            for node_id, node in nodes.items()
+            if all(_selects(term, node.labels.get(key)) for key, term in self.selector.items())
+            and (not self.demands or fitting(self.demands, node.resources))
+        }
+        return _with_cpus(suitable) or suitable
+
+    def candidates(self, nodes: dict[str, RayNode]) -> list[str]:
+        return [] if self.demands or self.strategy or self.opaque else list(self.suitable(nodes))
 
 
 def _selects(term: str, label: str | None) -> bool:
-    """Ray's selectors are `a`, `!a`, `in(a,b)` and `!in(a,b)`."""
-    plain = term.removeprefix("!")
-    values = plain[3:-1].split(",") if plain.startswith("in(") else [plain]
-    return (label in [value.strip() for value in values]) == (plain == term)
+    """Whether a label's value satisfies a term of a Ray selector, which is `a`, `!a`, `in(a,b)` or `!in(a,b)`."""
+    negated, term = term.startswith("!"), term.removeprefix("!")
+    values = term[len("in(") : -1].split(",") if term.startswith("in(") else [term]
+    return (label in [value.strip() for value in values]) != negated
 
 
-def _suitable(options: Mapping[str, Any], nodes: list[Node]) -> list[Node]:
-    """The nodes that could hold such an actor, without those that have no CPUs if there are others."""
-    asked, selector = demands(options), options.get("label_selector") or {}
-    suitable = [
-        node
-        for node in nodes
-        if all(_selects(term, node["Labels"].get(key)) for key, term in selector.items())
-        and (not asked or fitting(asked, node["Resources"]))
-    ]
-    return _with_cpus(suitable) or suitable
-
-
-def check_room(options: Mapping[str, Any], count: int) -> None:
-    """Ray leaves an actor that fits nowhere pending for ever."""
-    if not (asked := demands(options)):
+def check_room(options: Mapping[str, object], count: int) -> None:
+    """Raises unless `count` actors fit, since Ray would leave one that fits nowhere pending for ever."""
+    wanted = _Constraints(options)
+    if not wanted.demands:
         return
-    if strategy := _group(options):
-        places, index = strategy.placement_group.bundle_specs, strategy.placement_group_bundle_index
-        places = places if index < 0 else places[index : index + 1]
+    if wanted.group:
+        bundles, index = wanted.group.bundle_specs, wanted.strategy.placement_group_bundle_index
+        pools = bundles if index < 0 else bundles[index : index + 1]
         holder, remedy = "the placement group", "or give the group more bundles"
     else:
-        nodes = _alive()
-        places = [
-            node["Resources"] for node in (nodes if _users_choice(options) else _suitable(options, nodes))
-        ]
+        nodes = live_nodes() if wanted.opaque else wanted.suitable(live_nodes())
+        pools = [node.resources for node in nodes.values()]
         holder, remedy = "Ray", "add nodes, or give Cluster a start_timeout= to wait for an autoscaler"
-    if (room := sum(fitting(asked, has) for has in places)) < count:
+    if (room := sum(fitting(wanted.demands, resources) for resources in pools)) < count:
         raise NotEnoughWorkers(
-            f"{holder} has room for {room} workers that each need {asked}, not for {count}. Ask for less in "
+            f"{holder} has room for {room} workers that each need {wanted.demands}, not for {count}. Ask for less in "
             f"ray_options, {remedy}."
         )
 
 
 def check_processes_fit(count: int) -> None:
+    """Raises unless this machine has the memory for that many idle workers."""
     if count * WORKER_BYTES > (free := free_memory()):
         raise NotEnoughWorkers(
             f"{count:,} workers need about {count * WORKER_BYTES / 1e9:.1f} GB, and this machine has "
@@ -201,65 +225,68 @@ def check_processes_fit(count: int) -> None:
 
 
 def shard_room(node_ids: Iterable[str], held: float) -> float:
-    """How many more bytes each worker can hold, given their nodes and the bytes that each holds now.
+    """How many more bytes every worker can hold, given the node of each and the bytes that each holds now.
 
     A node's object store holds the shards of its own workers, and no others.
     """
-    stores = {node["NodeID"]: node["Resources"].get("object_store_memory", math.inf) for node in _alive()}
-    here, room = ray.get_runtime_context().get_node_id(), math.inf
+    nodes, here, room = live_nodes(), current_node(), math.inf
     for node, workers in Counter(node_ids).items():
-        free = stores.get(node, math.inf) - workers * held
+        resources = nodes[node].resources if node in nodes else {}
+        free = resources.get("object_store_memory", math.inf) - workers * held
         room = min(room, (min(free, free_memory()) if node == here else free) / workers)
     return room
 
 
-def candidates(options: Mapping[str, Any]) -> list[str]:
-    """The nodes among which we place actors with these options. None, if the choice must be left to Ray."""
-    return _candidates(options, _alive())
-
-
-def _candidates(options: Mapping[str, Any], nodes: list[Node]) -> list[str]:
-    if demands(options) or options.get("scheduling_strategy") or _users_choice(options):
-        return []
-    return [node["NodeID"] for node in _suitable(options, nodes)]
+def candidates(options: Mapping[str, object]) -> list[str]:
+    """The IDs of the nodes among which `placed` chooses. The list is empty if the choice must be left to Ray."""
+    return _Constraints(options).candidates(live_nodes())
 
 
 def placed(
-    options: Mapping[str, Any], taken: Iterable[str], avoid: Collection[str] = ()
+    options: Mapping[str, object], taken: Iterable[str], avoid: Collection[str] = ()
 ) -> tuple[dict[str, Any], str]:
-    """Options that put an actor on the node with the fewest of `taken`, and that node if it is known."""
-    full, nodes, load = with_chosen_threads(options), _alive(), Counter(taken)
+    """Chooses a node for a new actor, so that actors are spread evenly and one lost node takes as few as possible.
+
+    Args:
+        taken: The node of each of the other actors.
+        avoid: Nodes to use only if there is no other.
+
+    Returns the options to start it with, and its node's ID, which is empty if Ray is left to choose.
+    """
+    wanted, nodes, load = _Constraints(options), live_nodes(), Counter(taken)
+    full, selector = with_chosen_threads(options), wanted.selector
 
     def crowding(node: str) -> tuple[bool, int, str]:
         return node in avoid, load[node], node
 
-    if strategy := _group(options):
-        group = strategy.placement_group
-        if demands(options) or strategy.placement_group_bundle_index >= 0:
+    if wanted.group:
+        if wanted.demands or wanted.strategy.placement_group_bundle_index >= 0:
             return full, ""
-        # Nothing fills a bundle, so Ray might put every actor in the same one.
-        homes = ray.util.placement_group_table(group).get("bundles_to_node_id", {})
-        if not homes or not all(homes.values()):
+        # Actors that claim nothing never fill a bundle, so Ray might put them all in the same one.
+        bundle_nodes = ray.util.placement_group_table(wanted.group).get("bundles_to_node_id", {})
+        if not bundle_nodes or not all(bundle_nodes.values()):  # The group is not placed yet.
             return full, ""
-        index = min(homes, key=lambda index: crowding(homes[index]))
-        chosen = PlacementGroupSchedulingStrategy(group, index, strategy.placement_group_capture_child_tasks)
-        return full | {"scheduling_strategy": chosen}, homes[index]
-    # Ray puts an actor that asks for nothing on a random node, whatever its strategy.
-    if not demands(options):
+        index = min(bundle_nodes, key=lambda index: crowding(bundle_nodes[index]))
+        capture = wanted.strategy.placement_group_capture_child_tasks
+        full["scheduling_strategy"] = PlacementGroupSchedulingStrategy(wanted.group, index, capture)
+        return full, bundle_nodes[index]
+    # Ray puts an actor that claims nothing on a random node, whatever its strategy. So claim one byte.
+    if not wanted.demands:
         full["memory"] = 1
-    if not _with_cpus(nodes) and (unheard := {node["NodeID"] for node in nodes} - _warned_of):
-        _warned_of.update(unheard)
-        logging.getLogger("coded_exec").warning(_NO_CPUS)  # this may be no thread of the user's
-    selector = options.get("label_selector") or {}
-    if choice := _candidates(options, nodes):
-        node = min(choice, key=crowding)
+    if not _with_cpus(nodes) and not _warned_nodes.issuperset(nodes):
+        _warned_nodes.update(nodes)
+        # This may be a background thread, so log it where `enough_nodes` would warn.
+        logging.getLogger("coded_exec").warning(_NO_CPUS)
+    # The chosen node is only a preference, so that the actor still starts if that node has just gone.
+    if choices := wanted.candidates(nodes):
+        node = min(choices, key=crowding)
         if not selector:
             return full | {"scheduling_strategy": NodeAffinitySchedulingStrategy(node, soft=True)}, node
-        pinned = {**selector, _NODE_ID: node}
+        pinned = {**selector, _NODE_ID_LABEL: node}
         return full | {"label_selector": pinned, "fallback_strategy": [{"label_selector": selector}]}, node
-    if not _users_choice(options) and _NODE_ID not in selector:
-        suitable = {node["NodeID"] for node in _suitable(options, nodes)}
-        shunned = {node["NodeID"] for node in nodes if not node["Resources"].get("CPU")} - suitable
-        if shunned := shunned.union(avoid if demands(options) and not selector else ()):
-            full["label_selector"] = {**selector, _NODE_ID: f"!in({','.join(sorted(shunned))})"}
-    return full | {"scheduling_strategy": options.get("scheduling_strategy") or "SPREAD"}, ""
+    # Ray chooses the node, but can be kept off those that have no CPUs or are to be avoided.
+    if not wanted.opaque and _NODE_ID_LABEL not in selector:
+        excluded = nodes.keys() - _with_cpus(nodes).keys() - wanted.suitable(nodes).keys()
+        if excluded := excluded.union(avoid if wanted.demands and not selector else ()):
+            full["label_selector"] = {**selector, _NODE_ID_LABEL: f"!in({','.join(sorted(excluded))})"}
+    return full | {"scheduling_strategy": wanted.strategy or "SPREAD"}, ""

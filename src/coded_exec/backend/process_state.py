@@ -1,95 +1,95 @@
-"""State of the whole process that we or Ray change for a while, and that the user gets back."""
+"""Context managers for process-wide state that we or Ray change, and that the user must get back unchanged."""
 
 import contextlib
-import ctypes
 import os
 import signal
 import sys
 import threading
 from collections.abc import Iterator, Mapping
-from typing import Any
+from ctypes import PYFUNCTYPE, c_int, c_void_p, pythonapi
 
-# Ray's C++ sets and resets SIGTERM behind the `signal` module, which also serves the main thread alone.
-_get_action = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))
-_set_action = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int, ctypes.c_void_p)(
-    ("PyOS_setsig", ctypes.pythonapi)
-)
+# These get and set a signal's handler in the operating system. The `signal` module is not enough: it does not see
+# what Ray's C++ code does to SIGTERM, and it works only on the main thread.
+_get_os_handler = PYFUNCTYPE(c_void_p, c_int)(("PyOS_getsig", pythonapi))
+_set_os_handler = PYFUNCTYPE(c_void_p, c_int, c_void_p)(("PyOS_setsig", pythonapi))
 
 
 @contextlib.contextmanager
-def setting(module: Any, name: str, value: Any) -> Iterator[None]:
-    before = getattr(module, name)
-    setattr(module, name, value)
+def setting(owner: object, name: str, value: object) -> Iterator[None]:
+    """Replaces an attribute of a module or class until the block ends."""
+    before = getattr(owner, name)
+    setattr(owner, name, value)
     try:
         yield
     finally:
-        setattr(module, name, before)
+        setattr(owner, name, before)
+
+
+def set_variables(values: Mapping[str, str | None]) -> None:
+    """Sets environment variables, and unsets those whose value is None."""
+    for name, value in values.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
 
 
 @contextlib.contextmanager
 def environment(values: Mapping[str, str | None]) -> Iterator[None]:
-    """None unsets a variable."""
-
-    def apply(values: Mapping[str, str | None]) -> None:
-        for name, value in values.items():
-            if value is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = value
-
+    """Applies `set_variables` until the block ends."""
     before = {name: os.environ.get(name) for name in values}
-    apply(values)
+    set_variables(values)
     try:
         yield
     finally:
-        apply(before)
+        set_variables(before)
 
 
 @contextlib.contextmanager
 def interrupt_deferred() -> Iterator[None]:
-    """A Ctrl-C waits for the end of the block, and a second one does not.
+    """Puts off a Ctrl-C until the block ends. A second Ctrl-C takes effect at once.
 
     An interrupted `ray.init` leaves a core worker that `ray.shutdown` misses, and that crashes Python at exit.
     """
-    usual = signal.getsignal(signal.SIGINT)
-    if not callable(usual) or not _on_main_thread():
+    original = signal.getsignal(signal.SIGINT)
+    if not callable(original) or not _on_main_thread():
         yield
         return
 
-    def hold(*_: object) -> None:
-        signal.signal(signal.SIGINT, usual)
+    def defer(*_: object) -> None:
+        signal.signal(signal.SIGINT, original)
 
-    signal.signal(signal.SIGINT, hold)
+    signal.signal(signal.SIGINT, defer)
     try:
         yield
     finally:
-        if signal.signal(signal.SIGINT, usual) is not hold:
+        if signal.signal(signal.SIGINT, original) is not defer:  # It has removed itself, so a Ctrl-C came.
             signal.raise_signal(signal.SIGINT)
 
 
 @contextlib.contextmanager
 def sigterm_kept() -> Iterator[None]:
-    """Whatever Ray does to SIGTERM in the block is undone."""
-    handler, action = signal.getsignal(signal.SIGTERM), _get_action(signal.SIGTERM)
+    """Undoes whatever Ray does to the handler of SIGTERM within the block."""
+    handler, os_handler = signal.getsignal(signal.SIGTERM), _get_os_handler(signal.SIGTERM)
     try:
         yield
     finally:
         if handler is not None and _on_main_thread() and signal.getsignal(signal.SIGTERM) is not handler:
             signal.signal(signal.SIGTERM, handler)
-        if _get_action(signal.SIGTERM) != action:
-            _set_action(signal.SIGTERM, action)
+        if _get_os_handler(signal.SIGTERM) != os_handler:
+            _set_os_handler(signal.SIGTERM, os_handler)
 
 
 @contextlib.contextmanager
 def sigterm_exits() -> Iterator[None]:
-    """Unless the user handles SIGTERM, it ends Python in good order, so that open clusters close."""
+    """Makes SIGTERM raise SystemExit, so that open clusters get closed. A handler of the user's is left alone."""
     if _on_main_thread() and signal.getsignal(signal.SIGTERM) in (signal.SIG_DFL, _exit):
         signal.signal(signal.SIGTERM, _exit)
     try:
         yield
     finally:
         if signal.getsignal(signal.SIGTERM) is _exit:
-            (signal.signal if _on_main_thread() else _set_action)(signal.SIGTERM, signal.SIG_DFL)
+            (signal.signal if _on_main_thread() else _set_os_handler)(signal.SIGTERM, signal.SIG_DFL)
 
 
 def _exit(number: int, frame: object) -> None:

@@ -1,6 +1,4 @@
-"""What Ray's long errors come down to."""
-
-from typing import Any
+"""Finds the cause in Ray's errors, which wrap it in tracebacks and in other errors."""
 
 import ray
 
@@ -16,8 +14,8 @@ def explain(error: Exception) -> str:
     return f"{last}. Install coded-exec on every node." if missing else last
 
 
-def root_cause(error: Any) -> Any:
-    """Ray wraps what a task has raised, and again for each task that depended on it."""
+def root_cause(error: BaseException) -> BaseException:
+    """The exception that a task raised. Ray wraps it once, and again for each task that depended on that one."""
     while isinstance(error, ray.exceptions.RayTaskError):
         error = error.cause
     return error

@@ -1,4 +1,4 @@
-"""Joins a running Ray, or starts a private one, for as long as any cluster is open."""
+"""Joins a running Ray, or starts a private one, for as long as any Cluster or Executor is open."""
 
 import contextlib
 import functools
@@ -20,30 +20,37 @@ from ..errors import CodedExecError
 from .private_ray import private_ray
 from .process_state import interrupt_deferred, setting, sigterm_exits, sigterm_kept
 
-_lock = threading.RLock()
-_holders = 0
-_undo = contextlib.ExitStack()  # all that was done to Ray and the environment for the open clusters
-_private = False
+PROBE_TIMEOUT = 5  # seconds to find out whether anything listens at an address
+
+_lock = threading.RLock()  # guards the three below
+_holders = 0  # how many blocks of `connection` are open
+_undo = contextlib.ExitStack()  # It restores Ray and this process, when the last of those blocks ends.
+_private = False  # whether the running Ray is one that we started
 
 
 @contextlib.contextmanager
 def connection(address: str | None) -> Iterator[bool]:
-    """Keeps Ray up, and yields whether it is a private one. A Ray that we did not start is left running."""
+    """Keeps Ray up until the block ends, and yields whether it is a private one that we started.
+
+    If this process is already connected to Ray, that connection is used. Otherwise `address` or RAY_ADDRESS says which
+    Ray to join. With neither, or with "local", a private Ray is started. A Ray that we did not start is left running.
+    """
     global _holders, _private
     with _lock, contextlib.ExitStack() as undo:
         if not _holders:
-            undo.enter_context(setting(ray, "init", _never_by_itself(ray.init)))
+            undo.enter_context(setting(ray, "init", _without_auto_init(ray.init)))
             _private = False
         if not ray.is_initialized():
             undo.enter_context(sigterm_exits())
-            given = os.environ.get("RAY_ADDRESS") if address in (None, "auto") else None
-            _private = (given or address) in (None, "local")
+            from_environment = os.environ.get("RAY_ADDRESS") if address in (None, "auto") else None
+            address = from_environment or address
+            _private = address in (None, "local")
             if _private:
                 undo.enter_context(private_ray(_init, _shutdown))
             else:
-                _join(undo, str(given or address), bool(given))
+                _join(undo, str(address), bool(from_environment))
         elif address not in (None, "auto", "local"):
-            _check_same(str(address))
+            _check_same_ray(str(address))
         _undo.push(undo.pop_all())
         _holders += 1
     try:
@@ -62,15 +69,18 @@ def require_ray() -> None:
         )
 
 
-def _never_by_itself(init: Callable[..., Any]) -> Callable[..., Any]:
-    """After `ray.shutdown()`, a call to Ray runs a bare `ray.init()`. Ours must not: that Ray would reach out."""
+def _without_auto_init(init: Callable[..., object]) -> Callable[..., object]:
+    """Wraps `ray.init` so that this package never starts a Ray by accident.
+
+    After `ray.shutdown()`, most calls to Ray first run `ray.init()` with no arguments. A Ray started that way would
+    listen on the network and query cloud metadata addresses, so when the call comes from our code, it raises instead.
+    """
 
     @functools.wraps(init)
-    def guarded(*arguments: Any, **options: Any) -> Any:
+    def guarded(*arguments: object, **options: object) -> object:
         callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
-        if not (arguments or options) and any(
-            name.startswith("coded_exec.") and name != __name__ for name in callers
-        ):
+        from_us = any(name.startswith("coded_exec.") and name != __name__ for name in callers)
+        if from_us and not (arguments or options):
             require_ray()
         return init(*arguments, **options)
 
@@ -79,7 +89,7 @@ def _never_by_itself(init: Callable[..., Any]) -> Callable[..., Any]:
 
 def _init(**options: Any) -> None:
     with interrupt_deferred(), sigterm_kept(), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Tip: ", FutureWarning)  # about Ray's own plans for GPUs
+        warnings.filterwarnings("ignore", "Tip: ", FutureWarning)  # The tip is about Ray's plans for GPUs.
         ray.init(logging_level=logging.ERROR, **options)
 
 
@@ -98,8 +108,8 @@ def _join(undo: contextlib.ExitStack, address: str, from_environment: bool) -> N
             "Ray on this machine."
         )
     try:
-        if address != "auto":  # Ray retries a wrong address for many minutes
-            socket.create_connection(_host_and_port(address), timeout=5).close()
+        if address != "auto":  # Try the address first, since Ray would retry a wrong one for many minutes.
+            socket.create_connection(_host_and_port(address), timeout=PROBE_TIMEOUT).close()
         undo.callback(_shutdown)
         _init(address=address)
     except Exception as error:
@@ -116,10 +126,11 @@ def _host_and_port(address: str) -> tuple[str, int]:
     return parts.hostname, parts.port
 
 
-def _check_same(address: str) -> None:
+def _check_same_ray(address: str) -> None:
+    """Raises unless the address is that of the Ray to which this process is already connected."""
     current = ray.get_runtime_context().gcs_address
     with contextlib.suppress(OSError, ValueError):
-        if address == current or _ends(address) & _ends(current):
+        if address == current or _endpoints(address) & _endpoints(current):
             return
     raise ValueError(
         f"this process is already connected to the Ray at {current}, not {address}. "
@@ -127,10 +138,10 @@ def _check_same(address: str) -> None:
     )
 
 
-def _ends(address: str) -> set[tuple[str, int]]:
-    """What an address may stand for. To Ray, a loopback address is this machine under any of its own."""
+def _endpoints(address: str) -> set[tuple[str, int]]:
+    """The IP addresses and port that an address may mean. Ray takes loopback to mean any address of this machine."""
     host, port = _host_and_port(address)
     hosts = {str(found[4][0]) for found in socket.getaddrinfo(host, port)}
     if any(ipaddress.ip_address(each).is_loopback for each in hosts):
-        hosts |= {own.address for card in psutil.net_if_addrs().values() for own in card}
+        hosts |= {own.address for interface in psutil.net_if_addrs().values() for own in interface}
     return {(each, port) for each in hosts}
