@@ -1,4 +1,4 @@
-"""A function on its way to a worker, and how that worker comes to stand where the driver stands."""
+"""A serialized function, and how a worker takes on the driver's environment before it unpickles one."""
 
 import importlib
 import multiprocessing
@@ -11,114 +11,125 @@ import time
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from ..backend.primitives import (
-    fetch,
-    runtime_context,
-)
-from .modules import Module, importer, is_library
+from ..backend.primitives import ObjectRef, fetch, runtime_context
+from ..backend.process_state import set_variables
+from .modules import ModuleSnapshot, importer, is_library
 from .pickling import SplitPickle, loads
 
-# Ray's settings, thread counts and devices are each process's own.
-OWN = re.compile(
+DIGEST_BYTES = 16  # Digests are SHA-256, cut to this length.
+# Environment variables that each process keeps to itself: Ray's settings and ours, thread counts, and devices.
+NOT_FORWARDED = re.compile(
     r"_*RAY_.*|CODED_EXEC_.*|SPT_NOENV|.*_(NUM|MAX|MAXIMUM)_THREADS|OMP_THREAD_LIMIT|.*_VISIBLE_(DEVICES|CORES|"
     r"CHIPS|MODULES)|CUDA_DEVICE_ORDER|GPU_DEVICE_ORDINAL|ONEAPI_DEVICE_SELECTOR|RBLN_DEVICES|TPU_.*_BOUNDS"
 )
+# A worker on another Python installation keeps these too.
+_PYTHON_VARIABLES = "PATH", "VIRTUAL_ENV", "PYTHONPATH"
+
+# A current directory, or None if it is gone. The inode that follows the path shows if it was removed and made again.
+Folder = tuple[str, int] | None
 
 
 class DriverLocation(NamedTuple):
-    """What every node may know of the driver."""
+    """Where the driver runs and finds its code. Workers on every node fetch this."""
 
     node_id: str
-    prefix: str
+    prefix: str  # its `sys.prefix`, which identifies the Python installation
     working_dir: str | None  # of its Ray runtime environment
-    folder: tuple[str, int] | None  # with its inode, since a folder may be removed and made again
-    path: list[str]
-    modules: dict[str, Module]
+    folder: Folder
+    path: list[str]  # its `sys.path`, made absolute
+    modules: dict[str, ModuleSnapshot]  # the user's own, by name
 
 
 class DriverEnvironment(NamedTuple):
-    """The driver's state. Both parts are references, and only the driver's own node fetches the environment."""
+    """The state of the driver's process. It holds references, so a worker fetches it only when it has changed."""
 
-    digest: bytes
+    digest: bytes  # of the modules, the current directory, the import path and the environment variables
     code: bytes  # a digest of the modules alone
-    place: Any
-    environment: Any
+    location: ObjectRef  # to a `DriverLocation`
+    # To the environment variables and multiprocessing's key. These are secrets, so only workers on the driver's own
+    # node fetch them.
+    private: ObjectRef
 
 
 @dataclass(frozen=True, eq=False)
 class SerializedFunction:
-    """`digest` changes when the function, what it captures or the driver's state does."""
+    """A function as it travels to workers, with what it captures and the environment that it is to run in."""
 
-    digest: bytes
+    digest: bytes  # It changes when the function, what it captures or the driver's environment does.
     content: bytes | SplitPickle
     driver: DriverEnvironment
     residents: tuple[bytes, ...] = ()  # the keys of the `per_process` objects in it
-    held: Any = field(default=None, repr=False)  # what must stay alive on the driver
+    held: object = field(default=None, repr=False)  # what the driver must keep alive. It does not travel.
 
     def open(self) -> Any:
-        """Makes this process follow the driver, and returns a fresh copy of the function."""
+        """Applies the driver's environment to this process, and returns a fresh copy of the function."""
         follow(self.driver)
         return loads(self.content, share=True)
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[object, ...]:
         return SerializedFunction, (self.digest, self.content, self.driver, self.residents)
 
 
-class _Follower:
-    """Applies only what the driver has changed, so that what an initializer has set stays."""
+class _EnvironmentMirror:
+    """Applies only what the driver has changed since last time, so that what an initializer has set is kept."""
 
     def __init__(self) -> None:
-        self.lock = threading.RLock()
+        self._lock = threading.RLock()
+        # These three are as they were last applied.
         self._digest = b""
-        self._place = DriverLocation("", "", None, None, [], {})
-        self._environment: dict[str, str] | None = None
-        self._added: set[str] = set()
+        self._location = DriverLocation("", "", None, None, [], {})
+        self._variables: dict[str, str] | None = None
+        # The user's folders that were put on `sys.path`. They are taken off again when the driver drops them.
+        self._added_paths: set[str] = set()
 
     def follow(self, driver: DriverEnvironment) -> None:
-        if driver.digest != self._digest:
-            place, context = fetch(driver.place), runtime_context()
-            here, asked = place.node_id == context.get_node_id(), context.runtime_env
-            alike = here and place.prefix == sys.prefix
-            if here:
-                own = {*asked.get("env_vars", ()), *(() if alike else ("PATH", "VIRTUAL_ENV", "PYTHONPATH"))}
-                variables, key = fetch(driver.environment)
-                self._set_environment(variables, own)
-                multiprocessing.current_process().authkey = key  # a Manager's proxies need the driver's
-            if place.folder != self._place.folder and asked.get("working_dir") in (None, place.working_dir):
-                _enter(place.folder[0] if place.folder else "", here)
-            if place.path != self._place.path:
-                path = [entry for entry in place.path if alike or not is_library(entry)]
-                sys.path[:] = path + [e for e in sys.path if e not in self._added and e not in path]
-                self._added = {entry for entry in path if not is_library(entry)}
-            importlib.invalidate_caches()
-            self._digest, self._place = driver.digest, place
-        importer().follow(self._place.modules)
+        """Makes this process's environment and modules match the driver's."""
+        with self._lock:
+            if driver.digest != self._digest:
+                self._apply(driver)
+            importer().sync(self._location.modules)
 
-    def _set_environment(self, wanted: dict[str, str], own: set[str]) -> None:
-        before = dict(os.environ) if self._environment is None else self._environment
-        for name in {*before, *wanted} - own:
-            if before.get(name) != wanted.get(name) and not OWN.fullmatch(name):
-                if name in wanted:
-                    os.environ[name] = wanted[name]
-                else:
-                    os.environ.pop(name, None)
-                if name == "TZ":
-                    time.tzset()
-        self._environment = wanted
+    def _apply(self, driver: DriverEnvironment) -> None:
+        location, context = fetch(driver.location), runtime_context()
+        same_node = location.node_id == context.get_node_id()
+        same_python = same_node and location.prefix == sys.prefix
+        # What the user has set in this actor's own runtime environment wins over the driver's.
+        own_env = context.runtime_env
+        if same_node:
+            variables, authkey = fetch(driver.private)
+            kept = {*own_env.get("env_vars", ()), *(() if same_python else _PYTHON_VARIABLES)}
+            self._apply_variables(variables, kept)
+            multiprocessing.current_process().authkey = authkey  # A Manager's proxies need the driver's.
+        has_own_folder = own_env.get("working_dir") not in (None, location.working_dir)
+        if location.folder != self._location.folder and not has_own_folder:
+            _change_directory(location.folder[0] if location.folder else "", same_node)
+        if location.path != self._location.path:
+            path = [entry for entry in location.path if same_python or not is_library(entry)]
+            own = [entry for entry in sys.path if entry not in self._added_paths and entry not in path]
+            sys.path[:] = path + own
+            self._added_paths = {entry for entry in path if not is_library(entry)}
+        importlib.invalidate_caches()
+        self._digest, self._location = driver.digest, location
+
+    def _apply_variables(self, wanted: dict[str, str], kept: set[str]) -> None:
+        before = dict(os.environ) if self._variables is None else self._variables
+        changed = {name for name in {*before, *wanted} - kept if before.get(name) != wanted.get(name)}
+        set_variables({name: wanted.get(name) for name in changed if not NOT_FORWARDED.fullmatch(name)})
+        if "TZ" in changed:
+            time.tzset()
+        self._variables = wanted
 
 
-def _enter(folder: str, here: bool) -> None:
+def _change_directory(folder: str, same_node: bool) -> None:
+    """A worker on another node stays where it is if it has no such folder."""
     try:
         os.chdir(folder)
     except OSError:
-        if here:  # it has been removed, so a relative path must find nothing, as it does on the driver
+        if same_node:
+            # The driver's folder has been removed, so its relative paths find nothing. To behave the same, move
+            # into a folder that is then removed too.
             with tempfile.TemporaryDirectory() as empty:
                 os.chdir(empty)
 
 
-_follower = _Follower()
-
-
-def follow(driver: DriverEnvironment) -> None:
-    with _follower.lock:
-        _follower.follow(driver)
+follow = _EnvironmentMirror().follow

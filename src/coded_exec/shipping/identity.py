@@ -1,4 +1,4 @@
-"""Which calls are of the same function, and what that is called."""
+"""Recognizes a function from one call to the next, so that the times of its earlier calls can be used."""
 
 import functools
 import os
@@ -8,10 +8,15 @@ from typing import Any
 
 from .per_process import PerProcess
 
+MAX_WRAPPERS = 32  # Unwrapping needs a limit, since a chain of `__wrapped__` may never end.
+
 
 def kind_of(function: Any) -> tuple[Hashable, str]:
-    """Its code, whatever wraps it, and a name. A lambda's says where it is."""
-    for _ in range(32):  # an object may answer every attribute
+    """Returns a key that is equal for callables that run the same code, and a name to show in records.
+
+    Partials, bound methods and decorators count as the function that they wrap. What it captures is ignored.
+    """
+    for _ in range(MAX_WRAPPERS):
         if isinstance(function, PerProcess):
             function = function.recipe.func
         elif isinstance(function, functools.partial):
@@ -28,6 +33,7 @@ def kind_of(function: Any) -> tuple[Hashable, str]:
         if name == "<lambda>":
             name = f"lambda at {os.path.basename(code.co_filename)}:{code.co_firstlineno}"
         return (code, code.co_filename), name
+    # A class, a built-in function or a callable object.
     owner = function if isinstance(function, type) else type(function)
     method = next((vars(base)["__call__"] for base in owner.__mro__ if "__call__" in vars(base)), None)
     return (str(owner.__module__), owner.__qualname__, name, getattr(method, "__code__", None)), name

@@ -1,4 +1,7 @@
-"""How functions and their arguments leave the driver. A large buffer is stored once, however often it is sent."""
+"""Serializes functions and their arguments on the driver.
+
+A large buffer is put in Ray's object store once, however often it is sent, for as long as its contents stay the same.
+"""
 
 import hashlib
 import operator
@@ -6,34 +9,31 @@ import os
 import sys
 import warnings
 import weakref
+from collections.abc import Hashable
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from ..backend.objects import store
-from ..backend.primitives import (
-    fetch,
-    runtime_context,
-)
+from ..backend.primitives import fetch, runtime_context
+from ..buffers import Array
 from ..errors import CodedExecError
 from . import pickling
-from .functions import SerializedFunction
-from .per_process import PerProcess, settle
-from .pickling import LARGE, SplitPickle
+from .functions import DIGEST_BYTES, SerializedFunction
+from .per_process import PerProcess, get_or_build
+from .pickling import OUT_OF_BAND_BYTES, SplitPickle
 from .snapshot import driver_environment
 
-_STEP = 2**20
-_PACKAGE = os.path.dirname(os.path.dirname(__file__))
-_latest: tuple[list[Any], int, SerializedFunction | None] = (
-    [],
-    0,
-    None,
-)  # of a function that captures only constants
+_COMPARE_BYTES = 2**20  # Buffers are compared this much at a time, so that a difference ends the work early.
+_SAMPLE_BYTES = 1024  # About this many evenly spaced bytes of a buffer are used to look up its stored copy.
+_PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__))
 
 
-class _Stored:
-    def __init__(self, content: np.ndarray) -> None:
+class _StoredBuffer:
+    """A copy of a large buffer, in the object store."""
+
+    def __init__(self, content: Array) -> None:
         self.reference, self.size = store(content), content.size
 
     @cached_property
@@ -41,40 +41,43 @@ class _Stored:
         return hashlib.sha256(fetch(self.reference)).digest()
 
     @cached_property
-    def _view(self) -> np.ndarray:
-        """It keeps the buffer from being spilled, so it is made only for one that is sent again."""
+    def _view(self) -> Array:
+        """A view keeps Ray from spilling the buffer to disk, so one is made only when the buffer is sent again."""
         return fetch(self.reference)
 
-    def equals(self, content: np.ndarray) -> bool:
-        """Comparing is several times as fast as hashing, and sees a change made in place."""
-        stored = self._view
-        return all(
-            np.array_equal(stored[i : i + _STEP], content[i : i + _STEP]) for i in range(0, self.size, _STEP)
-        )
+    def equals(self, content: Array) -> bool:
+        """Comparing is several times as fast as hashing, and it notices a change that was made in place."""
+        stored, n = self._view, _COMPARE_BYTES
+        return all(np.array_equal(stored[i : i + n], content[i : i + n]) for i in range(0, self.size, n))
 
 
-_shelf: weakref.WeakValueDictionary[Any, _Stored] = weakref.WeakValueDictionary()
+# The buffers that some `Packer.held` still keeps alive, by Ray session, size and a sample of the contents.
+_stored_buffers: weakref.WeakValueDictionary[Hashable, _StoredBuffer] = weakref.WeakValueDictionary()
+# The last function to be packed that was made only of constants: those constants, the length of `sys.modules` at the
+# time, and the result. A solver sends the same function for every step, and this saves pickling it again.
+_last_packed: tuple[list[object], int, SerializedFunction] | None = None
 
 
-def _shelve(buffer: Any) -> _Stored:
+def _store_once(buffer: bytes | memoryview) -> _StoredBuffer:
     content = np.frombuffer(buffer, np.uint8)
-    sample = content[:: content.size // 1024 | 1].tobytes()
-    key = runtime_context().get_worker_id(), content.size, sample
-    if (stored := _shelf.get(key)) is None or not stored.equals(content):
-        stored = _shelf[key] = _Stored(content)
+    stride = content.size // _SAMPLE_BYTES | 1  # It is odd, so as not to hit the same byte of every number.
+    key = runtime_context().get_worker_id(), content.size, content[::stride].tobytes()
+    if (stored := _stored_buffers.get(key)) is None or not stored.equals(content):
+        stored = _stored_buffers[key] = _StoredBuffer(content)
     return stored
 
 
-class Packer(pickling.Pickler):
-    """Packs one value. Keep its `held` until the replies are in."""
+class Packer(pickling.Pickler[_StoredBuffer]):
+    """Serializes one value on the driver, with its large buffers in the object store."""
 
     def __init__(self) -> None:
-        super().__init__(_shelve)
-        self.residents: list[bytes] = []
-        self.held: list[Any] = []
-        self.size = 0
+        super().__init__(_store_once)
+        self.residents: list[bytes] = []  # the keys of the `per_process` objects in the value
+        self.held: list[object] = []  # buffers and classes, to be kept alive until the replies are in
+        self.size = 0  # of the pickle and its buffers, in bytes
 
-    def pack(self, value: Any, what: str) -> bytes | SplitPickle:
+    def pack(self, value: object, what: str) -> bytes | SplitPickle:
+        """`what` names the value in an error message."""
         try:
             self._data = data = self.dumps(value)
         except (CodedExecError, MemoryError):
@@ -85,62 +88,68 @@ class Packer(pickling.Pickler):
             ) from error
         self.size = len(data)
         self.held += self.classes
-        if self.size < LARGE and not (self.buffers or self.references):
+        if self.size < OUT_OF_BAND_BYTES and not (self.buffers or self.references):
             return data
         self.size += sum(stored.size for stored in self.buffers)
-        whole = [_shelve(data)] if len(data) >= LARGE else []
-        self.held += self.buffers + whole
-        references = [stored.reference for stored in self.buffers]
-        return SplitPickle(whole[0].reference if whole else data, references, self.references)
+        self.held += self.buffers
+        buffers = [stored.reference for stored in self.buffers]
+        if len(data) < OUT_OF_BAND_BYTES:
+            return SplitPickle(data, buffers, self.references)
+        self.held.append(stored_pickle := _store_once(data))
+        return SplitPickle(stored_pickle.reference, buffers, self.references)
 
-    def digest(self, more: bytes) -> bytes:
+    def digest(self, context: bytes) -> bytes:
+        """A digest of the value that was packed, together with `context`."""
         parts = [stored.digest for stored in self.buffers]
         parts += [repr(reference).encode() for reference in self.references]
-        return hashlib.sha256(b"".join([self._data, *parts, more])).digest()[:16]
+        return hashlib.sha256(b"".join([self._data, *parts, context])).digest()[:DIGEST_BYTES]
 
-    def reduce_instance(self, kind: Any, value: Any) -> Any:
+    def reduce_instance(self, kind: type, value: Any) -> object:
         if kind is not PerProcess:
             return super().reduce_instance(kind, value)
+        # The recipe has a pickle of its own, so that a worker which has built the object need not load it.
         inner = Packer()
         recipe = inner.pack(value.recipe, "an argument of per_process")
-        self.residents.append(inner.digest(_folder()))  # an argument may be a relative path
+        key = inner.digest(_current_directory())  # An argument may be a relative path.
+        self.residents.append(key)
         self.held += inner.held
         self.generators += inner.generators
-        return settle, (self.residents[-1], recipe)
+        return get_or_build, (key, recipe)
 
 
-def pack(function: Any) -> SerializedFunction:
-    """The function with what it captures now, and the driver's state."""
-    global _latest
-    state, parts, (before, imported, serialized) = driver_environment(), pickling.constants(function), _latest
-    if serialized and parts and serialized.driver is state and imported == len(sys.modules):  # noqa: SIM102
-        if len(parts) == len(before) and all(map(operator.is_, parts, before)):
+def pack(function: object) -> SerializedFunction:
+    """Serializes a function, with what it captures and the driver's environment as they are now."""
+    global _last_packed
+    driver, parts = driver_environment(), pickling.constant_parts(function)
+    if parts and _last_packed:
+        last_parts, module_count, serialized = _last_packed
+        # Any import may add a submodule that the function uses, and the pickle must list those.
+        same_context = serialized.driver is driver and module_count == len(sys.modules)
+        if same_context and len(parts) == len(last_parts) and all(map(operator.is_, parts, last_parts)):
             return serialized
     packer = Packer()
     content = packer.pack(function, "the function")
     if packer.generators:
-        _warn(
+        _warn_at_users_line(
             f"the function captures a random generator ({packer.generators[0]}). Each process gets a copy, so "
             "all of them draw the same numbers. Pass a seed with each item, and make the generator from that."
         )
-    serialized = SerializedFunction(
-        packer.digest(state.digest), content, state, tuple(packer.residents), packer.held
-    )
+    digest = packer.digest(driver.digest)
+    serialized = SerializedFunction(digest, content, driver, tuple(packer.residents), packer.held)
     if parts and isinstance(content, bytes):
-        _latest = parts, len(sys.modules), serialized
+        _last_packed = parts, len(sys.modules), serialized
     return serialized
 
 
-def _folder() -> bytes:
+def _current_directory() -> bytes:
     try:
         return os.getcwdb()
-    except OSError:  # it has been removed
+    except OSError:  # It has been removed.
         return b""
 
 
-def _warn(message: str) -> None:
-    """Points at the user's line, however deep in this package the call is."""
+def _warn_at_users_line(message: str) -> None:
     level, frame = 1, sys._getframe()
-    while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
+    while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE_FOLDER):
         level, frame = level + 1, frame.f_back
     warnings.warn(message, stacklevel=level)

@@ -1,4 +1,4 @@
-"""`per_process`: an object that each process builds once, and keeps."""
+"""`per_process`: a callable that each process builds once and keeps, such as a model that is slow to load."""
 
 from collections.abc import Callable
 from functools import partial
@@ -7,18 +7,22 @@ from typing import Any
 from .modules import importer
 from .pickling import SplitPickle, loads
 
-_built: dict[tuple[int, bytes], Any] = {}
+# What this worker has built, by the importer's generation and the recipe's key.
+_cache: dict[tuple[int, bytes], "PerProcess"] = {}
 
 
 class PerProcess:
-    def __init__(self, recipe: partial[Any], built: tuple[Any, ...] = ()) -> None:
+    """Calls what `recipe()` returns, which it builds on first use. `Packer` sends one as a call of `get_or_build`."""
+
+    def __init__(self, recipe: partial[Any], built: tuple[Callable[..., object], ...] = ()) -> None:
+        """`built` is a tuple of the recipe's result, or is empty if the recipe has not been run."""
         self.recipe, self._built = recipe, built
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> object:
         self._built = self._built or (self.recipe(),)
         return self._built[0](*args, **kwargs)
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[object, ...]:
         return PerProcess, (self.recipe,)
 
     def __repr__(self) -> str:
@@ -39,20 +43,21 @@ def per_process(
     return PerProcess(partial(factory, *args, **kwargs))
 
 
-def settle(key: bytes, recipe: bytes | SplitPickle) -> Callable[..., Any]:
-    """What a `PerProcess` unpickles as on a worker."""
+def get_or_build(key: bytes, recipe: bytes | SplitPickle) -> PerProcess:
+    """Unpickles a `PerProcess` on a worker. Its recipe is loaded and run only if this process has not done so."""
     generation = importer().generation
-    if (generation, key) not in _built:
-        for old in [old for old in _built if old[0] != generation]:  # built from code since replaced
-            del _built[old]
-        opened = loads(recipe, share=True)
+    if (generation, key) not in _cache:
+        for old in [old for old in _cache if old[0] != generation]:  # Their modules have been reloaded.
+            del _cache[old]
+        factory = loads(recipe, share=True)
         try:
-            _built[generation, key] = PerProcess(opened, (opened(),))
+            _cache[generation, key] = PerProcess(factory, (factory(),))
         except BaseException as error:
             vars(error)["_in_factory"] = True
             raise
-    return _built[generation, key]
+    return _cache[generation, key]
 
 
 def raised_by_factory(error: BaseException) -> bool:
+    """Whether an error in unpickling came from the user's factory. It removes the mark that says so."""
     return vars(error).pop("_in_factory", False)

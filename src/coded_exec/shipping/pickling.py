@@ -1,4 +1,11 @@
-"""cloudpickle, mended where a copy would not behave as its original does."""
+"""Pickling, by cloudpickle with changes where a copy would not behave as its original does.
+
+- Functions and classes that cannot be imported are rebuilt by namespaces.py.
+- An exception is rebuilt without calling its `__init__`.
+- `functools.cache` and `functools.cached_property` can be sent by value. A cached function arrives with no entries.
+- The global generators of `random` and `numpy.random` stand for the receiving process's own.
+- Large buffers, and Ray's references, are kept outside the pickle: see `SplitPickle`.
+"""
 
 import contextlib
 import dis
@@ -10,295 +17,330 @@ import pickle
 import random
 import sys
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
-from ..backend.primitives import (
-    ActorHandle,
-    ObjectRef,
-    cloudpickle,
-    fetch,
-)
+from ..backend.primitives import ActorHandle, ObjectRef, cloudpickle, fetch
 from . import namespaces
 
-LARGE = 2**18  # bytes from which a buffer travels apart from its pickle
-SHARED = 100_000_000  # bytes above which an array is not copied for each process
-# They cannot change or fail, so need no pickle of their own.
+PROTOCOL = 5  # the first in which buffers can be kept out of band
+OUT_OF_BAND_BYTES = 2**18  # A buffer of this size or more travels apart from its pickle.
+SHARED_ARRAY_BYTES = 100_000_000  # A larger array may stay in the object store, with no copy in each process.
+# Values of these types are immutable and always picklable, so they can go in a message without a pickle of their own.
 ATOMS = frozenset({int, float, bool, type(None)})
-CACHED = type(functools.cache(abs))
-_CONSTANT = ATOMS | {str, bytes, types.CodeType, types.EllipsisType}
-_NAMED = type, types.FunctionType, types.BuiltinFunctionType
-_BASICS = "__name__", "__package__", "__path__", "__file__"
-_ATTRIBUTES = "__name__", "__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__"
-_GENERATORS = {("random", "Random"), ("torch", "Generator")} | {
-    ("numpy", name) for name in ("Generator", "RandomState", "BitGenerator")
-}
-_references: ContextVar[list[Any]] = ContextVar("references")
-has_shared = False  # whether this process has been given a read-only array in place of a writable one
+CACHED = type(functools.cache(abs))  # the type of a function wrapped by `functools.cache` or `lru_cache`
+_IMMUTABLE_TYPES = ATOMS | {str, bytes, types.CodeType, types.EllipsisType}
+_IMPORTABLE_TYPES = type, types.FunctionType, types.BuiltinFunctionType
+_MODULE_ATTRIBUTES = "__name__", "__package__", "__path__", "__file__"  # Every function takes these along.
+_FUNCTION_ATTRIBUTES = "__name__", "__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__"
+# The classes of random generators, by package. They are given by name, so that the packages need not be imported.
+_NUMPY_GENERATORS = {"Generator", "RandomState", "BitGenerator"}
+_GENERATORS = {"random": {"Random"}, "torch": {"Generator"}, "numpy": _NUMPY_GENERATORS}
+
+Reference = ObjectRef | ActorHandle
+StoredT = TypeVar("StoredT")
+
+_loading_references: ContextVar[Sequence[Reference]] = ContextVar("references")  # of the pickle being loaded
+has_shared_arrays = False  # whether this process has been given a read-only array in place of a writable one
 
 
 class Unpicklable(TypeError, pickle.PicklingError):
-    """Programs written for a process pool catch the second."""
+    """A value cannot be sent. It is also a PicklingError, which programs written for a process pool catch."""
 
 
 class SplitPickle(NamedTuple):
-    """A pickle with parts that Ray must see, to count references to them."""
+    """A pickle with its large buffers and its references kept outside it, where Ray can see them.
 
-    data: Any  # bytes, or their reference
-    buffers: list[Any]  # large ones, as arrays of bytes or their references
-    references: list[Any]  # the user's own
+    Ray keeps an object alive by counting the references to it, and cannot count one that is hidden in bytes.
+    """
+
+    data: bytes | ObjectRef  # the pickle itself, which is in the object store if it is large
+    buffers: list[Any]  # NumPy arrays of bytes from a worker, or references to such arrays from the driver
+    references: list[Reference]  # those that were in the user's value
 
 
 class _Deferred:
     """Unpickles as the result of a call."""
 
-    def __init__(self, function: Callable[..., Any], *arguments: Any) -> None:
+    def __init__(self, function: Callable[..., object], *arguments: object) -> None:
         self._reduced = function, arguments
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[object, ...]:
         return self._reduced
 
 
-class Pickler(cloudpickle.Pickler):
-    """Pickles one value. `shelve` takes each large buffer. A `reply` goes back to where its classes came from."""
+class Pickler(cloudpickle.Pickler, Generic[StoredT]):
+    """Pickles one value, and notes what it met on the way.
 
-    def __init__(self, shelve: Callable[[memoryview], Any] | None = None, reply: bool = False) -> None:
-        buffers: list[Any] = []
+    Args:
+        store: Takes each large buffer, which is then left out of the pickle. Without it, all stay in.
+        reply: Whether the value is going back to the driver, which has the classes that came from there.
+    """
+
+    def __init__(self, store: Callable[[memoryview], StoredT] | None = None, reply: bool = False) -> None:
+        buffers: list[StoredT] = []
 
         def in_band(buffer: pickle.PickleBuffer) -> bool:
-            if shelve is None or buffer.raw().nbytes < LARGE:
+            if store is None or buffer.raw().nbytes < OUT_OF_BAND_BYTES:
                 return True
-            buffers.append(shelve(buffer.raw()))
+            buffers.append(store(buffer.raw()))
             return False
 
-        self._file, self._reply, self._shelving = io.BytesIO(), reply, shelve is not None
-        self.dispatch_table: Any = {}  # cloudpickle's chain of tables is searched in Python, for each object
+        self._file, self._reply, self._out_of_band = io.BytesIO(), reply, store is not None
+        # cloudpickle's table is a ChainMap, which would be searched by Python code for every object. Flatten it.
+        self.dispatch_table: Any = {}
         for table in reversed(cloudpickle.Pickler.dispatch_table.maps):
             self.dispatch_table.update(table)
-        super().__init__(self._file, 5, in_band)
-        self.buffers = buffers
-        self.references: list[Any] = []
+        super().__init__(self._file, PROTOCOL, in_band)
+        self.buffers = buffers  # what `store` returned, in order
+        self.references: list[Reference] = []  # The pickle has only their positions in this list.
         self.classes: list[type] = []  # those sent by value, which must live until the replies are in
-        self.generators: list[str] = []
-        self.modules: set[Any] = set()  # those that unpickling will import
-        self._stand_ins: dict[int, tuple[Any, _Deferred]] = {}
+        self.generators: list[str] = []  # the class names of the random generators that were copied
+        self.modules: set[str | None] = set()  # those that unpickling will import
+        # By the id of a dict of globals or a cell: that object, so that its id is not reused, and its stand-in.
+        self._stand_ins: dict[int, tuple[object, _Deferred]] = {}
 
-    def dumps(self, value: Any) -> bytes:
+    def dumps(self, value: object) -> bytes:
         self.dump(value)
         return self._file.getvalue()
 
     def reducer_override(self, value: Any) -> Any:
-        """This runs for nearly every object, so the usual cases come first."""
-        kind: Any = type(value)
+        """pickle's hook, which returns NotImplemented for the default treatment.
+
+        It runs for nearly every object, so the usual cases come first.
+        """
+        kind = type(value)
         if kind is types.FunctionType:
-            if value.__globals__ is vars(namespaces):
+            if value.__globals__ is vars(namespaces):  # The functions that rebuild others always go by name.
                 return NotImplemented
             self.modules.add(value.__module__)
-            return NotImplemented if _importable(value) else self._function(value)
+            return NotImplemented if _is_importable(value) else self._reduce_function(value)
         if issubclass(kind, type):
             self.modules.add(value.__module__)
-            return NotImplemented if _importable(value) else self._class(value)
+            return NotImplemented if _is_importable(value) else self._reduce_class(value)
         if kind is _Deferred:
             return value.__reduce__()
         return self.reduce_instance(kind, value)
 
-    def reduce_instance(self, kind: Any, value: Any) -> Any:
+    def reduce_instance(self, kind: type, value: Any) -> object:
+        """`reducer_override` for all but functions and classes. Subclasses add their own cases here."""
         if kind is types.BuiltinFunctionType:
             self.modules.add(value.__module__)
-        if kind is CACHED and not _importable(value):
-            return _cached, (value.__wrapped__, value.cache_parameters())
-        if kind is functools.cached_property:  # it holds a lock
+        if kind is CACHED and not _is_importable(value):
+            return _with_cache, (value.__wrapped__, value.cache_parameters())
+        if kind is functools.cached_property:  # It holds a lock, which cannot be pickled.
             return kind, (value.func,), {"attrname": value.attrname}
         if kind is ObjectRef or kind is ActorHandle:
             self.references.append(value)
-            return _reference, (len(self.references) - 1,)
-        if issubclass(kind, BaseException) and _inherits_pickling(kind):
+            return _reference_at, (len(self.references) - 1,)
+        if issubclass(kind, BaseException) and _has_default_pickling(kind):
             return reduce_exception(value)
-        if kind.__name__ == "ndarray" and self._shelving and value.nbytes >= LARGE and not value.flags.forc:
-            dense = value.copy()  # NumPy hands over only a contiguous buffer
-            dense.flags.writeable = value.flags.writeable
-            return dense.__reduce_ex__(5)
+        large_array = kind.__name__ == "ndarray" and self._out_of_band and value.nbytes >= OUT_OF_BAND_BYTES
+        if large_array and not value.flags.forc:
+            # NumPy puts an array out of band only if it is contiguous, in Fortran's order or C's.
+            contiguous = value.copy()
+            contiguous.flags.writeable = value.flags.writeable
+            return contiguous.__reduce_ex__(PROTOCOL)
         if _is_generator(kind):
             for module in "random", "numpy.random":
-                if module in sys.modules and value is _usual_generator(module):
-                    return _usual_generator, (module,)
+                if module in sys.modules and value is _global_generator(module):
+                    return _global_generator, (module,)
             self.generators.append(kind.__name__)
         return NotImplemented
 
-    def _class(self, kind: type) -> Any:
-        if self._reply and namespaces.is_foreign(kind):
-            return namespaces.known_class, (namespaces.token_of(kind), kind.__qualname__)
-        reduced = super().reducer_override(kind)
-        if reduced is NotImplemented or len(reduced) < 6:
+    def _reduce_class(self, cls: type) -> object:
+        """Wraps cloudpickle's way of sending a class by value, to give the class its token."""
+        if self._reply and namespaces.is_foreign(cls):
+            return namespaces.known_class, (namespaces.token_of(cls), cls.__qualname__)
+        reduced = super().reducer_override(cls)
+        if reduced is NotImplemented or len(reduced) < 6:  # cloudpickle sends it by name, as with NoneType.
             return reduced
         make, arguments, state, _, _, fill = reduced
-        state[0].pop("__slotnames__", None)  # a cache of pickle's own, which would change the digest
-        self.classes.append(kind)
-        made = namespaces.token_of(kind), make, arguments
-        return namespaces.empty_class, made, (fill, state), None, None, namespaces.fill_class
+        state[0].pop("__slotnames__", None)  # pickle caches this on the class, which would change the digest.
+        self.classes.append(cls)
+        skeleton = namespaces.token_of(cls), make, arguments
+        return namespaces.empty_class, skeleton, (fill, state), None, None, namespaces.fill_class
 
-    def _function(self, function: Any) -> Any:
-        """Unlike cloudpickle's, this lets an initializer keep its globals, and does not search `sys.modules`."""
-        code, used, mentioned = _inspected(function.__code__, function.__code__.co_filename)
-        space, closure = function.__globals__, function.__closure__ or ()
-        names = {name: space[name] for name in used if name in space}
-        contents = [_content(cell) for cell in closure]
+    def _reduce_function(self, function: types.FunctionType) -> object:
+        """Unlike cloudpickle's way, this lets an initializer keep its globals, and does not scan `sys.modules`."""
+        code, global_names, all_names = _analyze(function.__code__, function.__code__.co_filename)
+        scope, closure = function.__globals__, function.__closure__ or ()
+        used_globals = {name: scope[name] for name in global_names if name in scope}
+        cell_contents = [_cell_content(cell) for cell in closure]
         submodules = [
-            found
-            for value in (*names.values(), *(content[0] for content in contents if content))
+            submodule
+            for value in (*used_globals.values(), *(content[0] for content in cell_contents if content))
             if isinstance(value, types.ModuleType)
-            for found in _submodules(value.__name__, mentioned)
+            for submodule in _used_submodules(value.__name__, all_names)
         ]
-        attributes = {name: getattr(function, name) for name in _ATTRIBUTES}
+        attributes = {name: getattr(function, name) for name in _FUNCTION_ATTRIBUTES}
         attributes |= {"__annotations__": function.__annotations__, **vars(function)}
-        basics = {name: space[name] for name in _BASICS if name in space}
-        made = (
-            code,
-            self._stand_in(space, namespaces.namespace, id(space), basics),
-            tuple(self._stand_in(cell, namespaces.empty_cell) for cell in closure) or None,
-        )
-        state = attributes, names, contents, submodules
-        return namespaces.empty_function, made, state, None, None, namespaces.fill_function
+        module_attributes = {name: scope[name] for name in _MODULE_ATTRIBUTES if name in scope}
+        new_globals = self._stand_in(scope, namespaces.globals_for, id(scope), module_attributes)
+        new_cells = tuple(self._stand_in(cell, namespaces.empty_cell) for cell in closure) or None
+        skeleton = code, new_globals, new_cells
+        state = attributes, used_globals, cell_contents, submodules
+        return namespaces.empty_function, skeleton, state, None, None, namespaces.fill_function
 
-    def _stand_in(self, original: Any, make: Callable[..., Any], *arguments: Any) -> _Deferred:
-        """The same for the same original, so that functions which share globals or a cell still do."""
+    def _stand_in(self, original: object, make: Callable[..., object], *arguments: object) -> _Deferred:
+        """Each original has one stand-in, so that functions which share their globals or a cell still do."""
         return self._stand_ins.setdefault(id(original), (original, _Deferred(make, *arguments)))[1]
 
 
 def loads(packed: bytes | SplitPickle, share: bool = False) -> Any:
-    """Arrays are the caller's own, and writable if their originals were. With `share`, the largest are not."""
-    global has_shared
+    """Unpickles a value. Its arrays are private copies, which are writable if their originals were.
+
+    With `share`, an array above `SHARED_ARRAY_BYTES` is a read-only view of the object store instead.
+    """
+    global has_shared_arrays
     if isinstance(packed, bytes):
         return pickle.loads(packed)
     data, stored, references = packed
     buffers = fetch(stored) if stored and isinstance(stored[0], ObjectRef) else list(stored)
-    for place, buffer in enumerate(buffers):
-        if share and buffer.nbytes > SHARED:
-            has_shared = True
+    for index, buffer in enumerate(buffers):
+        if share and buffer.nbytes > SHARED_ARRAY_BYTES:
+            has_shared_arrays = True
         else:
-            buffers[place] = buffer.copy()
-    before = _references.set(references)
+            buffers[index] = buffer.copy()
+    token = _loading_references.set(references)
     try:
         return pickle.loads(data if isinstance(data, bytes) else fetch(data), buffers=buffers)
     finally:
-        _references.reset(before)
+        _loading_references.reset(token)
 
 
-def constants(function: Any) -> list[Any] | None:
-    """All that a function's pickle is made of, if none of it can change in place. Mostly that is just modules."""
-    parts, seen = [function], set()
-    for part in parts:
+def constant_parts(function: object) -> list[object] | None:
+    """Lists every object that a function's pickle would be made of, or returns None if any of them is mutable.
+
+    So if two such lists hold the very same objects, the pickles would be the same. Importable functions, classes and
+    modules count as constants, since only their names are pickled. Many functions use nothing else.
+    """
+    parts: list[Any] = [function]
+    expanded = set()
+    for part in parts:  # The list grows as it is read.
         kind = type(part)
         if kind is tuple:
             parts += part
-        elif kind is types.FunctionType and not _importable(part):
+        elif kind is types.FunctionType and not _is_importable(part):
             if vars(part) or part.__kwdefaults__:
                 return None
-            if part not in seen:
-                seen.add(part)
-                code, space = part.__code__, part.__globals__
-                parts += [
-                    code,
-                    *(getattr(part, name) for name in _ATTRIBUTES),
-                    *part.__annotations__.values(),
-                ]
-                parts += [space.get(name, ...) for name in _inspected(code, code.co_filename)[1]]
-                parts += [next(iter(_content(cell)), ...) for cell in part.__closure__ or ()]
+            if part not in expanded:
+                expanded.add(part)
+                code, scope = part.__code__, part.__globals__
+                parts += [code, *(getattr(part, name) for name in _FUNCTION_ATTRIBUTES)]
+                parts += part.__annotations__.values()
+                # An Ellipsis stands for a global or a cell that has no value.
+                parts += [scope.get(name, ...) for name in _analyze(code, code.co_filename)[1]]
+                parts += [next(iter(_cell_content(cell)), ...) for cell in part.__closure__ or ()]
         elif kind is types.ModuleType:
             if sys.modules.get(part.__name__) is not part or cloudpickle.list_registry_pickle_by_value():
                 return None
-        elif not (kind in _CONSTANT or (kind in _NAMED and _importable(part))):
+        elif not (kind in _IMMUTABLE_TYPES or (kind in _IMPORTABLE_TYPES and _is_importable(part))):
             return None
     return parts
 
 
-def enclose(message: tuple[Any, ...], plain: bool) -> Any:
-    """Ray sends bytes much faster than other objects. A message is `plain` if it has nothing for Ray to count."""
-    return pickle.dumps(message, 5) if plain else message
+def enclose(message: tuple[object, ...], plain: bool) -> bytes | tuple[object, ...]:
+    """Prepares a message for an actor call or its reply. Ray sends bytes much faster than other objects.
+
+    Only a `plain` message is turned into bytes. One with references or large buffers must be left for Ray to see.
+    """
+    return pickle.dumps(message, PROTOCOL) if plain else message
 
 
-def disclose(message: Any) -> Any:
+def disclose(message: bytes | tuple[object, ...]) -> Any:
+    """The inverse of `enclose`."""
     return pickle.loads(message) if type(message) is bytes else message
 
 
 def reduce_exception(error: BaseException) -> tuple[Any, ...]:
-    """Rebuilds an exception without its `__init__`, whose arguments need not be its `args`."""
+    """Pickles an exception so that it is rebuilt without its own `__init__`.
+
+    By default pickle calls the class with the exception's `args`, which need not be what its `__init__` takes.
+    """
     kind = type(error)
     base: Any = next(base for base in kind.__mro__ if base.__module__ == "builtins")
     reduced = base.__reduce__(error)
-    given = (error.message, error.exceptions) if isinstance(error, BaseExceptionGroup) else reduced[1]
+    arguments = (error.message, error.exceptions) if isinstance(error, BaseExceptionGroup) else reduced[1]
     attributes = {"args": error.args, **vars(error)}
+    # Add what `vars` does not show: `__slots__`, and those fields of built-in exceptions that are set.
     for owner in kind.__mro__:
         for name, member in vars(owner).items():
-            # An AttributeError's `obj` may be anything, and of any size.
+            # An AttributeError's `obj` is left out, since it may be anything, and of any size.
             if isinstance(member, types.MemberDescriptorType) and (owner, name) != (AttributeError, "obj"):
                 with contextlib.suppress(AttributeError):
                     if (value := member.__get__(error)) is not None or owner.__module__ != "builtins":
                         attributes[name] = value
-    return _empty_exception, (kind, base, given), attributes, None, None, _fill_exception
+    return _empty_exception, (kind, base, arguments), attributes, None, None, _fill_exception
 
 
-def _empty_exception(kind: type, base: Any, given: tuple[Any, ...]) -> BaseException:
-    error = base.__new__(kind, *given)
-    with contextlib.suppress(TypeError):  # a subclass may have given its base nothing that it takes
-        base.__init__(error, *given)
+def _empty_exception(kind: type, base: Any, arguments: tuple[object, ...]) -> BaseException:
+    error = base.__new__(kind, *arguments)
+    with contextlib.suppress(TypeError):  # A subclass's `args` may not suit its built-in base.
+        base.__init__(error, *arguments)
     return error
 
 
-def _fill_exception(error: BaseException, attributes: dict[str, Any]) -> None:
+def _fill_exception(error: BaseException, attributes: dict[str, object]) -> None:
     for name, value in attributes.items():
-        with contextlib.suppress(AttributeError):  # read-only, and so set by `__new__`
+        with contextlib.suppress(AttributeError):  # The attribute is read-only, so `__new__` has set it.
             object.__setattr__(error, name, value)
 
 
-def _inherits_pickling(kind: type) -> bool:
-    return not any(
-        "__reduce__" in vars(base) or "__reduce_ex__" in vars(base)
-        for base in kind.__mro__
-        if base.__module__ != "builtins"
-    )
+def _has_default_pickling(kind: type) -> bool:
+    bases = (base for base in kind.__mro__ if base.__module__ != "builtins")
+    return not any("__reduce__" in vars(base) or "__reduce_ex__" in vars(base) for base in bases)
 
 
-def _importable(function: Any) -> bool:
-    module = function.__module__
+def _is_importable(value: object) -> bool:
+    """Whether a function or class can go by name: its name leads to it, and the user has not asked otherwise."""
+    module = value.__module__
     if module == "__main__" or module not in sys.modules:
         return False
     for name in cloudpickle.list_registry_pickle_by_value():
         if f"{module}.".startswith(f"{name}."):
             return False
-    found: Any = sys.modules[module]
-    for name in getattr(function, "__qualname__", "?").split("."):
+    found: object = sys.modules[module]
+    for name in getattr(value, "__qualname__", "?").split("."):
         found = getattr(found, name, None)
-    return found is function
+    return found is value
 
 
 @functools.lru_cache(1024)
-def _inspected(code: types.CodeType, _file: str) -> tuple[bytes, tuple[str, ...], tuple[str, ...]]:
-    """The code as bytes, the globals that it uses, and every name in it. Equal code may be of different files."""
-    parts = list(nested_code(code))
-    steps = [step for part in parts for step in dis.get_instructions(part)]
-    used = {step.argval for step in steps if "GLOBAL" in step.opname or step.opname == "LOAD_NAME"}
-    mentioned = {name for part in parts for name in part.co_names}
-    return marshal.dumps(code), tuple(sorted(used)), tuple(sorted(mentioned))
+def _analyze(code: types.CodeType, _file: str) -> tuple[bytes, tuple[str, ...], tuple[str, ...]]:
+    """Returns the code as bytes, the names of the globals that it uses, and all its names, attributes included.
+
+    The file is part of the cache's key, since code objects from different files can compare equal.
+    """
+    blocks = list(nested_code(code))
+    instructions = [instruction for block in blocks for instruction in dis.get_instructions(block)]
+    global_names = {op.argval for op in instructions if "GLOBAL" in op.opname or op.opname == "LOAD_NAME"}
+    all_names = {name for block in blocks for name in block.co_names}
+    return marshal.dumps(code), tuple(sorted(global_names)), tuple(sorted(all_names))
 
 
 def nested_code(code: types.CodeType) -> Iterator[types.CodeType]:
+    """Yields a code object, and those of the functions and classes that are defined within it."""
     yield code
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
             yield from nested_code(constant)
 
 
-def _submodules(package: str, names: tuple[str, ...]) -> Iterator[str]:
-    """`xml.dom.Node` works only where `xml.dom` has been imported."""
+def _used_submodules(package: str, names: tuple[str, ...]) -> Iterator[str]:
+    """Yields the loaded submodules that code with these names may reach through the package.
+
+    A worker must import them too: `xml.dom.Node` works only where `xml.dom` has been imported, and not just `xml`.
+    """
     for name in names:
         if (module := f"{package}.{name}") in sys.modules:
             yield module
-            yield from _submodules(module, names)
+            yield from _used_submodules(module, names)
 
 
-def _content(cell: types.CellType) -> tuple[Any, ...]:
+def _cell_content(cell: types.CellType) -> tuple[object, ...]:
+    """A tuple of the cell's value, or an empty tuple if its variable has not been assigned."""
     try:
         return (cell.cell_contents,)
     except ValueError:
@@ -306,20 +348,21 @@ def _content(cell: types.CellType) -> tuple[Any, ...]:
 
 
 @functools.lru_cache(1024)
-def _is_generator(kind: Any) -> bool:
+def _is_generator(kind: type) -> bool:
+    """Whether instances are random generators with a state, so that all their copies draw the same numbers."""
     return not issubclass(kind, random.SystemRandom) and any(
-        (str(base.__module__).partition(".")[0], base.__name__) in _GENERATORS for base in kind.__mro__
+        base.__name__ in _GENERATORS.get(str(base.__module__).partition(".")[0], ()) for base in kind.__mro__
     )
 
 
-def _usual_generator(module: str) -> Any:
-    """The one behind a module's own functions. Each process has its own, so `from random import random` works."""
+def _global_generator(module: str) -> object:
+    """The generator behind a module's own functions, to which `from random import random` binds a method."""
     return getattr(importlib.import_module(module).random, "__self__", None)
 
 
-def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
+def _with_cache(function: Callable[..., object], parameters: dict[str, Any]) -> object:
     return functools.lru_cache(**parameters)(function)
 
 
-def _reference(place: int) -> Any:
-    return _references.get()[place]
+def _reference_at(index: int) -> Reference:
+    return _loading_references.get()[index]

@@ -1,8 +1,10 @@
-"""Watches the driver's code, folder, import path and environment. A look costs microseconds unless they changed."""
+"""Takes snapshots of the driver's environment: its modules' code, directory, import path and variables.
+
+A snapshot is asked for each time that a function is sent, so it takes microseconds unless something has changed.
+"""
 
 import contextlib
 import hashlib
-import importlib.machinery
 import importlib.util
 import marshal
 import multiprocessing
@@ -11,138 +13,149 @@ import secrets
 import sys
 import threading
 import types
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
-from typing import Any
 
 import psutil
 
 from ..backend.objects import store
-from ..backend.primitives import (
-    runtime_context,
-)
+from ..backend.primitives import runtime_context
 from ..backend.session import require_ray
-from .functions import OWN, DriverEnvironment, DriverLocation
-from .modules import Module, changed_at, file_of, is_library, spec_of
+from .functions import DIGEST_BYTES, NOT_FORWARDED, DriverEnvironment, DriverLocation, Folder
+from .modules import ModuleSnapshot, file_of, is_library, modified_at, spec_of
 from .pickling import nested_code
 
-_STARTED = (psutil.Process().create_time() - 1) * 1e9
+# When this process started, in nanoseconds, less a second because the system reports that only roughly. A file that
+# is older cannot have been edited since it was imported.
+_STARTED_AT = (psutil.Process().create_time() - 1) * 1e9
+_PYC_HEADER_BYTES = 16
 
 
-class _Watcher:
+class _EnvironmentTracker:
     def __init__(self) -> None:
-        self.lock = threading.RLock()
-        # By name, with the spec that it was loaded from.
-        self._seen: dict[str, tuple[Any, Module | None]] = {}
-        self._modules: dict[str, Module] = {}
-        self._imports: tuple[int, Any] = 0, None
-        self._state: tuple[Any, ...] = ()
+        self._lock = threading.RLock()
+        # For each module that has been examined: the spec that it was loaded from, and its snapshot if it has one.
+        self._examined: dict[str, tuple[object, ModuleSnapshot | None]] = {}
+        self._modules: dict[str, ModuleSnapshot] = {}  # those that workers are to import from their snapshots
+        self._module_count, self._last_spec = 0, object()  # of `sys.modules`, when it was last scanned
         self._latest: DriverEnvironment
+        self._inputs: tuple[object, ...] = ()  # what `_latest` was made from
 
-    def look(self) -> DriverEnvironment:
-        # Every import and reload moves its module to the end of `sys.modules`, with a new spec.
-        try:
-            count, last = len(sys.modules), spec_of(next(reversed(sys.modules.values())))
-        except RuntimeError:  # another thread is importing
-            count, last = -1, object()
-        if count != self._imports[0] or last is not self._imports[1]:
-            self._imports = count, last
-            self._scan()
-        try:
-            folder = os.getcwd(), os.stat(".").st_ino
-        except OSError:
-            folder = None
-        context = runtime_context()
-        variables: Any = getattr(os.environ, "_data", os.environ)  # decoding them would take 50 times as long
-        if (context.get_worker_id(), folder, sys.path, variables, self._modules) != self._state:
-            state = context.get_worker_id(), folder, [*sys.path], dict(variables), self._modules
-            path = [os.path.abspath(entry) for entry in sys.path if folder or os.path.isabs(entry)]
-            working_dir = context.runtime_env.get("working_dir")
-            place = DriverLocation(
-                context.get_node_id(), sys.prefix, working_dir, folder, path, self._modules
-            )
-            environment = {
-                name: value for name, value in os.environ.copy().items() if not OWN.fullmatch(name)
-            }
-            private = environment, bytes(multiprocessing.current_process().authkey)
-            code = _digest(sorted(module.version for module in self._modules.values()))
-            digest = _digest((code, folder, path, sorted(environment.items())))
-            self._latest, self._state = DriverEnvironment(digest, code, store(place), store(private)), state
-        return self._latest
+    def snapshot(self) -> DriverEnvironment:
+        """Returns the driver's environment. It is the same object as last time, unless something has changed."""
+        require_ray()
+        with self._lock:
+            # An import or a reload puts its module at the end of `sys.modules` with a new spec, so it is enough to
+            # look at the length and the last entry.
+            try:
+                count, last_spec = len(sys.modules), spec_of(next(reversed(sys.modules.values())))
+            except RuntimeError:  # Another thread is importing.
+                count, last_spec = -1, None
 
-    def _scan(self) -> None:
+            if count < 0 or count != self._module_count or last_spec is not self._last_spec:
+                self._module_count, self._last_spec = count, last_spec
+                self._scan_modules()
+            try:
+                folder = os.getcwd(), os.stat(".").st_ino
+            except OSError:
+                folder = None
+            # Each Ray session gives the driver a new ID, and references from an earlier one are of no use.
+            session = runtime_context().get_worker_id()
+            variables = getattr(os.environ, "_data", os.environ)  # Decoding them would take 50 times as long.
+            if (session, folder, sys.path, variables, self._modules) != self._inputs:
+                inputs = session, folder, [*sys.path], dict(variables), self._modules
+                self._latest, self._inputs = _store_environment(folder, self._modules), inputs
+            return self._latest
+
+    def _scan_modules(self) -> None:
         modules = {}
         for name, module in sys.modules.copy().items():
-            spec, seen = spec_of(module), self._seen.get(name)
-            if seen is None or seen[0] is not spec:
-                seen = self._seen[name] = spec, _taken(name, module, again=seen is not None)
-            if seen[1]:
-                modules[name] = seen[1]
+            spec, entry = spec_of(module), self._examined.get(name)
+            if entry is None or entry[0] is not spec:
+                snapshot = _snapshot_module(name, module, reloaded=entry is not None)
+                entry = self._examined[name] = spec, snapshot
+            if entry[1]:
+                modules[name] = entry[1]
+        # A worker must also be able to import the packages above these, which may be mere folders.
         for name in list(modules):
             while (name := name.rpartition(".")[0]) and name not in modules:
-                modules[name] = Module("", "", 0, None, [])
+                modules[name] = ModuleSnapshot(version="", file="", modified_at=0, code=None, folders=[])
         self._modules = modules
 
 
-def _taken(name: str, module: Any, again: bool) -> Module | None:
-    """The code of a module that is the user's own, or that is installed but has been edited and reloaded."""
+def _store_environment(folder: Folder, modules: dict[str, ModuleSnapshot]) -> DriverEnvironment:
+    context = runtime_context()
+    path = [os.path.abspath(entry) for entry in sys.path if folder or os.path.isabs(entry)]
+    working_dir = context.runtime_env.get("working_dir")
+    location = DriverLocation(context.get_node_id(), sys.prefix, working_dir, folder, path, modules)
+    variables = {key: text for key, text in os.environ.copy().items() if not NOT_FORWARDED.fullmatch(key)}
+    private = variables, bytes(multiprocessing.current_process().authkey)
+    code = _digest(sorted(module.version for module in modules.values()))
+    digest = _digest((code, folder, path, sorted(variables.items())))
+    return DriverEnvironment(digest, code, store(location), store(private))
+
+
+def _snapshot_module(name: str, module: object, reloaded: bool) -> ModuleSnapshot | None:
+    """Takes the code of a module that is the user's own, or that is installed but has been edited and reloaded.
+
+    Returns None for any other, which a worker imports in the usual way.
+    """
     file, spec = file_of(module), spec_of(module)
-    if (
-        not file.endswith(".py")
-        or spec.name != name
-        or name == "__main__"
-        or (is_library(file) and not again)
-    ):
+    if spec is None or not file.endswith(".py") or spec.name != name or name == "__main__":
         return None
-    changed = changed_at(file)
-    if not changed or (is_library(file) and changed < _STARTED):
+    installed = is_library(file)
+    modified = 0 if installed and not reloaded else modified_at(file)
+    if not modified or (installed and modified < _STARTED_AT):
         return None
-    usual, code = type(spec.loader) is importlib.machinery.SourceFileLoader, None
-    if not usual and not type(spec.loader).__module__.startswith("_pytest"):
-        return None  # an import hook makes its code, as it will on a worker
-    suspect = usual and changed > _STARTED  # it may have been edited since it was imported
+    standard_loader = type(spec.loader) is SourceFileLoader
+    if not standard_loader and not type(spec.loader).__module__.startswith("_pytest"):
+        return None  # An import hook makes its code, and will do so on a worker too.
+    # Python does not keep a module's code after running it. If the file may have been edited since then, the code
+    # has to be found in the bytecode cache or the file, and checked against the functions that are in memory.
+    maybe_edited, code = standard_loader and modified > _STARTED_AT, None
     with contextlib.suppress(OSError, SyntaxError, ValueError, EOFError, ImportError):
-        code = _outdated_bytecode(file) if suspect else None
+        code = _outdated_bytecode(file) if maybe_edited else None
         if code is None or not _matches(code, module, file):
-            code = importlib.machinery.SourceFileLoader(name, file).get_code(name)
+            code = SourceFileLoader(name, file).get_code(name)
         else:
-            changed = 0
-    if code and suspect and not _matches(code, module, file):
+            # The file has other code, so a worker's own import of it must not pass for this snapshot.
+            modified = 0
+    if code and maybe_edited and not _matches(code, module, file):
         code = None
     folders = None if spec.submodule_search_locations is None else list(spec.submodule_search_locations)
-    return Module(secrets.token_hex(8), file, changed, marshal.dumps(code) if code else None, folders)
+    marshalled = marshal.dumps(code) if code else None
+    return ModuleSnapshot(secrets.token_hex(8), file, modified, marshalled, folders)
 
 
 def _outdated_bytecode(file: str) -> types.CodeType | None:
-    """An import brings the cache up to date. So if it is behind the file, it holds what was imported."""
+    """Returns the file's cached bytecode if that is older than the file.
+
+    An import updates the cache wherever it can write it. So an older cache has the code that was imported.
+    """
     cache = Path(importlib.util.cache_from_source(file))
-    if sys.dont_write_bytecode or not os.access(cache, os.W_OK) or changed_at(str(cache)) > changed_at(file):
+    updatable = not sys.dont_write_bytecode and os.access(cache, os.W_OK)
+    if not updatable or modified_at(str(cache)) > modified_at(file):
         return None
     data = cache.read_bytes()
-    return marshal.loads(data[16:]) if data.startswith(importlib.util.MAGIC_NUMBER) else None
+    return marshal.loads(data[_PYC_HEADER_BYTES:]) if data.startswith(importlib.util.MAGIC_NUMBER) else None
 
 
-def _matches(code: types.CodeType, module: Any, file: str) -> bool:
-    """Whether the module's functions and methods are those that this code defines."""
-    parts = set(nested_code(code))
-    defined = {part.co_qualname for part in parts}
+def _matches(code: types.CodeType, module: object, file: str) -> bool:
+    """Whether each function and method that both `code` and the loaded module define has the same bytecode."""
+    compiled = set(nested_code(code))
+    defined = {each.co_qualname for each in compiled}
     members = list(object.__getattribute__(module, "__dict__").items())
     members += [pair for _, value in members if issubclass(type(value), type) for pair in vars(value).items()]
-    live = [(name, value.__code__) for name, value in members if type(value) is types.FunctionType]
+    loaded = [(name, value.__code__) for name, value in members if type(value) is types.FunctionType]
     return all(
-        part in parts
-        for name, part in live
-        if (part.co_filename, part.co_name) == (file, name) and part.co_qualname in defined
+        each in compiled
+        for name, each in loaded
+        if (each.co_filename, each.co_name) == (file, name) and each.co_qualname in defined
     )
 
 
-def _digest(value: Any) -> bytes:
-    return hashlib.sha256(ascii(value).encode()).digest()[:16]
+def _digest(value: object) -> bytes:
+    return hashlib.sha256(ascii(value).encode()).digest()[:DIGEST_BYTES]
 
 
-_watcher = _Watcher()
-
-
-def driver_environment() -> DriverEnvironment:
-    require_ray()
-    with _watcher.lock:
-        return _watcher.look()
+driver_environment = _EnvironmentTracker().snapshot

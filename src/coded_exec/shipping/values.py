@@ -1,8 +1,10 @@
 """The arguments and results of a sum: arrays and numbers, nested in tuples, lists and dicts.
 
-They travel as one run of bytes, a description and then the arrays, so nothing is unpickled. The workers and the
-driver add them with the same code, and a value keeps its exact type on the way. So the bits do not depend on where
-an addition is made.
+A value travels as one array of bytes, so that nothing need be unpickled. That holds the length of a description, the
+description as MessagePack, and then the bytes of each of the value's arrays.
+
+The workers and the driver add values with the same code, and a value keeps its exact type on the way. So the bits of
+a sum do not depend on where an addition is made.
 """
 
 import functools
@@ -15,41 +17,47 @@ import numpy as np
 from ..buffers import MAX_ARRAY_BYTES, Array, BufferList
 
 _LENGTH = struct.Struct("<Q")
-_PADDING = [bytes(-length % 64) for length in range(64)]
+_LENGTH_BYTES = _LENGTH.size
+# Each array starts at a multiple of this many bytes. The padding after `size` bytes is `-size % _ALIGNMENT`.
+_ALIGNMENT = 64
+_PADDING = [bytes(-size % _ALIGNMENT) for size in range(_ALIGNMENT)]  # indexed by `size % _ALIGNMENT`
 _encode, _decode = msgspec.msgpack.Encoder().encode, msgspec.msgpack.Decoder().decode
-_PLAIN = (float, bool, str, bytes, type(None))
+_PLAIN = (float, bool, str, bytes, type(None))  # MessagePack carries these as they are.
 _NUMBERS = (float, int, complex, np.number, np.bool_)
-_CONTAINERS: dict[str, Any] = {"tuple": tuple, "list": list}
+_CONTAINERS: dict[str, type] = {"tuple": tuple, "list": list}
 _ALLOWED = "arrays and numbers, or tuples, lists and dicts of them"
 
 
-def pack(value: Any) -> Array:
+def pack(value: object) -> Array:
     return lay_out(value).joined()
 
 
-def lay_out(value: Any) -> BufferList:
-    """It shares the value's arrays."""
+def lay_out(value: object) -> BufferList:
+    """Like `pack`, but the buffers are not joined, so the value's contiguous arrays are not copied."""
     arrays: list[Array] = []
     description = _encode(_describe(value, arrays))
-    runs: list[Any] = [_LENGTH.pack(len(description)), description, _PADDING[len(description) + 8 & 63]]
-    size = len(description) + 8 + 63 & -64
+    size = _LENGTH_BYTES + len(description)
+    buffers: list[bytes | Array] = [_LENGTH.pack(len(description)), description, _PADDING[size % _ALIGNMENT]]
+    size += -size % _ALIGNMENT
     for array in arrays:
-        size += array.nbytes + 63 & -64
+        size += array.nbytes + -array.nbytes % _ALIGNMENT
         if size > MAX_ARRAY_BYTES:
             raise ValueError("it passes the limit of 4 GiB")
-        plain = array.flags.c_contiguous and array.dtype.kind not in "mM"  # which have no buffer
-        runs += array if plain else array.tobytes(), _PADDING[array.nbytes & 63]
-    return BufferList(runs, size)
+        # Arrays of dates and durations do not export a buffer.
+        plain = array.flags.c_contiguous and array.dtype.kind not in "mM"
+        buffers += array if plain else array.tobytes(), _PADDING[array.nbytes % _ALIGNMENT]
+    return BufferList(buffers, size)
 
 
 def unpack(packed: Array) -> Any:
-    """Its arrays are views of `packed`."""
+    """The inverse of `pack`. The value's arrays are views of `packed`."""
     data = packed.data
-    end = 8 + _LENGTH.unpack_from(data)[0]
-    return _build(_decode(data[8:end]), packed, [end + 63 & -64])
+    end = _LENGTH_BYTES + _LENGTH.unpack_from(data)[0]
+    return _build(_decode(data[_LENGTH_BYTES:end]), packed, [end + -end % _ALIGNMENT])
 
 
-def _describe(value: Any, arrays: list[Array]) -> Any:
+def _describe(value: Any, arrays: list[Array]) -> object:
+    """Returns a plain value, or a list that starts with the name of a type. Arrays are appended to `arrays`."""
     kind = type(value)
     if kind in (np.ndarray, np.memmap) or isinstance(value, np.generic):
         if value.dtype.kind not in "biufcSUmM":
@@ -65,44 +73,46 @@ def _describe(value: Any, arrays: list[Array]) -> Any:
     if isinstance(value, dict):
         return ["dict", *(_describe(entry, arrays) for pair in value.items() for entry in pair)]
     if isinstance(value, tuple | list):
-        return [
-            "tuple" if isinstance(value, tuple) else "list",
-            *[_describe(entry, arrays) for entry in value],
-        ]
+        container = "tuple" if isinstance(value, tuple) else "list"
+        return [container, *[_describe(entry, arrays) for entry in value]]
     raise _unsupported(value)
 
 
-def _build(description: Any, packed: Array, at: list[int]) -> Any:
+def _build(description: object, packed: Array, offset: list[int]) -> object:
+    """The inverse of `_describe`. `offset[0]` is where the next array starts, and is moved past each one."""
     if type(description) is not list:
         return description
     kind, *rest = description
     if kind == "array" or kind == "scalar":
-        array = np.ndarray(rest[1], _dtype(rest[0]), packed, at[0])
-        at[0] += array.nbytes + 63 & -64
+        array = np.ndarray(rest[1], _dtype(rest[0]), packed, offset[0])
+        offset[0] += array.nbytes + -array.nbytes % _ALIGNMENT
         return array if kind == "array" else array[()]
     if kind in ("int", "complex"):
         return int(rest[0], 16) if kind == "int" else complex(*rest)
-    entries = [_build(entry, packed, at) for entry in rest]
-    return (
-        dict(zip(entries[::2], entries[1::2], strict=True)) if kind == "dict" else _CONTAINERS[kind](entries)
-    )
+    entries = [_build(entry, packed, offset) for entry in rest]
+    if kind == "dict":
+        return dict(zip(entries[::2], entries[1::2], strict=True))
+    return _CONTAINERS[kind](entries)
 
 
 @functools.lru_cache(64)
-def _dtype(name: str) -> np.dtype[Any]:
-    if (dtype := np.dtype(name)).hasobject:  # its bytes would be taken for pointers
+def _dtype(name: str) -> np.dtype[np.generic]:
+    if (dtype := np.dtype(name)).hasobject:  # The received bytes would be taken for pointers.
         raise ValueError("malformed value")
     return dtype
 
 
-def _unsupported(value: Any) -> TypeError:
+def _unsupported(value: object) -> TypeError:
     ways = [name for name in ("to_numpy", "toarray", "numpy", "filled") if hasattr(value, name)]
     remedy = f"Convert it with .{ways[0]}()" if ways else "Convert it, as with numpy.asarray"
     return TypeError(f"it holds a {type(value).__name__}, but only {_ALLOWED} can travel. {remedy}")
 
 
 def summand(value: Any, copy: bool) -> Any:
-    """The value as a running total: checked, widened and writable. With `copy` it shares nothing with the original."""
+    """Checks that a value can be added, and returns it as a running total: writable, and in wide enough dtypes.
+
+    With `copy`, the total shares no memory with the value.
+    """
     if type(value) in (np.ndarray, np.memmap):
         if value.dtype.kind not in "biufc":
             raise TypeError(f"an array of dtype {value.dtype} cannot be added")
@@ -121,19 +131,15 @@ def summand(value: Any, copy: bool) -> Any:
 
 
 @functools.lru_cache(64)
-def _wide(dtype: np.dtype[Any]) -> np.dtype[Any]:
-    narrow = dtype.kind in "biu" and dtype.itemsize < 8
-    return (
-        np.dtype(np.int64)
-        if narrow
-        else np.dtype(np.float32)
-        if dtype == np.float16
-        else dtype.newbyteorder("=")
-    )
+def _wide(dtype: np.dtype[np.generic]) -> np.dtype[np.generic]:
+    """The dtype in which values of this one are added up."""
+    if dtype.kind in "biu" and dtype.itemsize < 8:
+        return np.dtype(np.int64)
+    return np.dtype(np.float32) if dtype == np.float16 else dtype.newbyteorder("=")
 
 
 def add(total: Any, value: Any) -> Any:
-    """`total` comes from `summand`, and may be changed in place. `value` is only read."""
+    """Returns the sum. `total` must come from `summand` or `add`, and may be changed in place. `value` is only read."""
     if type(total) is type(value) is np.ndarray and total.shape == value.shape and total.dtype == value.dtype:
         if total.dtype.kind in "fc":
             total += value
@@ -158,20 +164,22 @@ def add(total: Any, value: Any) -> Any:
     return total + value
 
 
-def _add_integers(first: Any, second: Any) -> Any:
+def _add_integers(first: Any, second: Any) -> Array:
+    """Adds in 64 bits, and raises where NumPy would silently wrap around."""
     unsigned = all(getattr(each, "dtype", None) == np.uint64 for each in (first, second))
     remedy = "Return floats, or Python's integers"
     if not unsigned and any(np.any(each >= 2**63) or np.any(each < -(2**63)) for each in (first, second)):
         raise OverflowError(f"one of them does not fit int64. {remedy}")
     a, b = (np.asarray(each, np.uint64 if unsigned else np.int64) for each in (first, second))
     total = np.add(a, b)
+    # A signed sum has overflowed if its sign differs from that of both terms.
     if np.any(total < a if unsigned else (a ^ total) & (b ^ total) < 0):
         raise OverflowError(f"the sum overflows {total.dtype}. {remedy}")
     return total
 
 
-def accumulate(total: Any, value: Any, part: int, copy: bool) -> Any:
-    """Adds the result of a part, or of the parts from it on, to a total that is None at first."""
+def accumulate(total: object, value: object, part: int, copy: bool) -> Any:
+    """Adds `value` to a total that is None at first. An error names `part`, the first part that the value covers."""
     try:
         if total is None:
             return summand(value, copy)
