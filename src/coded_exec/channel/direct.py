@@ -1,6 +1,5 @@
-"""The direct transport: one socket to each worker, beside Ray, whose calls cost about a millisecond each."""
+"""The master's end of the direct transport: one socket to each worker, all polled by the master's thread."""
 
-import contextlib
 import select
 import socket
 import time
@@ -10,57 +9,66 @@ from queue import Empty, SimpleQueue
 from select import POLLIN, POLLOUT
 from typing import Any, NamedTuple
 
+from ..backend.primitives import ObjectRef
 from ..errors import CodedExecError
 from ..scheduling.broadcast import IN_FRAME, MASTER
 from ..scheduling.job import Task
-from .frames import DTYPE_CODES, Buffer, RunFrame, SlotsAddress, StopFrame, pack
-from .handshake import PATIENCE, Acceptor
+from .frames import DTYPE_CODES, NO_SLOT, SlotsAddress, StopFrame, pack
+from .handshake import HANDSHAKE_TIMEOUT, Acceptor
 from .link import Link
 from .slots import Slots
-from .transport import Listener, OutgoingJob
+from .transport import FinishConnecting, Listener, OutgoingJob, WorkerHandle
 
-# Both have one interface, but for the unit of time. `selectors` would add a tenth to a small job.
-_Poller, _POLL_UNIT = (select.epoll, 1) if hasattr(select, "epoll") else (select.poll, 1000)
+# The two pollers have the same interface, except that epoll counts in seconds and poll in milliseconds. Using them
+# through the `selectors` module would add a tenth to the time of a small job.
+_Poller, _POLL_UNITS_PER_SECOND = (select.epoll, 1) if hasattr(select, "epoll") else (select.poll, 1000)
+CHECK_INTERVAL = 0.5  # seconds between two checks for connections that have gone silent
+MAX_STRANGERS = 64  # handshakes that may be under way at once, on top of one for each worker
 
 
 class SocketConnection(NamedTuple):
     link: Link
-    place: SlotsAddress | None  # the master's memory if the worker can read it, or else the worker's own
+    # The master's shared memory if the worker can read that, or else the worker's own. None if it has neither.
+    address: SlotsAddress | None
 
 
 class DirectTransport:
+    """Implements `Transport`, where the methods are described."""
+
     name = "direct"
     listener: Listener
 
     def __init__(self, workers: int, host: str, port: int, silence: float) -> None:
-        """A connection that has been silent for `silence` seconds is dropped, and so made again."""
+        """A connection whose other end has acknowledged nothing for `silence` seconds is reported as broken."""
         try:
-            self._acceptor = Acceptor(host, port, room=workers + 64, silence=silence)
+            self._acceptor = Acceptor(host, port, room=workers + MAX_STRANGERS, silence=silence)
         except OSError as error:
             raise CodedExecError(
                 f"the direct channel cannot listen on {host}:{port}: {error.strerror}. "
                 'Choose another port=, or use transport="ray".'
             ) from None
-        self._slots = Slots.create()
+        self._slots = Slots.create()  # for arguments, if this system can share memory
+        # These three are keyed by worker.
         self._links: dict[int, Link] = {}
-        self._places: dict[int, SlotsAddress | None] = {}
-        self._unflushed: dict[int, Link] = {}
+        self._addresses: dict[int, SlotsAddress | None] = {}  # as in `SocketConnection`
+        self._unflushed: dict[int, Link] = {}  # those with frames queued since the last `flush`
+        self._by_descriptor: dict[int, tuple[int, Link]] = {}  # the worker and link of each polled socket
         self._posted: deque[Callable[[], None]] = deque()
-        self._bell, self._ring = socket.socketpair()
-        self._ring.setblocking(False)
-        self._by_descriptor: dict[int, tuple[int, Link]] = {}
+        # Another thread wakes the master's from `poll` by writing a byte to this pair of sockets.
+        self._wakeup_reader, self._wakeup_writer = socket.socketpair()
+        self._wakeup_writer.setblocking(False)
         self._poller: Any = _Poller()
-        self._poller.register(self._bell, POLLIN)
-        self._silence, self._look_at = silence, 0.0
+        self._poller.register(self._wakeup_reader, POLLIN)
+        self._silence, self._next_check = silence, 0.0  # The second is a time on the monotonic clock.
 
-    def invite(self, actor: Any, near: bool) -> tuple[Any, Callable[[Callable[[], Any]], SocketConnection]]:
+    def invite(self, actor: WorkerHandle, near: bool) -> tuple[ObjectRef, FinishConnecting[SocketConnection]]:
         admitted: SimpleQueue[socket.socket] = SimpleQueue()
         invitation = self._acceptor.invite(admitted.put, near)
 
-        def connection(result: Callable[[], SlotsAddress | str | None]) -> SocketConnection:
+        def finish(result: Callable[[], SlotsAddress | str | None]) -> SocketConnection:
             try:
-                if not isinstance(answer := result(), str):
-                    return SocketConnection(Link(admitted.get(timeout=PATIENCE)), answer)
+                if not isinstance(answer := result(), str):  # A string says why it could not connect.
+                    return SocketConnection(Link(admitted.get(timeout=HANDSHAKE_TIMEOUT)), answer)
             except Empty:
                 answer = "no answer"
             finally:
@@ -70,16 +78,17 @@ class DirectTransport:
                 'to the workers, choose an open one with port=, or use transport="ray".'
             )
 
-        return actor.connect.remote(
-            invitation, self._slots.place if near and self._slots else None
-        ), connection
+        address = self._slots.place if near and self._slots else None
+        return actor.connect.remote(invitation, address), finish
 
     def attach(self, worker: int, connection: SocketConnection) -> int:
         self.drop(worker)
-        link, place = self._links[worker], self._places[worker] = connection
+        link, address = self._links[worker], self._addresses[worker] = connection
         self._by_descriptor[link.socket.fileno()] = worker, link
         self._poller.register(link.socket, POLLIN)
-        return IN_FRAME if place is None else MASTER if self._slots and place == self._slots.place else worker
+        if address is None:
+            return IN_FRAME
+        return MASTER if self._slots and address == self._slots.place else worker
 
     def drop(self, worker: int) -> None:
         if link := self._links.pop(worker, None):
@@ -90,16 +99,20 @@ class DirectTransport:
 
     def post(self, action: Callable[[], None]) -> None:
         self._posted.append(action)
-        try:  # noqa: SIM105
-            self._ring.send(b"!")
+        try:  # noqa: SIM105 (`contextlib.suppress` is slower, and this runs for every job)
+            self._wakeup_writer.send(b"!")
         except OSError:
-            pass  # it is ringing already, or the cluster is closed
+            pass  # Either the socket is full of wake-ups already, or the cluster is closed.
 
-    def run(self, order: OutgoingJob, task: Task, delays: Sequence[float]) -> None:
-        # Without injection, most workers get the same bytes.
-        kind = task.first, task.end, task.hold, task.source, task.carries
-        if delays or (buffers := order.staged.get(kind)) is None:
-            buffers = order.staged[kind] = self._pack(order, task, delays)
+    def run(self, outgoing: OutgoingJob, task: Task, delays: Sequence[float]) -> None:
+        # Unless times are injected, most workers of a job get the same bytes, so those are packed only once.
+        request = task.first, task.end, task.hold, task.source, task.carries
+        if delays or (buffers := outgoing.packed.get(request)) is None:
+            address = None if task.source == IN_FRAME else self._share_argument(outgoing, task)
+            slot = outgoing.slot if address or task.carries else NO_SLOT
+            frame = outgoing.frame(task, delays, slot, address)
+            argument = None if address else outgoing.argument
+            buffers = outgoing.packed[request] = pack(outgoing.job, task.hold, frame, argument)
         if link := self._links.get(task.worker):
             link.queue(buffers)
             self._unflushed[task.worker] = link
@@ -112,17 +125,17 @@ class DirectTransport:
     def flush(self) -> None:
         for link in self._unflushed.values():
             try:
-                if not link.flush():
+                if not link.flush():  # `poll` sends the rest when the socket has room.
                     self._poller.modify(link.socket, POLLIN | POLLOUT)
             except OSError:
-                pass  # a broken socket is also readable, so `poll` finds it and drops it
+                pass  # A broken socket is also readable, so `poll` will find it and drop it.
         self._unflushed.clear()
 
     def poll(self, seconds: float) -> None:
-        rung, on_messages = False, self.listener.on_messages
-        for descriptor, events in self._poller.poll(seconds * _POLL_UNIT):
+        woken, on_messages = False, self.listener.on_messages
+        for descriptor, events in self._poller.poll(seconds * _POLL_UNITS_PER_SECOND):
             if descriptor not in self._by_descriptor:
-                rung = True
+                woken = True
                 continue
             worker, link = self._by_descriptor[descriptor]
             try:
@@ -130,42 +143,41 @@ class DirectTransport:
                     self._poller.modify(descriptor, POLLIN)
                 messages = link.receive() if events != POLLOUT else ()
             except OSError:
-                self._lose(worker)
+                self._report_broken(worker)
                 continue
             on_messages(worker, messages)
-        if rung:
-            self._bell.recv(4096)
-        while self._posted:  # rung or not, since a Ctrl-C may land between posting and ringing
+        if woken:
+            self._wakeup_reader.recv(4096)
+        # This does not depend on the wake-up, since a Ctrl-C may interrupt `post` before it has sent one.
+        while self._posted:
             self._posted.popleft()()
-        if (now := time.monotonic()) >= self._look_at:
-            self._look_at = now + 0.5
-            for worker in [worker for worker, link in self._links.items() if link.is_cut(self._silence)]:
-                self._lose(worker)
+        if (now := time.monotonic()) >= self._next_check:
+            self._next_check = now + CHECK_INTERVAL
+            for worker, link in list(self._links.items()):
+                if link.is_unresponsive(self._silence):
+                    self._report_broken(worker)
 
     def close(self) -> None:
         self._acceptor.close()
         for link in self._links.values():
             link.socket.close()
-        for resource in (self._poller, self._bell, self._ring, self._slots):
-            if resource is not None and hasattr(resource, "close"):
+        for resource in (self._poller, self._wakeup_reader, self._wakeup_writer, self._slots):
+            if resource is not None and hasattr(resource, "close"):  # `select.poll` has nothing to close.
                 resource.close()
 
-    def _pack(self, order: OutgoingJob, task: Task, delays: Sequence[float]) -> Sequence[Buffer]:
-        x, source = order.argument, task.source
-        dtype, slot, place = DTYPE_CODES[x.dtype], order.slot if task.carries else -1, None
-        if source == MASTER and self._slots:
-            with contextlib.suppress(OSError):  # the socket can still carry it
-                if MASTER not in order.staged:
-                    self._slots.array(order.slot, dtype, x.shape)[...] = x
-                    order.staged[MASTER] = True
-                slot, place = order.slot, self._slots.place
-        elif source != IN_FRAME and not task.carries:
-            slot, place = order.slot, self._places[source]
-        frame = RunFrame(
-            task.first, task.end, order.key, dtype, x.shape, (*delays,), slot, place, order.function
-        )
-        return pack(order.job, task.hold, frame, None if place else x)
+    def _share_argument(self, outgoing: OutgoingJob, task: Task) -> SlotsAddress | None:
+        """Returns the shared memory in which the task will find its argument, or None if the socket must carry it."""
+        if task.source != MASTER or not self._slots:
+            return None if task.carries else self._addresses[task.source]
+        if not outgoing.slot_filled:
+            argument = outgoing.argument
+            try:
+                self._slots.array(outgoing.slot, DTYPE_CODES[argument.dtype], argument.shape)[...] = argument
+            except OSError:
+                return None
+            outgoing.slot_filled = True
+        return self._slots.place
 
-    def _lose(self, worker: int) -> None:
+    def _report_broken(self, worker: int) -> None:
         self.drop(worker)
         self.listener.on_unlinked(worker)

@@ -1,4 +1,14 @@
-"""Admission to the direct channel. Each side proves that it holds a secret which never crosses the channel."""
+"""How a worker connects to the master's socket, and how each makes sure of the other.
+
+The master sends the worker an `Invitation` through Ray, with a secret in it. Each side then proves that it holds the
+secret, which never crosses the socket:
+
+    master to worker   a nonce
+    worker to master   the invitation's name, a second nonce, and an HMAC of both nonces
+    master to worker   another HMAC of both nonces
+
+No frame is read from a peer until it has passed.
+"""
 
 import contextlib
 import hmac
@@ -11,57 +21,61 @@ import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-PATIENCE = 5.0  # seconds for each step
-_NONCE, _PROOF, _NAME = 32, 32, 16
+HANDSHAKE_TIMEOUT = 5.0  # seconds for connecting, and for each read or write of the handshake
+_NONCE_BYTES, _PROOF_BYTES, _NAME_BYTES = 32, 32, 16
 
 
 @dataclass(frozen=True)
 class Invitation:
-    """Handed to one worker through Ray, and good for one connection."""
+    """What one worker needs in order to connect. It is good for one connection."""
 
     host: str
     port: int
-    local: str  # a Unix socket, for a worker on the master's own node
-    silence: float  # seconds after which a connection counts as lost
-    name: bytes = field(default_factory=lambda: secrets.token_bytes(_NAME))
+    unix_path: str  # of a Unix socket, for a worker on the master's own node. It is empty for others.
+    silence: float  # seconds without an acknowledgement, after which a connection counts as lost
+    name: bytes = field(default_factory=lambda: secrets.token_bytes(_NAME_BYTES))
     secret: bytes = field(default_factory=lambda: secrets.token_bytes(32), repr=False)
 
     def proof(self, role: bytes, nonces: bytes) -> bytes:
+        """The role is part of the proof, so that one side's cannot be replayed as the other's."""
         return hmac.digest(self.secret, role + nonces, "sha256")
 
 
 def dial(invitation: Invitation) -> socket.socket:
-    """The worker's side."""
+    """Connects a worker to the master, and returns the socket once both have passed the handshake."""
     with contextlib.ExitStack() as undo:
-        peer = undo.enter_context(_reach(invitation))
-        _tune(peer, invitation.silence)
-        if context := _tls(ssl.PROTOCOL_TLS_CLIENT):
+        peer = undo.enter_context(_connect(invitation))
+        _set_options(peer, invitation.silence)
+        if context := _tls_context(ssl.PROTOCOL_TLS_CLIENT):
             peer = undo.enter_context(context.wrap_socket(peer))
-        ours = secrets.token_bytes(_NONCE)
-        nonces = _exactly(peer, _NONCE) + ours
+        ours = secrets.token_bytes(_NONCE_BYTES)
+        nonces = _receive_exactly(peer, _NONCE_BYTES) + ours
         peer.sendall(invitation.name + ours + invitation.proof(b"worker", nonces))
-        if not hmac.compare_digest(_exactly(peer, _PROOF), invitation.proof(b"master", nonces)):
+        if not hmac.compare_digest(_receive_exactly(peer, _PROOF_BYTES), invitation.proof(b"master", nonces)):
             raise ConnectionError("what listens there is not this cluster's master")
         undo.pop_all()
         return peer
 
 
-def _reach(invitation: Invitation) -> socket.socket:
-    if invitation.local:
+def _connect(invitation: Invitation) -> socket.socket:
+    """Prefers the Unix socket, but falls back on TCP where that cannot be reached, as from another container."""
+    if invitation.unix_path:
         near = socket.socket(socket.AF_UNIX)
-        near.settimeout(PATIENCE)
-        if near.connect_ex(invitation.local) == 0:
+        near.settimeout(HANDSHAKE_TIMEOUT)
+        if near.connect_ex(invitation.unix_path) == 0:
             return near
         near.close()
-    return socket.create_connection((invitation.host, invitation.port), PATIENCE)
+    return socket.create_connection((invitation.host, invitation.port), HANDSHAKE_TIMEOUT)
 
 
-def _tune(peer: socket.socket, silence: float) -> None:
+def _set_options(peer: socket.socket, silence: float) -> None:
     if peer.family == socket.AF_UNIX:
-        peer.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 22)  # unlike TCP's, it does not grow
+        # Unlike TCP's, this send buffer does not grow by itself, so ask for 4 MiB.
+        peer.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2**22)
     else:
         peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         peer.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        # One idle step and three unanswered probes, a step apart, add up to about `silence`.
         step = max(1, int(silence / 4))
         for name, value in ("TCP_KEEPIDLE", step), ("TCP_KEEPINTVL", step), ("TCP_KEEPCNT", 3):
             if hasattr(socket, name):
@@ -69,28 +83,29 @@ def _tune(peer: socket.socket, silence: float) -> None:
 
 
 class Acceptor:
-    """The master's listening sockets. Handshakes run on threads of their own, so no stranger delays a job."""
+    """The master's listening sockets. Each handshake has a thread of its own, so a stranger cannot delay a job."""
 
     def __init__(self, host: str, port: int, room: int, silence: float) -> None:
+        """`room` is how many handshakes may be under way at once. With port 0, the system picks a port."""
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        self._context = _tls(ssl.PROTOCOL_TLS_SERVER)
+        self._tls = _tls_context(ssl.PROTOCOL_TLS_SERVER)
         self._listeners = [socket.create_server((host, port), family=family, backlog=1024)]
-        self.host, self.port, self._local = host, self._listeners[0].getsockname()[1], ""
-        if sys.platform == "linux" and not port:  # a port that the user chose is the only way in
-            self._local = f"\0coded-exec-{secrets.token_hex(16)}"
-            self._listeners.append(socket.create_server(self._local, family=socket.AF_UNIX, backlog=1024))
+        self.host, self.port, self._unix_path = host, self._listeners[0].getsockname()[1], ""
+        if sys.platform == "linux" and not port:  # If the user chose a port, that is to be the only way in.
+            self._unix_path = f"\0coded-exec-{secrets.token_hex(16)}"  # an abstract socket, which has no file
+            self._listeners.append(socket.create_server(self._unix_path, family=socket.AF_UNIX, backlog=1024))
         self._room, self._silence = room, silence
-        self._lock = threading.Lock()
+        self._lock = threading.Lock()  # guards `_pending`
+        # The open invitations by name, each with the function to call with the socket of the worker that uses it.
         self._invited: dict[bytes, tuple[Invitation, Callable[[socket.socket], None]]] = {}
-        self._waiting: dict[socket.socket, None] = {}
+        self._pending: dict[socket.socket, None] = {}  # sockets in mid-handshake, oldest first
         for listener in self._listeners:
-            listener.settimeout(1)  # on some systems, closing a socket does not wake its accept()
-            threading.Thread(
-                target=self._accept, args=[listener], name="coded-exec acceptor", daemon=True
-            ).start()
+            listener.settimeout(1)  # On some systems, closing a socket does not wake its accept().
+            _start_thread("acceptor", self._accept, listener)
 
     def invite(self, admitted: Callable[[socket.socket], None], near: bool) -> Invitation:
-        invitation = Invitation(self.host, self.port, self._local if near else "", self._silence)
+        """`admitted` will be called with the socket, on another thread. `near` offers the Unix socket too."""
+        invitation = Invitation(self.host, self.port, self._unix_path if near else "", self._silence)
         self._invited[invitation.name] = invitation, admitted
         return invitation
 
@@ -99,7 +114,7 @@ class Acceptor:
 
     def close(self) -> None:
         for listener in self._listeners:
-            _hang_up(listener)
+            hang_up(listener)
             listener.close()
 
     def _accept(self, listener: socket.socket) -> None:
@@ -107,52 +122,57 @@ class Acceptor:
             with contextlib.suppress(OSError):
                 peer, _ = listener.accept()
                 with self._lock:
-                    self._waiting[peer] = None
-                    if len(self._waiting) > self._room:  # silent strangers must not crowd out a worker
-                        oldest = next(iter(self._waiting))
-                        del self._waiting[oldest]
-                        _hang_up(oldest)
-                threading.Thread(
-                    target=self._greet, args=[peer], name="coded-exec greeting", daemon=True
-                ).start()
+                    self._pending[peer] = None
+                    if len(self._pending) > self._room:  # Idle strangers must not keep a worker out.
+                        oldest = next(iter(self._pending))
+                        del self._pending[oldest]
+                        hang_up(oldest)
+                _start_thread("greeting", self._greet, peer)
 
     def _greet(self, arrival: socket.socket) -> None:
+        """The master's side of the handshake. A peer that fails it is disconnected, and told nothing."""
         with contextlib.suppress(OSError), contextlib.ExitStack() as undo, arrival:
             try:
-                peer = undo.enter_context(arrival.dup())  # TLS takes over the socket that it is given
-                peer.settimeout(PATIENCE)
-                _tune(peer, self._silence)
-                if self._context:
-                    peer = undo.enter_context(self._context.wrap_socket(peer, server_side=True))
-                ours = secrets.token_bytes(_NONCE)
+                # TLS takes over the socket that it is given, and `_accept` must still be able to hang up.
+                peer = undo.enter_context(arrival.dup())
+                peer.settimeout(HANDSHAKE_TIMEOUT)
+                _set_options(peer, self._silence)
+                if self._tls:
+                    peer = undo.enter_context(self._tls.wrap_socket(peer, server_side=True))
+                ours = secrets.token_bytes(_NONCE_BYTES)
                 peer.sendall(ours)
-                reply = _exactly(peer, _NAME + _NONCE + _PROOF)
+                reply = _receive_exactly(peer, _NAME_BYTES + _NONCE_BYTES + _PROOF_BYTES)
             finally:
                 with self._lock:
-                    self._waiting.pop(arrival, None)
-            nonces = ours + reply[_NAME:-_PROOF]
-            if entry := self._invited.get(reply[:_NAME]):
+                    self._pending.pop(arrival, None)
+            name, proof = reply[:_NAME_BYTES], reply[-_PROOF_BYTES:]
+            nonces = ours + reply[_NAME_BYTES:-_PROOF_BYTES]
+            if entry := self._invited.get(name):
                 invitation, admitted = entry
-                if hmac.compare_digest(reply[-_PROOF:], invitation.proof(b"worker", nonces)):
+                if hmac.compare_digest(proof, invitation.proof(b"worker", nonces)):
                     self.withdraw(invitation)
                     peer.sendall(invitation.proof(b"master", nonces))
                     undo.pop_all()
                     admitted(peer)
 
 
-def _tls(protocol: int) -> ssl.SSLContext | None:
+def _start_thread(name: str, serve: Callable[[socket.socket], None], served: socket.socket) -> None:
+    threading.Thread(target=serve, args=[served], name=f"coded-exec {name}", daemon=True).start()
+
+
+def _tls_context(protocol: int) -> ssl.SSLContext | None:
     """Where Ray uses TLS, the channel does too, with the same certificates on both sides."""
     if os.environ.get("RAY_USE_TLS", "0").lower() not in ("1", "true"):
         return None
     context = ssl.SSLContext(protocol)
-    context.check_hostname = False  # the secret says who the peer is
+    context.check_hostname = False  # The handshake's secret establishes who the peer is.
     context.verify_mode = ssl.CERT_REQUIRED
     context.load_cert_chain(os.environ["RAY_TLS_SERVER_CERT"], os.environ["RAY_TLS_SERVER_KEY"])
     context.load_verify_locations(os.environ["RAY_TLS_CA_CERT"])
     return context
 
 
-def _exactly(peer: socket.socket, count: int) -> bytes:
+def _receive_exactly(peer: socket.socket, count: int) -> bytes:
     data = b""
     while len(data) < count:
         if not (more := peer.recv(count - len(data))):
@@ -161,6 +181,7 @@ def _exactly(peer: socket.socket, count: int) -> bytes:
     return data
 
 
-def _hang_up(peer: socket.socket) -> None:
+def hang_up(peer: socket.socket) -> None:
+    """Ends a connection from any thread. Unlike closing the socket, this wakes a thread that is waiting on it."""
     with contextlib.suppress(OSError):
         peer.shutdown(socket.SHUT_RDWR)

@@ -1,4 +1,4 @@
-"""A worker's end of each transport."""
+"""A worker's end of the channel: `SocketPort` for the direct transport, and `CallPort` for the Ray transport."""
 
 import contextlib
 import os
@@ -6,75 +6,79 @@ import select
 import socket
 import threading
 from collections.abc import Mapping
+from functools import partial
 from queue import Empty, SimpleQueue
 from time import perf_counter
-from typing import Any, Protocol
-
-import numpy as np
+from typing import Protocol
 
 from ..buffers import Array, BufferList
 from .fast_path import FastPath
-from .frames import DTYPES, Frame, FrameParser, Message, RelayedFrame, RunFrame, SlotsAddress, pack
+from .frames import NO_SLOT, Frame, FrameParser, Message, Payload, RelayedFrame, RunFrame, SlotsAddress, pack
+from .handshake import hang_up
 from .link import Link
 from .slots import Slots
 
-MAX_NEIGHBOURS = 4  # whose memory stays mapped. A dead one's would otherwise never be freed.
+# How many other processes' shared memory a worker keeps open. Without a limit, a dead relay's would never be freed.
+MAX_NEIGHBOURS = 4
 
 
 class Port(Protocol):
-    """All but `close` are for the serving thread, and raise OSError once the connection has gone."""
+    """Any thread may call `close`. The rest is for the worker's loop, and raises OSError on a lost connection."""
 
-    woke: float  # when the latest messages came
-    polite: bool  # times are being injected, so other workers should get to start their clocks first
+    woke: float = 0.0  # the `perf_counter` at which the latest messages came
+    # The worker's loop sets this while times are being injected. The port should then give up the CPU after noting
+    # when a message came, so that other workers on the same core can start their clocks too.
+    polite: bool = False
 
     def receive(self, seconds: float | None) -> list[Message]:
-        """What comes within that time. A `RunFrame` has no array if its argument could not be found."""
+        """Returns the messages that come within that time, or without a limit if it is None. There may be none.
 
-    def send(
-        self, job: int, seconds: float, frame: Frame, array: Array | BufferList | None = None
-    ) -> None: ...
+        A `RunFrame` comes with its argument as the array, or with None if the argument could not be found.
+        """
+
+    def send(self, job: int, seconds: float, frame: Frame, array: Payload = None) -> None:
+        """Queues a message for the next `flush`."""
 
     def flush(self) -> None: ...
 
     def learn(self, run: RunFrame, argument: Array, reply: Frame, value: Array) -> None:
-        """This task was answered at once. The port may answer its like by itself."""
+        """Says that a kernel's `at_once` answered this task. The port may answer repeats of it by itself."""
 
     def close(self) -> None: ...
 
 
-class SocketPort:
-    woke, polite = 0.0, False
-
-    def __init__(
-        self, connected: socket.socket, masters: SlotsAddress | None, held: Mapping[int, Any]
-    ) -> None:
-        found = Slots.find(masters)
-        self._own = None if found else Slots.create()  # to relay from
-        self._others = {found.place: found} if found else {}
-        self.place = masters if found else self._own.place if self._own else None
-        self._link = Link(connected, FrameParser(self._allocate))
-        self._sockets, self._held, self._repeats = [connected], held, FastPath(self._link)
+class SocketPort(Port):
+    def __init__(self, peer: socket.socket, masters: SlotsAddress | None, held: Mapping[int, object]) -> None:
+        """`masters` is the master's shared memory, if that is on this node. `held` is what the worker holds, by key."""
+        found = Slots.find(masters) if masters else None
+        # A worker that cannot read the master's memory has its own, so that it can be its node's relay.
+        self._own = None if found else Slots.create()
+        self._others = {found.place: found} if found else {}  # other processes' open slots, oldest first
+        self.place = slots.place if (slots := found or self._own) else None  # to be reported to the master
+        self._link = Link(peer, FrameParser(partial(_slot_of, self._own)))
+        self._sockets, self._held, self._fast_path = [peer], held, FastPath(self._link)
 
     def receive(self, seconds: float | None) -> list[Message]:
         data = b""
-        if seconds is None:
-            data = self._repeats.answer(self._held)
-        elif not select.select(self._sockets, (), (), seconds)[0]:  # poll would round up to milliseconds
+        if seconds is None:  # The worker is idle, so tasks may be answered without its loop.
+            data = self._fast_path.answer(self._held)
+        elif not select.select(self._sockets, (), (), seconds)[0]:  # `poll` would round up to milliseconds.
             return []
         self.woke = perf_counter()
         if self.polite:
             os.sched_yield()
         messages = self._link.parser.feed(data) if data else self._link.receive()
         for index, (job, hold, frame, array) in enumerate(messages):
-            if type(frame) is RunFrame and frame.slot >= 0:
-                if frame.place:
-                    messages[index] = job, hold, frame, self._find(frame.place, frame)
-                elif array is self._slot(frame):
+            if type(frame) is RunFrame and frame.slot != NO_SLOT:
+                if frame.address:
+                    slots = self._others.get(frame.address) or self._open(frame.address)
+                    messages[index] = job, hold, frame, _slot_of(slots, frame)
+                elif array is _slot_of(self._own, frame):  # This worker is the relay, and has filled it.
                     self.send(job, 0.0, RelayedFrame())
                     self.flush()
         return messages
 
-    def send(self, job: int, seconds: float, frame: Frame, array: Array | BufferList | None = None) -> None:
+    def send(self, job: int, seconds: float, frame: Frame, array: Payload = None) -> None:
         self._link.queue(pack(job, seconds, frame, array))
 
     def flush(self) -> None:
@@ -82,48 +86,44 @@ class SocketPort:
             select.select((), self._sockets, ())
 
     def learn(self, run: RunFrame, argument: Array, reply: Frame, value: Array) -> None:
-        self._repeats.learn(run, argument, reply, value)
+        self._fast_path.learn(run, argument, reply, value)
 
     def close(self) -> None:
-        with contextlib.suppress(OSError):
-            self._link.socket.shutdown(socket.SHUT_RDWR)
+        hang_up(self._link.socket)
 
-    def _allocate(self, frame: RunFrame) -> Array:
-        slot = self._slot(frame) if frame.slot >= 0 else None
-        return np.empty(frame.shape, DTYPES[frame.dtype]) if slot is None else slot
+    def _open(self, address: SlotsAddress) -> Slots | None:
+        if slots := Slots.find(address):
+            self._others = dict([*self._others.items(), (address, slots)][-MAX_NEIGHBOURS:])
+        return slots
 
-    def _slot(self, frame: RunFrame) -> Array | None:
-        with contextlib.suppress(OSError):
-            return self._own.array(frame.slot, frame.dtype, frame.shape) if self._own else None
+
+def _slot_of(slots: Slots | None, frame: RunFrame) -> Array | None:
+    """The frame's slot, viewed as its argument. Returns None if there is no slot, or it cannot be mapped."""
+    try:
+        return slots.array(frame.slot, frame.dtype, frame.shape) if slots and frame.slot != NO_SLOT else None
+    except OSError:
         return None
 
-    def _find(self, place: SlotsAddress, frame: RunFrame) -> Array | None:
-        if (slots := self._others.get(place)) is None:
-            if (slots := Slots.find(place)) is None:
-                return None
-            self._others = dict([*self._others.items(), (place, slots)][-MAX_NEIGHBOURS:])
-        try:
-            return slots.array(frame.slot, frame.dtype, frame.shape)
-        except OSError:
-            return None
 
+class CallPort(Port):
+    """Passes messages between the worker's loop and Ray's threads, which run the master's calls of `exchange`.
 
-class CallPort:
-    """Ray's threads hand frames in through `exchange`, in any order, and take the replies out."""
-
-    woke, polite = 0.0, False
+    ray_transport.py describes those calls.
+    """
 
     def __init__(self, number: int) -> None:
-        self.number = number
-        self._calls: SimpleQueue[tuple[int, list[Message], Any] | None] = SimpleQueue()
-        self._replies: SimpleQueue[list[Message]] = SimpleQueue()
-        self._early: dict[int, list[Message]] = {}
-        self._next = 0
+        self.number = number  # of the connection
+        # Each call's number, messages and argument, in order of arrival. None only wakes `receive`.
+        self._calls: SimpleQueue[tuple[int, list[Message], Array | None] | None] = SimpleQueue()
+        self._early: dict[int, list[Message]] = {}  # the messages of calls that overtook another, by number
+        self._next_call = 0  # the number of the call whose messages are to be delivered next
         self._unflushed: list[Message] = []
+        self._replies: SimpleQueue[list[Message]] = SimpleQueue()  # flushed, for the call that waits for them
         self._closed = threading.Event()
 
-    def exchange(self, call: int, frames: list[Message], x: Any, listen: bool) -> list[Message] | None:
-        self._calls.put((call, frames, x))
+    def exchange(self, call: int, sent: list[Message], x: Array | None, listen: bool) -> list[Message] | None:
+        """Hands over messages, where `x` is the argument of the task among them. With `listen`, waits for replies."""
+        self._calls.put((call, sent, x))
         if not listen:
             return None
         replies = self._replies.get()
@@ -135,20 +135,20 @@ class CallPort:
         messages: list[Message] = []
         with contextlib.suppress(Empty):
             while entry := self._calls.get(timeout=seconds):
-                self._early[entry[0]] = [(*message[:3], entry[2]) for message in entry[1]]
-                while self._next in self._early:
-                    messages += self._early.pop(self._next)
-                    self._next += 1
-                seconds = 0
+                call, sent, argument = entry
+                self._early[call] = [(job, hold, frame, argument) for job, hold, frame, _ in sent]
+                while self._next_call in self._early:
+                    messages += self._early.pop(self._next_call)
+                    self._next_call += 1
+                seconds = 0  # Take the calls that are here already, but wait for no more.
         self.woke = perf_counter()
         if self._closed.is_set():
             raise ConnectionError("the master has connected again")
         return messages
 
-    def send(self, job: int, seconds: float, frame: Frame, array: Array | BufferList | None = None) -> None:
-        self._unflushed.append(
-            (job, seconds, frame, array.joined() if isinstance(array, BufferList) else array)
-        )
+    def send(self, job: int, seconds: float, frame: Frame, array: Payload = None) -> None:
+        whole = array.joined() if isinstance(array, BufferList) else array
+        self._unflushed.append((job, seconds, frame, whole))
 
     def flush(self) -> None:
         if self._unflushed:
@@ -156,7 +156,7 @@ class CallPort:
             self._unflushed = []
 
     def learn(self, run: RunFrame, argument: Array, reply: Frame, value: Array) -> None:
-        pass
+        """A shortcut would gain nothing next to the cost of an actor call."""
 
     def close(self) -> None:
         self._closed.set()

@@ -1,4 +1,9 @@
-"""The Ray transport: frames travel as actor calls, so it needs no port of its own."""
+"""The master's end of the Ray transport. Frames travel in actor calls, so it needs no port of its own.
+
+A worker cannot call the master, so its replies come back as the result of a call. For each worker that owes a reply,
+the master keeps one call of `exchange` waiting, as in HTTP's long polling. Further calls only deliver frames, and
+return at once. Since only one call waits at a time, the replies keep their order.
+"""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -6,76 +11,68 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
 from queue import Empty, SimpleQueue
-from typing import Any
 
+from ..backend.objects import INLINE_BYTES
+from ..backend.primitives import ObjectRef
+from ..buffers import Array
 from ..scheduling.broadcast import IN_FRAME
 from ..scheduling.job import Task
-from .frames import DTYPE_CODES, Message, RunFrame, StopFrame
-from .transport import Listener, OutgoingJob
-
-_INLINE = 100_000  # bytes. Above this, Ray would put a copy of x in the object store for every call.
+from .frames import NO_SLOT, Message, StopFrame
+from .transport import FinishConnecting, Listener, OutgoingJob, WorkerHandle
 
 
 @dataclass(eq=False)
 class ActorConnection:
-    """Calls may overtake each other, so they are numbered. One at a time waits for replies, which keeps their order."""
-
-    actor: Any
-    number: int
-    calls: int = 0
-    listening: bool = False
-    stops: list[Message] = field(default_factory=list)
+    actor: WorkerHandle
+    number: int  # It lets the worker ignore calls that were made on an earlier connection.
+    calls: int = 0  # made so far. Calls may overtake each other, so each one carries its number.
+    listening: bool = False  # whether a call is waiting for replies
+    stops: list[Message] = field(default_factory=list)  # to go with the next call
 
 
 class RayTransport:
+    """Implements `Transport`, where the methods are described."""
+
     name = "ray"
     listener: Listener
 
-    def __init__(self, store: Callable[[Any], Any], is_up: Callable[[], bool]) -> None:
-        """A call to an actor after Ray has shut down would end the whole process, hence `is_up`."""
+    def __init__(self, store: Callable[[Array], ObjectRef], is_up: Callable[[], bool]) -> None:
+        """`store` puts an array in the object store, and `is_up` says whether Ray is still running."""
         self._store, self._is_up = store, is_up
-        self._links: dict[int, ActorConnection] = {}
-        self._unflushed: set[int] = set()
+        self._peers: dict[int, ActorConnection] = {}  # by worker
+        self._unflushed: set[int] = set()  # workers that may need a call, for stops or to wait for replies
         self._posted: SimpleQueue[Callable[[], None]] = SimpleQueue()
-        self._numbers = itertools.count()
+        self._numbers = itertools.count()  # for connections
 
-    def invite(self, actor: Any, near: bool) -> tuple[Any, Callable[[Callable[[], Any]], ActorConnection]]:
+    def invite(self, actor: WorkerHandle, near: bool) -> tuple[ObjectRef, FinishConnecting[ActorConnection]]:
         return actor.open.remote(next(self._numbers)), lambda result: ActorConnection(actor, result())
 
     def attach(self, worker: int, connection: ActorConnection) -> int:
-        self._links[worker] = connection
+        self._peers[worker] = connection
         return IN_FRAME
 
     def drop(self, worker: int) -> None:
-        self._links.pop(worker, None)
+        self._peers.pop(worker, None)
 
     def post(self, action: Callable[[], None]) -> None:
         self._posted.put(action)
 
-    def run(self, order: OutgoingJob, task: Task, delays: Sequence[float]) -> None:
-        x = order.argument
-        if not order.staged:
-            order.staged[IN_FRAME] = self._store(x) if x.nbytes > _INLINE else x
-        run = RunFrame(
-            task.first,
-            task.end,
-            order.key,
-            DTYPE_CODES[x.dtype],
-            x.shape,
-            (*delays,),
-            function=order.function,
-        )
-        self._call(task.worker, [(order.job, task.hold, run, None)], order.staged[IN_FRAME])
+    def run(self, outgoing: OutgoingJob, task: Task, delays: Sequence[float]) -> None:
+        # Left to itself, Ray would store a copy of a large argument for every call.
+        if outgoing.stored is None and outgoing.argument.nbytes > INLINE_BYTES:
+            outgoing.stored = self._store(outgoing.argument)
+        message = outgoing.job, task.hold, outgoing.frame(task, delays, NO_SLOT, None), None
+        self._call(task.worker, [message], outgoing.argument if outgoing.stored is None else outgoing.stored)
 
     def stop(self, worker: int, job: int, first: int) -> None:
-        if link := self._links.get(worker):
-            link.stops.append((job, 0.0, StopFrame(first), None))
+        if peer := self._peers.get(worker):
+            peer.stops.append((job, 0.0, StopFrame(first), None))
             self._unflushed.add(worker)
 
     def flush(self) -> None:
         while self._unflushed:
-            link = self._links.get(worker := self._unflushed.pop())
-            if link and self.listener.is_owed(worker) and (link.stops or not link.listening):
+            peer = self._peers.get(worker := self._unflushed.pop())
+            if peer and self.listener.is_owed(worker) and (peer.stops or not peer.listening):
                 self._call(worker, [], None)
 
     def poll(self, seconds: float) -> None:
@@ -88,25 +85,26 @@ class RayTransport:
             self._posted.get()()
 
     def close(self) -> None:
-        self._links.clear()
+        self._peers.clear()
 
-    def _call(self, worker: int, frames: list[Message], x: Any) -> None:
-        if (link := self._links.get(worker)) and self._is_up():
-            listen = not link.listening
-            call = link.actor.exchange.remote(link.number, link.calls, link.stops + frames, x, listen)
-            link.calls, link.listening, link.stops = link.calls + 1, True, []
-            # Not ray.wait, which can block on fetching one large reply over a slow link.
-            call.future().add_done_callback(
-                lambda done: self.post(partial(self._returned, worker, link, done))
-            )
+    def _call(self, worker: int, messages: list[Message], argument: Array | ObjectRef | None) -> None:
+        """The argument is kept out of the messages, since Ray resolves only references at the top level of a call."""
+        # A call to an actor after Ray has shut down would end the whole process.
+        if (peer := self._peers.get(worker)) and self._is_up():
+            messages, listen = peer.stops + messages, not peer.listening
+            call = peer.actor.exchange.remote(peer.number, peer.calls, messages, argument, listen)
+            peer.calls, peer.listening, peer.stops = peer.calls + 1, True, []
+            # `ray.wait` would not do here, since it can block while it fetches one large reply over a slow link.
+            on_return = partial(self._on_return, worker, peer)
+            call.future().add_done_callback(lambda done: self.post(partial(on_return, done)))
 
-    def _returned(self, worker: int, link: ActorConnection, done: Future[list[Message] | None]) -> None:
-        if self._links.get(worker) is not link:
+    def _on_return(self, worker: int, peer: ActorConnection, done: Future[list[Message] | None]) -> None:
+        if self._peers.get(worker) is not peer:
             return
         if done.exception():
             self.drop(worker)
             self.listener.on_unlinked(worker)
-        elif (messages := done.result()) is not None:
-            link.listening = False
+        elif (messages := done.result()) is not None:  # This was the call that waited for replies.
+            peer.listening = False
             self._unflushed.add(worker)
             self.listener.on_messages(worker, messages)

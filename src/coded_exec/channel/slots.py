@@ -1,4 +1,8 @@
-"""Numbered slots of memory that the processes of one node share (Linux only)."""
+"""Shared memory through which the workers of one node read a single copy of a job's argument (Linux only).
+
+The memory is divided into numbered slots, one for each job that is using it. scheduling/broadcast.py decides who
+fills a slot, and when it may be used again.
+"""
 
 import contextlib
 import ctypes
@@ -12,57 +16,64 @@ import numpy as np
 from ..buffers import MAX_ARRAY_BYTES, Array
 from .frames import DTYPES, SlotsAddress
 
-MAX_SLOTS = 2048
-_CLOSE_ON_EXEC = 1
+MAX_SLOTS = 2048  # Each has room for the largest argument, but takes no memory until it is written.
+_MFD_CLOEXEC = 1  # Linux's flag that keeps a descriptor from being inherited by other programs
 
 
-def _memory_file(name: str) -> int:
-    """`os.memfd_create`, which is left out of a Python that was built for old systems, as conda's is."""
-    if (descriptor := ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), _CLOSE_ON_EXEC)) < 0:
+def _memfd_create(name: str) -> int:
+    """Calls libc, since `os.memfd_create` is missing from a Python that was built for old systems, as conda's is."""
+    if (descriptor := ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), _MFD_CLOEXEC)) < 0:
         raise OSError(ctypes.get_errno(), "no shared memory")
     return descriptor
 
 
 class Slots:
-    """One sparse file with no name, so it takes only the pages that are written, and goes with its last process."""
+    """One process's view of a set of slots. Their creator writes them, and other processes open them through /proc.
 
-    def __init__(self, descriptor: int, access: int, place: SlotsAddress) -> None:
-        self.place = place
+    The slots are one sparse file in memory that is in no folder. So it takes only the pages that are written, and is
+    freed when the last process that uses it ends, even if that was killed.
+    """
+
+    def __init__(self, descriptor: int, access: int, address: SlotsAddress) -> None:
+        self.place = address
         self._file = os.fdopen(descriptor, "rb", buffering=0)
-        self._access = access
-        self._maps: dict[int, mmap.mmap] = {}
-        self._views: dict[int, tuple[int, tuple[int, ...], Array]] = {}  # a solver's x keeps its form
+        self._access = access  # `mmap.ACCESS_WRITE` for the creator, and `mmap.ACCESS_READ` for others
+        self._maps: dict[int, mmap.mmap] = {}  # by slot, each as long as the largest array that it has held
+        # The dtype, shape and array that each slot was last used with, since a solver's vectors all have one form.
+        self._views: dict[int, tuple[int, tuple[int, ...], Array]] = {}
 
     @classmethod
     def create(cls) -> "Slots | None":
+        """Makes slots for this process to write. Returns None on a system that cannot."""
         with contextlib.suppress(AttributeError, OSError):
             name = f"coded-exec-{secrets.token_hex(16)}"
-            descriptor = _memory_file(name)
+            descriptor = _memfd_create(name)
             slots = cls(descriptor, mmap.ACCESS_WRITE, (f"/proc/{os.getpid()}/fd/{descriptor}", name))
             os.ftruncate(descriptor, MAX_SLOTS * MAX_ARRAY_BYTES)
             return slots
         return None
 
     @classmethod
-    def find(cls, place: SlotsAddress | None) -> "Slots | None":
-        """Another process's, to read. None if it is on another host, or has gone."""
+    def find(cls, address: SlotsAddress) -> "Slots | None":
+        """Opens another process's slots for reading. Returns None if that process is on another host, or has gone."""
+        path, name = address
         with contextlib.suppress(OSError):
-            if place and place[1] in os.readlink(place[0]):
-                slots = cls(descriptor := os.open(place[0], os.O_RDONLY), mmap.ACCESS_READ, place)
-                # The number may just have been reused.
-                if place[1] in os.readlink(f"/proc/self/fd/{descriptor}"):
+            if name in os.readlink(path):
+                slots = cls(descriptor := os.open(path, os.O_RDONLY), mmap.ACCESS_READ, address)
+                # Between the check and the opening, the path may have come to mean another file.
+                if name in os.readlink(f"/proc/self/fd/{descriptor}"):
                     return slots
         return None
 
     def array(self, slot: int, dtype: int, shape: tuple[int, ...]) -> Array:
-        known = self._views.get(slot)
-        if known and known[0] == dtype and known[1] == shape:
-            return known[2]
+        """A view of the start of that slot. `dtype` is a position in `DTYPES`."""
+        last = self._views.get(slot)
+        if last and last[0] == dtype and last[1] == shape:
+            return last[2]
         size = math.prod(shape) * DTYPES[dtype].itemsize
         if len(self._maps.get(slot, b"")) < size:
-            self._maps[slot] = mmap.mmap(
-                self._file.fileno(), size, access=self._access, offset=slot * MAX_ARRAY_BYTES
-            )
+            offset = slot * MAX_ARRAY_BYTES
+            self._maps[slot] = mmap.mmap(self._file.fileno(), size, access=self._access, offset=offset)
         view = np.ndarray(shape, DTYPES[dtype], self._maps[slot])
         self._views[slot] = dtype, shape, view
         return view
