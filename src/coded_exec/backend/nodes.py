@@ -184,7 +184,8 @@ class _Constraints:
         }
         return _with_cpus(suitable) or suitable
 
-    def candidates(self, nodes: dict[str, RayNode]) -> list[str]:
+    def choices(self, nodes: dict[str, RayNode]) -> list[str]:
+        """The nodes to choose among. There are none if the actor claims resources or has a strategy of its own."""
         return [] if self.demands or self.strategy or self.opaque else list(self.suitable(nodes))
 
 
@@ -239,7 +240,7 @@ def shard_room(node_ids: Iterable[str], held: float) -> float:
 
 def candidates(options: Mapping[str, object]) -> list[str]:
     """The IDs of the nodes among which `placed` chooses. The list is empty if the choice must be left to Ray."""
-    return _Constraints(options).candidates(live_nodes())
+    return _Constraints(options).choices(live_nodes())
 
 
 def placed(
@@ -278,7 +279,7 @@ def placed(
         # This may be a background thread, so log it where `enough_nodes` would warn.
         logging.getLogger("coded_exec").warning(_NO_CPUS)
     # The chosen node is only a preference, so that the actor still starts if that node has just gone.
-    if choices := wanted.candidates(nodes):
+    if choices := wanted.choices(nodes):
         node = min(choices, key=crowding)
         if not selector:
             return full | {"scheduling_strategy": NodeAffinitySchedulingStrategy(node, soft=True)}, node

@@ -49,7 +49,7 @@ class Port(Protocol):
 
 class SocketPort(Port):
     def __init__(self, peer: socket.socket, masters: SlotsAddress | None, held: Mapping[int, object]) -> None:
-        """`masters` is the master's shared memory, if that is on this node. `held` is what the worker holds, by key."""
+        """`masters` is the master's shared memory, if it is on this node. `held` has the kernels, by key."""
         found = Slots.find(masters) if masters else None
         # A worker that cannot read the master's memory has its own, so that it can be its node's relay.
         self._own = None if found else Slots.create()

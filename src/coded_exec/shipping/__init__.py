@@ -21,6 +21,7 @@ An Executor's items and results are pickled in the same way. Those of a sum use 
 so values.py encodes them. Exceptions come back through exceptions.py. identity.py recognizes a function from one
 call to the next.
 
-Start with `pack` in packing.py, and then read functions.py. An Executor's processes start without NumPy, so only
-packing.py and values.py, which they do not use, may import it.
+Start with `pack` in packing.py, and then read functions.py.
+
+An Executor's processes start without NumPy. Only packing.py and values.py, which they do not use, may import it.
 """
