@@ -1,4 +1,4 @@
-"""The real dispatcher and roster, with model workers behind an in-memory channel, on a virtual clock.
+"""The real dispatcher and supervisor, with model workers behind an in-memory channel, on a virtual clock.
 
 `soak(seed, jobs)` throws faults at them in any order, and checks the invariants after every event.
 """
@@ -16,18 +16,18 @@ from msgspec import field
 import coded_exec as ce
 from coded_exec.codes.layout import layout, tolerant
 from coded_exec.codes.replicated import ReplicatedParts
-from coded_exec.scheduling.adaptive import NO_BASELINE_TIMEOUT, LatencyHistory
+from coded_exec.scheduling.adaptive import NO_BASELINE_TIMEOUT
 from coded_exec.scheduling.broadcast import IN_FRAME, MASTER
 from coded_exec.scheduling.dispatcher import (
     BeginJob,
     CheckAccuracy,
     Dispatcher,
     FinishJob,
-    JobSpec,
     ReplaceWorker,
     StopTask,
 )
-from coded_exec.scheduling.job import Task, is_due
+from coded_exec.scheduling.forecast import LatencyHistory
+from coded_exec.scheduling.job import JobSpec, Task, is_due
 from coded_exec.scheduling.supervisor import (
     ConnectWorker,
     KillWorker,
@@ -40,10 +40,10 @@ from coded_exec.scheduling.supervisor import (
 
 SHARE = 0.01  # seconds for a worker's share of a job
 AMPLE = 4.0  # a timeout that only faults can use up
-PATIENCE = 2.0  # before a worker that ignores a stop is replaced
+STOP_TIMEOUT = 2.0  # before a worker that ignores a stop is replaced
 
 
-class Order(JobSpec):
+class TracedJob(JobSpec):
     begun: float = math.inf
     # Workers that something was wrong with while it was in service.
     troubled: set = field(default_factory=set)
@@ -57,7 +57,7 @@ class Run:
     """A task as its worker has it."""
 
     def __init__(self, task, memory):
-        self.order, self.first, self.end, self.hold = task.job.spec, task.first, task.end, task.hold
+        self.spec, self.first, self.end, self.hold = task.job.spec, task.first, task.end, task.hold
         self.memory = memory  # where its argument lies, or None if it has its own copy
         self.done = self.sent = 0
         self.stopped = False
@@ -85,7 +85,7 @@ class World:
     def __init__(self, seed, n, nodes=1, in_flight=1, restarts=10**6, noise=1.0):
         self.random, self.n, self.noise = random.Random(seed), n, noise
         self.now, self.story, self._events, self._order = 0.0, deque(maxlen=300), [], itertools.count()
-        self.dispatcher = Dispatcher(n, in_flight, PATIENCE)
+        self.dispatcher = Dispatcher(n, in_flight, STOP_TIMEOUT)
         self.supervisor = Supervisor(n, restarts, self.dispatcher.changed, self.dispatcher.is_stuck)
         self.nodes = [f"node {index}" for index in range(nodes)]
         self.processes, self.links, self.memory = {}, {}, {}
@@ -128,8 +128,8 @@ class World:
         assert all(len(waiting) <= dispatcher.in_flight for waiting in dispatcher.unsent.values())
         assert len(dispatcher._deadlines) <= 2 * len(dispatcher.queue) + 1
         assert len(dispatcher.queue) + len(dispatcher.serving) == len(self.unfinished), "a job was lost"
-        for order in self.unfinished:
-            assert now <= order.deadline and now <= order.begun + order.timeout, "a job outlived its deadline"
+        for spec in self.unfinished:
+            assert now <= spec.deadline and now <= spec.begun + spec.timeout, "a job outlived its deadline"
 
     # What users do
 
@@ -146,12 +146,12 @@ class World:
         self.dispatcher.release(key, self.now)
         self.supervisor.drop(key, self.now)
 
-    def submit(self, order):
-        self.unfinished.add(order)
-        self.dispatcher.submit(order, self.now)
+    def submit(self, spec):
+        self.unfinished.add(spec)
+        self.dispatcher.submit(spec, self.now)
 
-    def cancel(self, order):
-        self.dispatcher.cancel(order, "cancelled", self.now)
+    def cancel(self, spec):
+        self.dispatcher.cancel(spec, "cancelled", self.now)
 
     # The master's loop
 
@@ -164,11 +164,11 @@ class World:
                 _OBEY[type(action)](self, action)
 
     def _begin(self, action):
-        order = action.spec
-        order.begun = self.now
-        order.troubled = {worker for worker in range(self.n) if not self._is_well(worker, order.key)}
-        if order.argument:
-            self.memory[order.argument.slot] = order.job_id
+        spec = action.spec
+        spec.begun = self.now
+        spec.troubled = {worker for worker in range(self.n) if not self._is_well(worker, spec.key)}
+        if spec.argument:
+            self.memory[spec.argument.slot] = spec.job_id
 
     def _is_well(self, worker, key):
         link = self.links.get(worker)
@@ -181,8 +181,8 @@ class World:
         )
 
     def _trouble(self, worker):
-        for order in self.dispatcher.serving:
-            order.troubled.add(worker)
+        for spec in self.dispatcher.serving:
+            spec.troubled.add(worker)
 
     def _send(self, task):
         if link := self.links.get(task.worker):
@@ -200,35 +200,33 @@ class World:
     def _check(self, action):
         self.after(self.random.random() * SHARE, self.judge, action.spec, self.random.random() < 0.7)
 
-    def judge(self, order, accurate):
-        self.dispatcher.judged(order, accurate, self.now)
+    def judge(self, spec, accurate):
+        self.dispatcher.judged(spec, accurate, self.now)
 
     def _finish(self, action):
-        order, job = action
-        assert order in self.unfinished, "a job ended twice"
-        self.unfinished.remove(order)
+        spec, job = action
+        assert spec in self.unfinished, "a job ended twice"
+        self.unfinished.remove(spec)
         self.outcomes[job.outcome] += 1
-        order.ended, spare = job, order.code.n - order.code.k
+        spec.ended, spare = job, spec.code.n - spec.code.k
         if job.outcome == "done":
-            assert all(order.replies.get(piece) == order.job_id for piece in job.pieces), (
-                "another job's reply"
-            )
-            assert decodes(order.code, frozenset(job.pieces)), "it ended on a set that does not decode"
-            assert order.poison < 0
+            assert all(spec.replies.get(piece) == spec.job_id for piece in job.pieces), "another job's reply"
+            assert decodes(spec.code, frozenset(job.pieces)), "it ended on a set that does not decode"
+            assert spec.poison < 0
         elif (
             job.outcome == "timeout"
-            and order.timeout == AMPLE
-            and getattr(job, "_patience", 0) != NO_BASELINE_TIMEOUT
+            and spec.timeout == AMPLE
+            and getattr(job, "_timeout", 0) != NO_BASELINE_TIMEOUT
         ):
             # With nothing to compare its only owner with, a job is meant to wait longer than this.
-            assert len(order.troubled) > tolerance(order.code) or order.poison >= 0, (
+            assert len(spec.troubled) > tolerance(spec.code) or spec.poison >= 0, (
                 "it waited for tolerable faults"
             )
         elif job.outcome == "failed" and job.crasher is None:
-            assert len(job.gone) > min(spare, tolerance(order.code))
+            assert len(job.gone) > min(spare, tolerance(spec.code))
         assert all(0 <= attempt.start <= attempt.end for attempt in job.attempts)
-        if order.then:
-            self.after(self.random.random() * 1e-4, order.then)
+        if spec.then:
+            self.after(self.random.random() * 1e-4, spec.then)
 
     def _replace(self, action):
         self.seen["replaced"] += 1
@@ -305,9 +303,9 @@ class World:
         elif link.open:
             self.on(link.process, action, *arguments)
 
-    def pieces(self, worker, order, first, values, duration, now):
-        if task := self.dispatcher.pieces(worker, order.job_id, first, len(values), duration, now):
-            task.job.spec.replies.update(zip(order.code.held[worker][first:], values, strict=False))
+    def pieces(self, worker, spec, first, values, duration, now):
+        if task := self.dispatcher.pieces(worker, spec.job_id, first, len(values), duration, now):
+            task.job.spec.replies.update(zip(spec.code.held[worker][first:], values, strict=False))
 
     # A worker
 
@@ -318,9 +316,9 @@ class World:
             action(*arguments)
 
     def take(self, link, run, carries, relay):
-        job_id = run.order.job_id
+        job_id = run.spec.job_id
         if carries:
-            link.memory[run.order.argument.slot] = job_id
+            link.memory[run.spec.argument.slot] = job_id
             self._transmit(link, 1, self.dispatcher.relayed, job_id)
         elif relay and not relay.process.alive:
             self._transmit(link, 1, self.dispatcher.missed, job_id, run.first)
@@ -329,18 +327,18 @@ class World:
         assert len(link.process.queue) <= self.dispatcher.window, "a worker has a backlog"
         self._next(link)
 
-    def halt(self, link, order, first):
+    def halt(self, link, spec, first):
         process = link.process
         for run in [process.current, *process.queue]:
-            if run and (run.order, run.first) == (order, first):
+            if run and (run.spec, run.first) == (spec, first):
                 run.stopped = True
                 if run is not process.current:
                     process.queue.remove(run)
-                elif order.runs_user_code:  # a user's function cannot be interrupted
+                elif spec.runs_user_code:  # a user's function cannot be interrupted
                     return
                 else:
                     process.current = None
-                self._transmit(link, 1, self.dispatcher.stopped, order.job_id, first)
+                self._transmit(link, 1, self.dispatcher.stopped, spec.job_id, first)
                 self._next(link)
                 return
 
@@ -354,30 +352,30 @@ class World:
 
     def _compute(self, link, run):
         luck = 1 + self.noise * self.random.expovariate(2) + 0.02 * self.random.random()
-        self.after(SHARE * run.order.code.piece_size * luck, self.on, link.process, self.computed, link, run)
+        self.after(SHARE * run.spec.code.piece_size * luck, self.on, link.process, self.computed, link, run)
 
     def computed(self, link, run):
-        process, order = link.process, run.order
+        process, spec = link.process, run.spec
         if process.current is not run:
             return
-        if order.code.held[process.worker][run.first + run.done] == order.poison:
+        if spec.code.held[process.worker][run.first + run.done] == spec.poison:
             self.kill(process.worker)
             return
-        read = order.job_id if run.memory is None else run.memory.get(order.argument.slot)
-        assert read == order.job_id or not link.open, "a slot was written while a task was reading it"
+        read = spec.job_id if run.memory is None else run.memory.get(spec.argument.slot)
+        assert read == spec.job_id or not link.open, "a slot was written while a task was reading it"
         run.values.append(read)
         run.done += 1
         total = run.end - run.first
         if run.sent or is_due(self.now - run.began, run.done, total, run.hold):
             self._transmit(
-                link, 1, self.pieces, order, run.first + run.sent, run.values, self.now - run.replied
+                link, 1, self.pieces, spec, run.first + run.sent, run.values, self.now - run.replied
             )
             run.sent, run.values, run.replied = run.done, [], self.now
         if run.done < total and not run.stopped:
             self._compute(link, run)
             return
         if run.done < total:
-            self._transmit(link, 1, self.dispatcher.stopped, order.job_id, run.first)
+            self._transmit(link, 1, self.dispatcher.stopped, spec.job_id, run.first)
         process.current = None
         self._next(link)
 
@@ -495,8 +493,8 @@ def _told(value):
         return " ".join(map(_told, value))
     if isinstance(value, Link | Process):
         return f"worker {getattr(value, 'process', value).worker}"
-    if isinstance(value, Run | Order):
-        return f"job {getattr(value, 'order', value).job_id}"
+    if isinstance(value, Run | TracedJob):
+        return f"job {getattr(value, 'spec', value).job_id}"
     return getattr(value, "__name__", str(value))
 
 
@@ -535,17 +533,17 @@ def _soak(world, luck, jobs):
         left -= 1
         key, code, policy = luck.choice(data or closing)
         runs_user_code, short = isinstance(code, ReplicatedParts), luck.random() < 0.1
-        order = Order(key, code, policy, luck.choice(sizes), runs_user_code=runs_user_code, then=client)
-        order.checked = not runs_user_code and luck.random() < 0.3
+        spec = TracedJob(key, code, policy, luck.choice(sizes), runs_user_code=runs_user_code, then=client)
+        spec.checked = not runs_user_code and luck.random() < 0.3
         if short:
-            order.deadline = world.now + luck.random() * 5 * SHARE
+            spec.deadline = world.now + luck.random() * 5 * SHARE
         else:
-            order.timeout = AMPLE
+            spec.timeout = AMPLE
         if runs_user_code and luck.random() < 0.005:
-            order.poison = luck.randrange(code.parts)
-        world.submit(order)
+            spec.poison = luck.randrange(code.parts)
+        world.submit(spec)
         if luck.random() < 0.05:
-            world.after(luck.random() * 3 * SHARE, world.cancel, order)
+            world.after(luck.random() * 3 * SHARE, world.cancel, spec)
         if luck.random() < 0.1:
             world.after(luck.random() * 3 * SHARE, fault)
 

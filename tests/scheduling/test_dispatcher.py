@@ -1,4 +1,4 @@
-"""The dispatcher and the roster on a virtual clock. `make soak` runs many more seeds."""
+"""The dispatcher and the supervisor on a virtual clock. `make soak` runs many more seeds."""
 
 import math
 import re
@@ -6,14 +6,14 @@ from collections import Counter
 from types import SimpleNamespace
 
 import pytest
-from virtual import AMPLE, PATIENCE, SHARE, Order, World, soak
+from virtual import AMPLE, SHARE, STOP_TIMEOUT, TracedJob, World, soak
 
 import coded_exec as ce
 from coded_exec.codes.layout import layout, tolerant
 from coded_exec.codes.replicated import ReplicatedParts
-from coded_exec.scheduling.adaptive import LatencyHistory
 from coded_exec.scheduling.broadcast import Broadcast
 from coded_exec.scheduling.dispatcher import Dispatcher
+from coded_exec.scheduling.forecast import LatencyHistory
 
 SEEDS, JOBS = range(50), 120
 
@@ -53,7 +53,7 @@ def the_queue_has_no_deadlines(patch):
 
 
 def a_paused_relay_is_waited_for(patch):
-    patch.setattr("coded_exec.scheduling.broadcast.RELAY_PATIENCE", 100)
+    patch.setattr("coded_exec.scheduling.broadcast.RELAY_TIMEOUT", 100)
 
 
 @pytest.mark.parametrize(
@@ -87,15 +87,15 @@ class Quiet(World):
         self.run(lambda: not self.waiting)
 
     def start(self, **options):
-        options = {"timeout": AMPLE, "foreign": isinstance(self.code, ReplicatedParts)} | options
-        self.submit(order := Order(self.key, self.code, self.policy, **options))
-        return order
+        options = {"timeout": AMPLE, "runs_user_code": isinstance(self.code, ReplicatedParts)} | options
+        self.submit(spec := TracedJob(self.key, self.code, self.policy, **options))
+        return spec
 
     def job(self, **options):
-        order = self.start(**options)
-        self.run(lambda: order.ended)
-        order.ended.elapsed = self.now - order.begun
-        return order.ended
+        spec = self.start(**options)
+        self.run(lambda: spec.ended)
+        spec.ended.elapsed = self.now - spec.begun
+        return spec.ended
 
 
 def hedged(job):
@@ -124,14 +124,14 @@ def test_the_spares_of_a_worker_that_is_known_to_be_stuck_start_at_once():
 
 
 def test_a_worker_that_ignores_the_stop_of_a_function_is_replaced_but_not_that_of_a_product():
-    for code, policy, incarnations_left in (sums(4), None, 1), (layout(None, 4, 3), ce.Immediately(), 0):
+    for code, policy, restarts in (sums(4), None, 1), (layout(None, 4, 3), ce.Immediately(), 0):
         world = Quiet(code, policy)
         world.pause(0, 100)
         world.job()
-        world.after(PATIENCE + 1, int)
-        end = world.now + PATIENCE + 1
+        world.after(STOP_TIMEOUT + 1, int)
+        end = world.now + STOP_TIMEOUT + 1
         world.run(lambda world=world, end=end: world.now >= end)
-        assert world.supervisor.members[0].incarnation == incarnations_left
+        assert world.supervisor.members[0].incarnation == restarts
 
 
 @pytest.mark.parametrize("tolerate", [0, 1, 2])
@@ -165,16 +165,16 @@ def test_a_job_that_waits_for_a_hung_worker_takes_one_place_and_holds_up_no_othe
     key = world.load(split := layout(None, 4, 4))
     world.run(lambda: not world.waiting)
     world.pause(0, 100)
-    world.submit(hung := Order(key, split, ce.Immediately()))
+    world.submit(hung := TracedJob(key, split, ce.Immediately()))
     world.job()
     assert max(world.job().elapsed for _ in range(50)) < 1.5 * SHARE and not hung.ended
 
 
 def test_time_behind_other_jobs_is_no_part_of_an_attempt():
     world = Quiet(layout(None, 2, 2), ce.Immediately(), in_flight=8)
-    orders = [world.start() for _ in range(8)]
+    specs = [world.start() for _ in range(8)]
     world.run(lambda: not world.unfinished)
-    attempts = [attempt for order in orders for attempt in order.ended.attempts]
+    attempts = [attempt for spec in specs for attempt in spec.ended.attempts]
     assert all(attempt.end - attempt.start == pytest.approx(SHARE, rel=0.06) for attempt in attempts)
     assert attempts[-1].end > 7 * SHARE
 
@@ -208,10 +208,10 @@ def test_a_shard_whose_source_has_changed_fails_the_jobs_though_others_would_do(
     )
     world.loaded.__name__ = "loaded"
     world.run(lambda: world.supervisor.members[0].failed)
-    world.submit(order := Order(world.key, world.code, world.policy))
+    world.submit(spec := TracedJob(world.key, world.code, world.policy))
     (*_, finish) = world.dispatcher.actions
     assert (finish.spec, finish.job.outcome, str(finish.job.reason)) == (
-        order,
+        spec,
         "failed",
         "part 3 has changed",
     )

@@ -20,21 +20,19 @@ class Job(FixedJob):
     """Each event returns the workers that it starts and stops. `accurate` answers the wait rule at once."""
 
     def __init__(self, code, policy, timeout=math.inf, accurate=None):
-        super().__init__(
-            policy, code, WorkerView([""] * code.n, [0.0] * code.n), 0.0, timeout, bool(accurate)
-        )
-        self.accurate = accurate
+        super().__init__(policy, code, WorkerView([""] * code.n, [0.0] * code.n), 0.0)
+        self.timeout, self.accurate = timeout, accurate
 
     def answers(self, now):
-        while self.question:
-            asked, self.question = self.question, ()
+        while self.to_check:
+            asked, self.to_check = self.to_check, ()
             self.judged(self.accurate(asked), now)
         start, stop = ([task.worker for task in tasks] for tasks in (self.starts, self.stops))
         self.starts, self.stops = [], []
         return SimpleNamespace(start=start, stop=stop)
 
     def begin(self, down=()):
-        return self.answers(super().begin(down))
+        return self.answers(super().begin(down, (), self.timeout, bool(self.accurate)))
 
     def result(self, worker, chunk, now):
         if (task := self.running.get(worker)) and task.next == chunk:
@@ -84,10 +82,10 @@ EVENTS = st.tuples(
     st.booleans(),
     st.sets(st.integers(0, 8)),
 )
-def test_a_job_ends_once_and_only_on_a_set_that_decodes(code, policy, events, fussy, absent):
+def test_a_job_ends_once_and_only_on_a_set_that_decodes(code, policy, events, checked, absent):
     plan, generator = code
     n, chunks = plan.n, plan.chunks
-    job = Job(plan, policy, 100.0, (lambda pieces: len(pieces) > plan.k * chunks) if fussy else None)
+    job = Job(plan, policy, 100.0, (lambda pieces: len(pieces) > plan.k * chunks) if checked else None)
     working, sent, down, gone, now = {}, set(), {w for w in absent if w < n}, set(), 0.0
 
     def decodes(pieces):

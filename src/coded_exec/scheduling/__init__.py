@@ -1,1 +1,10 @@
-"""Jobs as state machines: events in, actions out. No clock, no I/O, no arrays."""
+"""Decides which worker computes what and when, and keeps the workers alive and loaded.
+
+Everything here is a state machine: it takes events that carry the time, and answers with actions. None has a clock,
+a thread, I/O or arrays, so the same code runs under the master in `engine`, in the simulator and in the tests.
+
+Start with `job.py`, which follows one job. `fixed.py` (under `policies.py`) and `adaptive.py` (with `forecast.py`)
+say when its spare pieces start. `dispatcher.py` shares the workers among the jobs, and `broadcast.py` routes their
+arguments. `supervisor.py` starts, loads and restarts the workers. `simulator.py` plays jobs on a virtual clock, and
+`timers.py` serves the Executor's own state machines.
+"""

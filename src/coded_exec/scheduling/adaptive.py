@@ -1,158 +1,148 @@
-"""The policy of sums, and of products with no k: every worker starts on its own share, and spare pieces start on
-idle workers once an owner is late.
+"""A sum, or a product with no k: every worker starts on its own share, and spares start only once an owner is late.
+
+So a job in which nobody is late does the plain work and no more. Each worker passes through these states:
+
+    on time ──its timeout passes──> late
+       │                             │
+       └──its share is in──> idle <──┘
+                             │  ^
+     it holds a wanted piece v  │ that is in, or has become needless
+                            on a spare
+
+When an owner is late or down, the groups of its pieces become *wanted*, and stay so. A late owner is not stopped: it
+races the spares, and whatever it finishes counts. A worker that comes back after being down begins as idle.
+
+The timeout comes from the owner's peers in the same job, since nothing else is known of how long a user's work should
+take. It is loose until a majority have finished, and tight once they give a median. A `Forecast` from earlier jobs
+fills in before any has finished. It may also make the job *eager*, so that every group is wanted from the start. Only
+parity starts early in that way: a plain copy always waits for its owner. docs/sums.md gives these rules to users.
 """
 
 import math
-from collections import Counter, deque
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections import Counter
 
-from .job import Job, JobOutcome, Task
+from ..codes.code import Code
+from .forecast import LatencyHistory
+from .job import Job, JobOutcome, Task, WorkerView
 
-ADAPTIVE = {"name": "adaptive"}  # as the log stores it
-LATE = 1.25  # times the median share's time
-UNSURE = 4.0  # times the longest share so far, while too few have finished to give a median
-NO_BASELINE_TIMEOUT = 10.0  # seconds, where there is nothing at all to compare with
-STUCK = 0.25  # seconds for which a stop has gone unanswered
+ADAPTIVE = {"name": "adaptive"}  # this policy, as the log stores it
+LATE_FACTOR = 1.25  # an owner is late after this many times the median share's time
+NO_MEDIAN_FACTOR = 4.0  # until there is a median, it is late after this many times the longest share known
+NO_BASELINE_TIMEOUT = 10.0  # seconds after which it is late if no share's time is known at all
+STUCK_AFTER = 0.25  # seconds for which a worker may leave a stop unanswered before it counts as stuck
 JITTER = 0.002  # seconds. Waking a process can take this long, so no smaller lag counts.
-# Of the patience: how long a worker may go on with stopped work before its own share's time counts.
-GRACE = 0.4
-EAGER_JOBS = 9  # Parity that starts at once is used even when nobody is late, so every tenth job looks again.
-REMEMBERED = 16  # jobs
-
-
-class Forecast(NamedTuple):
-    """What earlier jobs say of the next."""
-
-    usual: float = 0.0  # a share's time, if known
-    eager: bool = False  # parity starts at once
-    slack: Mapping[int, float] = {}  # owners that are often late and yet beat their spares: by how much
-
-
-class LatencyHistory:
-    """One for each kind of job on some data. Only parity may start early: a copy always waits for its owner."""
-
-    def __init__(self, outlook: Forecast | None = None) -> None:
-        self.outlook = outlook or Forecast()
-        self._medians: deque[float] = deque(maxlen=REMEMBERED)
-        self._lags: dict[int, float] = {}
-        self._rescues = self._eager_left = 0
-
-    def learn(self, median: float, rescued: bool | None, lags: dict[int, float]) -> None:
-        """`rescued` says whether parity beat a late worker, and is None if it started at once."""
-        self._medians.append(median)
-        if rescued is None:
-            self._eager_left = max(self._eager_left - 1, 0)
-        else:
-            self._rescues = self._rescues + 1 if rescued else 0
-            self._eager_left = EAGER_JOBS if self._rescues >= 2 else 0
-        slack = {worker: min(lag, self._lags[worker]) for worker, lag in lags.items() if worker in self._lags}
-        self._lags = lags
-        self.outlook = Forecast(
-            sorted(self._medians)[3 * len(self._medians) // 4], self._eager_left > 0, slack
-        )
+# A worker may start late because it is finishing a spare from the previous job. It is allowed this fraction of the
+# timeout for that, or each job's spares would make the next job look late too.
+STOP_GRACE = 0.4
 
 
 class AdaptiveJob(Job):
-    _median = 0.0
-    _longest = 0.0
+    _longest = 0.0  # the longest time of a share so far, until there is a median
+    _median = 0.0  # the median share's time, or 0 until a quorum of the owners has finished
 
-    def __init__(self, memory: LatencyHistory, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self.outlook, self._memory = memory.outlook, memory
-        self._own = self.code.own
-        # Plain pieces alone are as accurate as can be, so the wait rule comes in with the first spare.
-        self._fussy, self._checked = self._checked, self._checked and self.outlook.eager
-        self._watched: dict[int, Task] = {}  # owners at work on their shares, and not yet late
-        self._overtaken: set[int] = set()  # owners that became late in this job, and have not finished
-        self._wanted: set[int] = set()  # the groups of late owners' pieces
-        self._idle: dict[int, None] = {}
-        self._spares: Counter[int] = Counter()  # those running, by group
-        self._times: dict[int, float] = {}
+    def __init__(self, history: LatencyHistory, code: Code, workers: WorkerView, now: float) -> None:
+        super().__init__(code, workers, now)
+        self.outlook, self._history = history.forecast, history
+        self._own = code.own  # by worker: how many pieces its share has
+        self._on_time: dict[int, Task] = {}  # the owners that are at work on their shares and not yet late
+        self._late: set[int] = set()  # the owners that became late in this job and have not finished
+        self._idle: dict[int, None] = {}  # an ordered set, so that the longest idle is asked first
+        self._wanted: set[int] = set()  # the groups whose spare pieces may start
+        self._spares: Counter[int] = Counter()  # by group: the spares that were started and have not come
+        self._share_times: dict[int, float] = {}  # by owner, once it has finished
 
     def _begin(self, now: float) -> None:
         code, (usual, eager, _) = self.code, self.outlook
-        hold = JITTER if eager else usual and max(LATE * usual, usual + JITTER)
+        # Plain pieces alone are as accurate as can be, so the wait rule applies only once a spare has started.
+        self._check_spares, self._checked = self._checked, self._checked and eager
+        # An owner that keeps to the usual time sends one reply. If no time is known, it sends each piece.
+        hold = JITTER if eager else usual and max(LATE_FACTOR * usual, usual + JITTER)
         if eager:
             self._wanted.update(range(code.groups))
         for worker, own in enumerate(self._own):
             if worker in self.down:
-                self._want(worker)
+                self._want_share(worker)
             elif own:
                 self._start(worker, 0, len(self._held[worker]) if eager and code.mds else own, hold, now)
             else:
                 self._idle[worker] = None
+        # How many owners give a median: a majority, but no more than are left if all that the code tolerates hang.
         owners = len(self.running)
-        self._quorum = max(1, min(owners // 2 + 1, owners - (code.n - code.k)))
-        self._earliest = min(now, min(self._since))
+        self._quorum = min(owners // 2 + 1, owners - (code.n - code.k))
+        # No owner's timeout counts from before this. Keeping that bound saves a pass over them for each reply.
+        self._earliest = min(now, min(self._busy_since))
         if not eager and code.k < code.n:
-            self._watched = dict(self.running)
-            self._set_patience()
+            self._on_time = dict(self.running)
+            self._set_timeout()
         self._offer_all(now)
 
     def _progress(self, task: Task, first: int, now: float) -> None:
         worker = task.worker
-        if not task.first and first < self._own[worker] <= task.next:
-            self._watched.pop(worker, None)
-            self._overtaken.discard(worker)
-            self._times[worker] = time = task.spent * self._own[worker] / task.next
+        if not task.first and first < self._own[worker] <= task.next:  # this reply completes its share
+            self._on_time.pop(worker, None)
+            self._late.discard(worker)
+            # An eager task's reply may hold parity too, whose time is left out.
+            self._share_times[worker] = time = task.spent * self._own[worker] / task.next
             if not self._median:
                 self._longest = max(self._longest, time)
-                if len(self._times) >= self._quorum:
+                if len(self._share_times) >= self._quorum:
                     self._median = self._longest
-                if self._watched:
-                    self._set_patience()
+                if self._on_time:
+                    self._set_timeout()
         elif task.end == task.first + 1:
             self._spares[self.code.group(self._held[worker][first])] -= 1
         if not task.live and worker not in self.running:
             self._offer(worker, now)
 
-    def _set_patience(self) -> None:
-        usual, median = self.outlook.usual, self._median
-        if median:  # earlier jobs guard against a lucky median, but the work may also have shrunk
-            self._patience = max(LATE * max(median, min(usual, 2 * median)), median + JITTER)
+    def _set_timeout(self) -> None:
+        """Sets how long an owner may take over its share, and the timer for the first that could exceed that."""
+        usual, median = self.outlook.share_time, self._median
+        if median:
+            # Earlier jobs guard against a lucky median. They count only up to twice it, as the work may have shrunk.
+            self._timeout = max(LATE_FACTOR * max(median, min(usual, 2 * median)), median + JITTER)
+        elif known := max(usual, self._longest):
+            self._timeout = NO_MEDIAN_FACTOR * known + JITTER
         else:
-            self._patience = (
-                UNSURE * known + JITTER if (known := max(usual, self._longest)) else NO_BASELINE_TIMEOUT
-            )
-        self.next_tick = min(self._deadline, self._earliest + self._allowed(self._earliest))
+            self._timeout = NO_BASELINE_TIMEOUT
+        self.next_tick = min(self._deadline, self._earliest + self._timeout_from(self._earliest))
 
-    def _allowed(self, since: float) -> float:
-        """A worker that is stuck on an earlier job needs no comparison."""
-        return STUCK if self._patience == NO_BASELINE_TIMEOUT and since < self.began else self._patience
+    def _timeout_from(self, since: float) -> float:
+        """A worker that is stuck on an earlier job is plainly late, even with no share to compare it with."""
+        return STUCK_AFTER if self._timeout == NO_BASELINE_TIMEOUT and since < self.began else self._timeout
 
-    def _review(self, now: float) -> None:
-        patience, slack, soonest = self._patience, self.outlook.slack, math.inf
-        for worker, task in list(self._watched.items()):
-            # A needless spare of the job before delays a worker a little. Hedging that would never end.
-            since = min(self._since[worker], min(task.start, now) + GRACE * patience)
-            if (due := since + self._allowed(since) * slack.get(worker, 1.0)) > now:
+    def _on_timer(self, now: float) -> None:
+        """Finds the owners that are now late, and sets the timer for the next."""
+        timeout, lags, soonest = self._timeout, self.outlook.lags, math.inf
+        for worker, task in list(self._on_time.items()):
+            since = min(self._busy_since[worker], min(task.start, now) + STOP_GRACE * timeout)
+            if (due := since + self._timeout_from(since) * lags.get(worker, 1.0)) > now:
                 soonest = min(soonest, due)
                 continue
-            del self._watched[worker]
-            self._want(worker)
-            if since >= self.began:  # otherwise it was stuck already, which the next job will see for itself
-                self._overtaken.add(worker)
-        self._earliest, self.next_tick = soonest - patience, min(self._deadline, soonest)
+            del self._on_time[worker]
+            self._want_share(worker)
+            # One that was stuck before this job is no reason to be eager: the next job will see that for itself.
+            if since >= self.began:
+                self._late.add(worker)
+        self._earliest, self.next_tick = soonest - timeout, min(self._deadline, soonest)
         self._offer_all(now)
 
-    def _release(self, now: float) -> None:
+    def _start_spares(self, now: float) -> None:
         self._wanted.update(range(self.code.groups))
-        self._watched.clear()
+        self._on_time.clear()
         self.next_tick = self._deadline
         self._offer_all(now)
 
     def _cover(self, worker: int, now: float) -> None:
         self._idle.pop(worker, None)
-        self._watched.pop(worker, None)
-        self._want(worker)
+        self._on_time.pop(worker, None)
+        self._want_share(worker)
         self._offer_all(now)
 
-    def _freed(self, worker: int, now: float) -> None:
-        self._watched.pop(worker, None)
+    def _reassign(self, worker: int, now: float) -> None:
+        self._on_time.pop(worker, None)
         self._offer(worker, now)
 
-    def _want(self, worker: int) -> None:
+    def _want_share(self, worker: int) -> None:
         self._wanted.update(map(self.code.group, self._held[worker][: self._own[worker]]))
 
     def _offer_all(self, now: float) -> None:
@@ -161,36 +151,35 @@ class AdaptiveJob(Job):
                 self._offer(worker, now)
 
     def _offer(self, worker: int, now: float) -> None:
-        """Gives an idle worker the piece that is most needed."""
+        """Starts a free worker on the wanted piece that is most needed, or leaves it idle if it holds none."""
         self._idle[worker] = None
-        if not self._wanted or (self._lacking <= 0 and not self._refused):
+        if not self._wanted or (self._needed <= 0 and not self._rejected):
             return
-        held, group, counts = self._held[worker], self.code.group, self._counts
-        places = [
-            place
-            for place in range(len(held))
-            if group(held[place]) in self._wanted and not self._needless(held[place])
-        ]
+        held, group, counts, wanted = self._held[worker], self.code.group, self._counts, self._wanted
+        places = [i for i, p in enumerate(held) if group(p) in wanted and not self._is_needless(p)]
         if not places:
             return
         del self._idle[worker]
-        self._checked = self._fussy
-        if counts is None:  # any piece is as good as another
+        self._checked = self._check_spares
+        if counts is None:  # with one group, any piece is as good as another, so one task takes them all
             self._start(worker, places[0], len(held), JITTER, now)
             return
-        # From the end of a share, while its owner may still be working from the start.
-        place = min(places, key=lambda p: (counts[g := group(held[p])] + self._spares[g], -held[p]))
+        # The group with the fewest pieces in or under way goes first. Among equals it is the last piece, since a late
+        # owner may still be working from the start of its share.
+        place = min(places, key=lambda i: (counts[g := group(held[i])] + self._spares[g], -held[i]))
         self._spares[group(held[place])] += 1
         self._start(worker, place, place + 1, 0.0, now)
 
-    _rejoin = _offer  # piece by piece, which also shows which one it crashed on
+    # A worker that is back gets its parts one at a time, which also shows which of them it crashed on.
+    _rejoin = _offer
 
-    def end(self, outcome: JobOutcome, now: float, reason: Any = None) -> None:
+    def end(self, outcome: JobOutcome, now: float, reason: object = None) -> None:
         if not self.outcome and outcome == "done":
-            # Not the job's own time, which holds its wait for a hung owner and so would lengthen the next one's.
+            # If no owner finished, a share's time is estimated from the fastest spare. The job's own time would not
+            # do: it includes the wait for a hung owner, and so would lengthen the next job's wait.
             paces = ((a.end - a.start) / a.size for a in self.attempts if a.outcome == "done")
-            median = self._median or self._longest or self._own[0] * self._size * min(paces)
-            lags = {worker: time / median for worker, time in self._times.items() if time > LATE * median > 0}
-            rescued = bool(self._overtaken) and not self.code.repeats
-            self._memory.learn(median, None if self.outlook.eager else rescued, lags)
+            median = self._median or self._longest or self._own[0] * self._piece_size * min(paces)
+            lags = {w: t / median for w, t in self._share_times.items() if t > LATE_FACTOR * median > 0}
+            rescued = bool(self._late) and not self.code.repeats
+            self._history.learn(median, None if self.outlook.eager else rescued, lags)
         super().end(outcome, now, reason)

@@ -1,122 +1,131 @@
-"""Every job, window and deadline of a cluster. docs/architecture.md states the invariants."""
+"""Shares a cluster's workers among its jobs. It owns every job, window and deadline.
+
+A job is *queued* until one of the `in_flight` places is free, and then *in service* until its `Job` has an outcome.
+Whatever happens to it, it leaves through exactly one `FinishJob`. Each of its tasks goes through these states:
+
+    unsent ──the window has room, and no relay is awaited──> sent ──its final reply──> answered
+       ^                                                       │
+       └─────────the worker did not find the argument──────────┘
+
+A task's final reply is its last piece, or the news that it was stopped, raised or missed its argument. A task that its
+job no longer wants is not *live*. If it is unsent, it is dropped. Otherwise the worker is told to stop it, and it stays
+sent until the worker answers or its link is lost, which may be long after its job has ended.
+
+A worker's *window* holds at most `in_flight` + 1 sent tasks. So a paused worker costs the master no memory, and wakes
+to no backlog. The extra place lets the next job's task follow a stop without waiting for the answer.
+
+docs/architecture.md lists the invariants, and tests/virtual.py checks them after every event.
+"""
 
 import heapq
 import itertools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
-
-import msgspec
+from typing import NamedTuple
 
 from ..codes.code import Code
 from ..errors import CodedExecError
-from .adaptive import STUCK, AdaptiveJob, LatencyHistory
-from .broadcast import IN_FRAME, MASTER, RELAYED_FROM, Broadcast, SharedArgument
+from .adaptive import STUCK_AFTER, AdaptiveJob
+from .broadcast import IN_FRAME, MASTER, MIN_RELAYED_BYTES, Broadcast, SharedArgument
 from .fixed import FixedJob
-from .job import Job, JobOutcome, Task, WorkerView
+from .forecast import LatencyHistory
+from .job import Job, JobOutcome, JobSpec, Task, WorkerView
 from .policies import Policy
 from .supervisor import WorkerStatus
 
-STOP_DELAY = 0.001  # seconds that a finished job's stops wait, to travel with the next job's tasks
-SPARE_SLOTS = 8  # for the arguments that hung workers pin
-CLOSED = "closed"  # a job's `reason`, where its data has gone
-
-
-class JobSpec(msgspec.Struct, eq=False):
-    """A job from its arrival on. `deadline` counts the time in the queue too, and `timeout` only that in service."""
-
-    key: int  # of its data
-    code: Code
-    policy: Policy | LatencyHistory
-    size: int = 0  # of its argument, in bytes
-    deadline: float = math.inf
-    timeout: float = math.inf
-    checked: bool = False  # it has a wait rule
-    runs_user_code: bool = False  # it runs a user's function, which may raise, crash or never return
-    job_id: int = 0
-    argument: SharedArgument | None = None
+STOP_DELAY = 0.001  # seconds for which a finished job's stops wait, to travel with the next job's tasks
+SPARE_SLOTS = 8  # slots beyond a window's worth, for the arguments that hung workers pin
+CLOSED = "closed"  # a job's `reason` if its data was released
 
 
 class BeginJob(NamedTuple):
+    """The job has left the queue. This comes before any of its tasks."""
+
     spec: JobSpec
 
 
 class StopTask(NamedTuple):
+    """Tells a worker to stop a task that was sent to it."""
+
     task: Task
 
 
 class CheckAccuracy(NamedTuple):
-    """Asks for the wait rule's verdict, through `judged`."""
+    """Asks for the wait rule's verdict on these pieces, through `judged`."""
 
     spec: JobSpec
     pieces: tuple[int, ...]
 
 
 class FinishJob(NamedTuple):
+    """The job has ended, and `job.outcome` says how."""
+
     spec: JobSpec
     job: Job
 
 
 class ReplaceWorker(NamedTuple):
+    """The worker is hung in a user's function, which only killing its process can end."""
+
     worker: int
 
 
-DispatcherAction = (
-    BeginJob | Task | StopTask | CheckAccuracy | FinishJob | ReplaceWorker
-)  # a task is to be sent
+# A `Task` is itself the action of sending it, which saves an object for each worker of each job.
+DispatcherAction = BeginJob | Task | StopTask | CheckAccuracy | FinishJob | ReplaceWorker
 
 
-def new_job(policy: Policy | LatencyHistory, *arguments: Any) -> Job:
-    return (
-        AdaptiveJob(policy, *arguments)
-        if isinstance(policy, LatencyHistory)
-        else FixedJob(policy, *arguments)
-    )
+def new_job(policy: Policy | LatencyHistory, code: Code, workers: WorkerView, now: float) -> Job:
+    if isinstance(policy, LatencyHistory):
+        return AdaptiveJob(policy, code, workers, now)
+    return FixedJob(policy, code, workers, now)
 
 
 class Dispatcher:
-    """Each method is an event. What is to be done gathers in `actions`, and `tick` is due at `next_tick`.
+    """Each public method is an event. What is to be done gathers in `actions`, and `tick` is due at `next_tick`.
 
-    A worker answers each task with pieces and then exactly one final reply. It has at most `in_flight` + 1
-    unanswered tasks, so one that is paused costs no memory and has no backlog.
+    A reply names its task by the worker, the job's id and a place. One that matches no sent task is ignored.
     """
 
-    def __init__(self, n: int, in_flight: int = 1, patience: float = math.inf) -> None:
-        """A worker that leaves the stop of a user's function unanswered for `patience` is replaced."""
+    def __init__(self, n: int, in_flight: int = 1, stop_timeout: float = math.inf) -> None:
+        """A worker that leaves the stop of a user's function unanswered for `stop_timeout` seconds is replaced."""
         self.actions: list[DispatcherAction] = []
         self.in_flight, self.window = in_flight, in_flight + 1
-        self.keys: set[int] = set()
-        self.queue: dict[JobSpec, None] = {}
+        self.keys: set[int] = set()  # of the data that is open to jobs; the master adds to this
+        self.queue: dict[JobSpec, None] = {}  # an ordered set, so that a cancelled job leaves it quickly
         self.serving: dict[JobSpec, Job] = {}
-        self.status = [WorkerStatus(worker) for worker in range(n)]
-        self.sent: list[list[Task]] = [[] for _ in range(n)]
-        self.unsent: dict[int, list[Task]] = {}  # waiting for room in the window, or for a relay
-        self._nodes, self._since = [""] * n, [math.inf] * n
-        self._workers = WorkerView(self._nodes, self._since)
+        self.status = [WorkerStatus(worker) for worker in range(n)]  # the supervisor's last news of each
+        self.sent: list[list[Task]] = [[] for _ in range(n)]  # each worker's window, the oldest task first
+        self.unsent: dict[int, list[Task]] = {}  # by worker, for those that have any
+        self._nodes, self._busy_since = [""] * n, [math.inf] * n  # see `WorkerView`
+        self._workers = WorkerView(self._nodes, self._busy_since)
         self.broadcast = Broadcast(self._nodes, self.window + SPARE_SLOTS)
-        self._absent: dict[int, list[int]] = {}  # by key, the workers that cannot serve it
+        self._absent: dict[int, list[int]] = {}  # a cache, by key, of the workers that cannot serve that data
         self._job_ids = itertools.count(1)
+        # A heap of the queued jobs' deadlines and ids. It may still hold jobs that have left the queue.
         self._deadlines: list[tuple[float, int, JobSpec]] = []
-        self._unstopped: dict[int, Task] = {}
-        self._stop_at = math.inf
-        self._patience = patience
-        self._ignored: dict[Task, float] = {}  # stopped calls of users' functions, oldest first
+        self._delayed_stops: dict[int, Task] = {}  # by worker: a finished job's task, still to be stopped
+        self._send_stops_at = math.inf
+        self._patience = stop_timeout
+        # For each stopped and unanswered call of a user's function: when to replace its worker. The earliest is first.
+        self._replace_at: dict[Task, float] = {}
 
     @property
     def next_tick(self) -> float:
-        next_tick = self._stop_at
+        next_tick = self._send_stops_at
         for spec, job in self.serving.items():
             next_tick = min(next_tick, job.next_tick)
             if spec.argument and spec.argument.filling:
-                next_tick = min(next_tick, Broadcast.next_tick(spec.argument))
+                next_tick = min(next_tick, spec.argument.next_tick())
         if self._deadlines:
             next_tick = min(next_tick, self._deadlines[0][0])
-        return min(next_tick, next(iter(self._ignored.values()))) if self._ignored else next_tick
+        return min(next_tick, next(iter(self._replace_at.values()))) if self._replace_at else next_tick
+
+    # Events from callers
 
     def submit(self, spec: JobSpec, now: float) -> None:
         spec.job_id = next(self._job_ids)
         if spec.key not in self.keys:
-            self._turn_away(spec, "cancelled", now, CLOSED)
+            self._finish_unserved(spec, "cancelled", now, CLOSED)
         elif len(self.serving) < self.in_flight:
             self._begin(spec, now)
         else:
@@ -124,33 +133,43 @@ class Dispatcher:
             if spec.deadline < math.inf:
                 heapq.heappush(self._deadlines, (spec.deadline, spec.job_id, spec))
 
-    def cancel(self, spec: JobSpec, reason: Any, now: float, outcome: JobOutcome = "cancelled") -> None:
+    def cancel(self, spec: JobSpec, reason: object, now: float, outcome: JobOutcome = "cancelled") -> None:
         if spec in self.queue:
             self._dequeue(spec)
-            self._turn_away(spec, outcome, now, reason)
+            self._finish_unserved(spec, outcome, now, reason)
         elif job := self.serving.get(spec):
             job.end(outcome, now, reason)
-            self._follow(job, now)
+            self._apply(job, now)
             self._admit(now)
 
-    def cancel_all(self, chosen: Callable[[JobSpec], bool], reason: Any, now: float) -> None:
-        # The queue goes first, so that none of it begins.
+    def cancel_all(self, chosen: Callable[[JobSpec], bool], reason: object, now: float) -> None:
+        # The queued jobs go first, or they would begin in the places that the others free.
         for spec in [*filter(chosen, self.queue), *filter(chosen, self.serving)]:
             self.cancel(spec, reason, now)
 
     def release(self, key: int, now: float) -> None:
+        """The data is closed. Its jobs are cancelled, and so is any that comes later."""
         self.keys.discard(key)
         self._absent.pop(key, None)
         self.cancel_all(lambda spec: spec.key == key, CLOSED, now)
 
+    def judged(self, spec: JobSpec, accurate: bool, now: float) -> None:
+        """The answer to `CheckAccuracy`."""
+        if job := self.serving.get(spec):
+            job.judged(accurate, now)
+            self._apply(job, now)
+            self._admit(now)
+
+    # Replies from workers
+
     def pieces(
         self, worker: int, job_id: int, first: int, count: int, duration: float, now: float
     ) -> Task | None:
-        """A reply with the pieces from place `first`. Returns their task, if they count."""
-        line = self.sent[worker]
-        task = line[0] if line else None
+        """A reply with `count` pieces from place `first`. Returns their task if its job takes them."""
+        window = self.sent[worker]
+        task = window[0] if window else None  # nearly always the right one, which saves the search
         if task is None or task.job.spec.job_id != job_id or task.next != first:
-            task = next((t for t in line if t.job.spec.job_id == job_id and t.next == first), None)
+            task = next((t for t in window if t.job.spec.job_id == job_id and t.next == first), None)
         if task is None or not 0 < count <= task.end - first:
             return None
         job, live = task.job, task.live
@@ -160,16 +179,17 @@ class Dispatcher:
             task.next += count
         if task.next == task.end:
             self._answered(task, now)
-        if live and (job.outcome or job.starts or job.stops or job.question):
-            self._follow(job, now)
+        if live and (job.outcome or job.starts or job.stops or job.to_check):
+            self._apply(job, now)
             self._admit(now)
         return task if live else None
 
     def stopped(self, worker: int, job_id: int, first: int, now: float) -> None:
+        """The worker has obeyed the stop of the task that began at place `first`."""
         if (task := self._find(worker, job_id, first)) and not task.live:
             self._answered(task, now)
 
-    def failed(self, worker: int, job_id: int, first: int, why: Any, now: float) -> None:
+    def failed(self, worker: int, job_id: int, first: int, why: object, now: float) -> None:
         """The task raised. A user's function would do so anywhere, but other workers may make up for a shard."""
         if task := self._find(worker, job_id, first):
             job, live = task.job, task.live
@@ -180,7 +200,7 @@ class Dispatcher:
                 job.reason = why if job.outcome in (None, "failed") else None
             self._answered(task, now)
             if live:
-                self._follow(job, now)
+                self._apply(job, now)
                 self._admit(now)
 
     def relayed(self, worker: int, job_id: int, now: float) -> None:
@@ -188,125 +208,120 @@ class Dispatcher:
         for spec in self.serving:
             if spec.job_id == job_id and spec.argument:
                 self.broadcast.filled(spec.argument, worker, now)
-                self._pump_all(now)
+                self._flush_all(now)
 
     def missed(self, worker: int, job_id: int, first: int, now: float) -> None:
-        """The worker did not find the argument, so its task is sent again."""
+        """The worker did not find the argument, so its task is sent again, ahead of any others."""
         if task := self._find(worker, job_id, first):
-            if task.live and task.source >= 0:
-                self.broadcast.missed(task.job.spec.argument, worker, task.source)
-            elif task.live:
-                self.broadcast.sources[worker] = IN_FRAME
             if task.live:
+                self.broadcast.missed(task.pinned, worker, task.source)
                 self.unsent.setdefault(worker, []).insert(0, task)
             self._answered(task, now)
 
-    def judged(self, spec: JobSpec, accurate: bool, now: float) -> None:
-        if job := self.serving.get(spec):
-            job.judged(accurate, now)
-            self._follow(job, now)
-            self._admit(now)
+    # The supervisor and the clock
 
     def changed(self, status: WorkerStatus, now: float) -> None:
-        """News of a worker, from the roster."""
+        """The supervisor's news of a worker. A new link, or none, means that every task on the old one is lost."""
         worker = status.worker
         before, self.status[worker] = self.status[worker], status
-        relinked, culprit = status.link != before.link, None
+        relinked, interrupted = status.link != before.link, None
         self._absent.clear()
         if relinked:
-            culprit = self._drop(worker)
+            interrupted = self._drop(worker)
             self.broadcast.sources[worker] = status.source if status.link else IN_FRAME
         self._nodes[worker] = status.node or self._nodes[worker]
         for spec, job in list(self.serving.items()):
-            serves, error = self._serves(status, spec.key), status.failed.get(spec.key)
-            if spoilt := self._spoilt([worker], spec.key):
-                job.end("failed", now, spoilt)
+            serves = self._serves(status, spec.key)
+            if error := self._source_error([worker], spec.key):
+                job.end("failed", now, error)
             elif relinked or not serves:
-                crashed = spec.runs_user_code and culprit is job and not status.dismissed
-                job.lost(worker, now, for_good=status.dead or error is not None, crashed=crashed)
+                crashed = spec.runs_user_code and interrupted is job and not status.dismissed
+                job.lost(worker, now, for_good=status.dead or spec.key in status.failed, crashed=crashed)
             if serves:
                 job.back(worker, now)
-            self._follow(job, now)
-        self._pump_all(now)
+            self._apply(job, now)
+        self._flush_all(now)
         self._admit(now)
+
+    def is_stuck(self, worker: int, now: float) -> bool:
+        """Whether the worker has long left a stop unanswered. This is a query, and changes nothing."""
+        window = self.sent[worker]
+        return bool(window) and not window[0].live and now - self._busy_since[worker] >= STUCK_AFTER
 
     def tick(self, now: float) -> None:
         for spec, job in list(self.serving.items()):
             if now >= job.next_tick:
                 job.tick(now)
-                self._follow(job, now)
-            if spec.argument and Broadcast.overdue(spec.argument, now):
-                self._pump_all(now)
+                self._apply(job, now)
+            if spec.argument and spec.argument.expire(now):
+                self._flush_all(now)
         while self._deadlines and self._deadlines[0][0] <= now:
             if (spec := heapq.heappop(self._deadlines)[2]) in self.queue:
                 self.cancel(spec, None, now, "timeout")
         self._admit(now)
-        if now >= self._stop_at:
+        if now >= self._send_stops_at:
             self.send_stops()
-        while self._ignored and self._ignored[task := next(iter(self._ignored))] <= now:
-            del self._ignored[task]
+        while self._replace_at and self._replace_at[task := next(iter(self._replace_at))] <= now:
+            del self._replace_at[task]
             self.actions.append(ReplaceWorker(task.worker))
 
     def send_stops(self) -> None:
-        self.actions += map(StopTask, self._unstopped.values())
-        self._unstopped.clear()
-        self._stop_at = math.inf
+        """Sends the stops that were waiting for the next job's tasks."""
+        self.actions += map(StopTask, self._delayed_stops.values())
+        self._delayed_stops.clear()
+        self._send_stops_at = math.inf
 
-    def is_stuck(self, worker: int, now: float) -> bool:
-        line = self.sent[worker]
-        return bool(line) and not line[0].live and now - self._since[worker] >= STUCK
+    # Jobs
 
     @staticmethod
     def _serves(status: WorkerStatus, key: int) -> bool:
         return bool(status.link) and key in status.loaded
 
-    def _spoilt(self, workers: list[int], key: int) -> CodedExecError | None:
-        """Our own error from loading says that the data's source has changed, which no spare should hide."""
-        errors = (self.status[worker].failed.get(key) for worker in workers)
-        return next(
-            (CodedExecError(*error.args) for error in errors if isinstance(error, CodedExecError)), None
-        )
+    def _source_error(self, workers: list[int], key: int) -> CodedExecError | None:
+        """Our own error from loading says that the data's source has changed, which no spare should hide.
 
-    def _find(self, worker: int, job_id: int, first: int) -> Task | None:
-        for task in self.sent[worker]:
-            if task.job.spec.job_id == job_id and task.first == first:
-                return task
+        Each job gets a copy, since raising an exception changes its traceback.
+        """
+        for worker in workers:
+            if isinstance(error := self.status[worker].failed.get(key), CodedExecError):
+                return CodedExecError(*error.args)
         return None
 
     def _dequeue(self, spec: JobSpec) -> None:
         del self.queue[spec]
-        if len(self._deadlines) > 2 * len(self.queue):  # each holds its job's argument
-            self._deadlines = [entry for entry in self._deadlines if entry[2] in self.queue]
-            heapq.heapify(self._deadlines)
+        if len(self._deadlines) > 2 * len(self.queue):  # each stale entry keeps its job's argument alive
+            self._deadlines = sorted(entry for entry in self._deadlines if entry[2] in self.queue)
 
     def _admit(self, now: float) -> None:
+        """Fills the free places from the queue."""
         while self.queue and len(self.serving) < self.in_flight:
             self._dequeue(spec := next(iter(self.queue)))
             self._begin(spec, now)
 
-    def _turn_away(self, spec: JobSpec, outcome: JobOutcome, now: float, reason: Any) -> None:
+    def _finish_unserved(self, spec: JobSpec, outcome: JobOutcome, now: float, reason: object) -> None:
         job = Job(spec.code, self._workers, now)
         job.end(outcome, now, reason)
         self.actions.append(FinishJob(spec, job))
 
     def _begin(self, spec: JobSpec, now: float) -> None:
         if spec.deadline <= now:
-            self._turn_away(spec, "timeout", now, None)
+            self._finish_unserved(spec, "timeout", now, None)
             return
         key, deadline = spec.key, min(spec.deadline, now + spec.timeout)
-        job = self.serving[spec] = new_job(spec.policy, spec.code, self._workers, now, deadline, spec.checked)
+        job = self.serving[spec] = new_job(spec.policy, spec.code, self._workers, now)
         job.spec, spec.argument = spec, self.broadcast.open(spec.size)
         if (absent := self._absent.get(key)) is None:
             absent = self._absent[key] = [s.worker for s in self.status if not self._serves(s, key)]
         self.actions.append(BeginJob(spec))
-        if absent and (spoilt := self._spoilt(absent, key)):
-            job.end("failed", now, spoilt)
+        if absent and (error := self._source_error(absent, key)):
+            job.end("failed", now, error)
         else:
-            job.begin(absent, [w for w in absent if self.status[w].dead or key in self.status[w].failed])
-        self._follow(job, now)
+            gone = [w for w in absent if self.status[w].dead or key in self.status[w].failed]
+            job.begin(absent, gone, deadline, spec.checked)
+        self._apply(job, now)
 
-    def _follow(self, job: Job, now: float) -> None:
-        """Does what a job has answered."""
+    def _apply(self, job: Job, now: float) -> None:
+        """Carries out what a job has decided since it was last asked."""
         spec = job.spec
         if job.stops:
             stops, job.stops = job.stops, []
@@ -314,33 +329,42 @@ class Dispatcher:
                 self._stop(task, now)
         if job.starts:
             starts, job.starts = job.starts, []
-            # The first on each node is its relay, and should be free to listen.
-            if spec.size >= RELAYED_FROM:
+            # The first worker of each node becomes its relay, so those that are free to listen go first.
+            if spec.size >= MIN_RELAYED_BYTES:
                 starts.sort(key=lambda task: len(self.sent[task.worker]))
             self._start(starts, spec.argument, now)
-        if job.question:
-            self.actions.append(CheckAccuracy(spec, job.question))
-            job.question = ()
+        if job.to_check:
+            self.actions.append(CheckAccuracy(spec, job.to_check))
+            job.to_check = ()
         if job.outcome:
             del self.serving[spec]
             if spec.argument:
                 self.broadcast.release(spec.argument)
             self.actions.append(FinishJob(spec, job))
 
+    # Tasks
+
+    def _find(self, worker: int, job_id: int, first: int) -> Task | None:
+        for task in self.sent[worker]:
+            if task.job.spec.job_id == job_id and task.first == first:
+                return task
+        return None
+
     def _start(self, tasks: list[Task], argument: SharedArgument | None, now: float) -> None:
-        sent, unsent, since, sources = self.sent, self.unsent, self._since, self.broadcast.sources
+        """Sends each new task, or keeps it as unsent. The clock of one that is behind another job's does not run."""
+        sent, unsent, busy_since, sources = self.sent, self.unsent, self._busy_since, self.broadcast.sources
         for task in tasks:
-            line = sent[worker := task.worker]
+            window = sent[worker := task.worker]
             if not task.live:
                 continue
-            if self.in_flight > 1 and line and (line[-1].live or any(other.live for other in line)):
+            if self.in_flight > 1 and window and (window[-1].live or any(other.live for other in window)):
                 task.start = math.inf
-            elif not line and not unsent and (not argument or sources[worker] == MASTER):
-                # The usual case of `_send`, without a call for each worker.
+            elif not window and not unsent and (not argument or sources[worker] == MASTER):
+                # This is the usual case of `_send`, without a call for each worker.
                 if argument:
-                    task.source, argument.readers = MASTER, argument.readers + 1
-                since[worker] = now
-                line.append(task)
+                    task.source, task.pinned, argument.readers = MASTER, argument, argument.readers + 1
+                busy_since[worker] = now
+                window.append(task)
                 self.actions.append(task)
                 continue
             if worker in unsent:
@@ -350,88 +374,96 @@ class Dispatcher:
                 unsent[worker] = [task]
 
     def _send(self, task: Task, now: float) -> bool:
+        """Returns False if the task must wait, for room in the window or for a relay."""
         worker, argument = task.worker, task.job.spec.argument
-        line = self.sent[worker]
-        if not line:
-            self._since[worker] = now
-        elif worker in self._unstopped:
-            self.actions.append(StopTask(self._unstopped.pop(worker)))
-        if len(line) >= self.window:
+        window = self.sent[worker]
+        if not window:
+            self._busy_since[worker] = now
+        elif worker in self._delayed_stops:
+            self.actions.append(StopTask(self._delayed_stops.pop(worker)))
+        if len(window) >= self.window:
             return False
         if argument:
             if (source := self.broadcast.route(argument, worker, now)) is None:
                 return False
             task.source, task.carries = source, worker in argument.sent
-        line.append(task)
+            task.pinned = None if source == IN_FRAME else argument
+        window.append(task)
         self.actions.append(task)
         return True
 
     def _stop(self, task: Task, now: float) -> None:
         worker = task.worker
-        line = self.sent[worker]
-        if task in line:
-            if task is line[0]:  # it owes an answer from before any job that begins now
-                self._since[worker] = math.nextafter(now, -math.inf)
+        window = self.sent[worker]
+        if task in window:
+            # The answer is owed from just before now, so that a job which begins now sees it as an earlier job's.
+            if task is window[0]:
+                self._busy_since[worker] = math.nextafter(now, -math.inf)
             if task.job.spec.runs_user_code:
-                self._ignored[task] = now + self._patience
-            if task.job.outcome and len(line) == 1:
-                self._unstopped[worker], self._stop_at = task, min(self._stop_at, now + STOP_DELAY)
+                self._replace_at[task] = now + self._patience
+            # A stop can wait only if no other task needs the worker.
+            if task.job.outcome and len(window) == 1:
+                self._delayed_stops[worker] = task
+                self._send_stops_at = min(self._send_stops_at, now + STOP_DELAY)
             else:
                 self.actions.append(StopTask(task))
         elif task in self.unsent.get(worker, ()):
             self.unsent[worker].remove(task)
-            self._pump(worker, now)
+            self._flush(worker, now)
         if self.in_flight > 1:
-            self._next_turn(worker, now)
+            self._start_next_clock(worker, now)
 
     def _answered(self, task: Task, now: float) -> None:
-        """The task has had its final reply."""
+        """The task has had its final reply, which frees its place in the window and its hold on a slot."""
         worker = task.worker
-        line = self.sent[worker]
-        if task is line[0]:
-            del line[0]
-            self._since[worker] = now if line else math.inf
+        window = self.sent[worker]
+        if task is window[0]:
+            del window[0]
+            self._busy_since[worker] = now if window else math.inf
         else:
-            line.remove(task)
-        if task.source != IN_FRAME:
-            self.broadcast.release(task.job.spec.argument)
-        if self._unstopped and self._unstopped.get(worker) is task:
-            del self._unstopped[worker]
-        if self._ignored:
-            self._ignored.pop(task, None)
+            window.remove(task)
+        if task.pinned:
+            self.broadcast.release(task.pinned)
+        if self._delayed_stops and self._delayed_stops.get(worker) is task:
+            del self._delayed_stops[worker]
+        if self._replace_at:
+            self._replace_at.pop(task, None)
         if worker in self.unsent:
-            self._pump(worker, now)
+            self._flush(worker, now)
         if self.in_flight > 1:
-            if line and line[0].live:
-                line[0].start = min(line[0].start, now)
+            if window and window[0].live:  # the usual case of `_start_next_clock`, without the call
+                window[0].start = min(window[0].start, now)
             else:
-                self._next_turn(worker, now)
+                self._start_next_clock(worker, now)
 
-    def _next_turn(self, worker: int, now: float) -> None:
+    def _start_next_clock(self, worker: int, now: float) -> None:
+        """The turn of the worker's first live task has come, if it had not already."""
         for task in itertools.chain(self.sent[worker], self.unsent.get(worker, ())):
             if task.live:
                 task.start = min(task.start, now)
                 return
 
-    def _pump(self, worker: int, now: float) -> None:
+    def _flush(self, worker: int, now: float) -> None:
+        """Sends the worker's unsent tasks in order, until one must wait."""
         waiting = self.unsent[worker]
         while waiting and (not waiting[0].live or self._send(waiting[0], now)):
             del waiting[0]
         if not waiting:
             del self.unsent[worker]
 
-    def _pump_all(self, now: float) -> None:
+    def _flush_all(self, now: float) -> None:
+        """The least busy workers go first, since the first of a node may become its relay."""
         for worker in sorted(self.unsent, key=lambda worker: len(self.sent[worker])):
-            self._pump(worker, now)
+            self._flush(worker, now)
 
     def _drop(self, worker: int) -> Job | None:
-        """Forgets what a lost link owed, and returns the job that its worker was on."""
-        line, self.sent[worker], self._since[worker] = self.sent[worker], [], math.inf
+        """Forgets what a lost link owed. Returns the job that its worker was computing for, if that still wanted it."""
+        window, self.sent[worker], self._busy_since[worker] = self.sent[worker], [], math.inf
         self.unsent.pop(worker, None)
-        self._unstopped.pop(worker, None)
+        self._delayed_stops.pop(worker, None)
         self.broadcast.forget(worker, [spec.argument for spec in self.serving if spec.argument])
-        for task in line:
-            self._ignored.pop(task, None)
-            if task.source != IN_FRAME:
-                self.broadcast.release(task.job.spec.argument)
-        return line[0].job if line and line[0].live else None
+        for task in window:
+            self._replace_at.pop(task, None)
+            if task.pinned:
+                self.broadcast.release(task.pinned)
+        return window[0].job if window and window[0].live else None

@@ -1,73 +1,84 @@
-"""A job with a given k: a task is a worker's whole shard, and a `Policy` says when the redundant ones start."""
+"""A job with a given k: a task is a worker's whole shard, and a `Policy` says when the spare tasks start.
+
+    holding back ──the policy's delay passes, or the wait rule wants more──> all started
+
+While it holds back, only the code's originals run, and as few spares as make up for workers that are down. Each task
+that finishes may change the delay, since a policy can compare the others with it. Once all are started, a worker that
+comes back is put to work at once. A job whose delay is 0 begins in that state.
+"""
 
 from bisect import insort
 from collections.abc import Iterable
-from typing import Any
 
-from .job import Job, Task
+from ..codes.code import Code
+from .job import Job, Task, WorkerView
 from .policies import Policy
 
 
 class FixedJob(Job):
-    _late = False  # whether the redundant tasks have been released
+    _all_started = False
 
-    def __init__(self, policy: Policy, *arguments: Any) -> None:
-        super().__init__(*arguments)
+    def __init__(self, policy: Policy, code: Code, workers: WorkerView, now: float) -> None:
+        super().__init__(code, workers, now)
         self.policy = policy
-        self._durations: list[float] = []
+        self._durations: list[float] = []  # of the tasks that finished while it held back, sorted
 
     def _begin(self, now: float) -> None:
-        if self._patience() <= 0:
-            self._late, self.next_tick, down, chunks = True, self._deadline, self.down, self.code.chunks
-            self.running = {
-                w: Task(self, w, 0, chunks, 0.0, now, 0) for w in range(self.code.n) if w not in down
-            }
+        if self._set_timer() <= 0:
+            # This is `_start_spares` without its calls for each worker, since most small jobs come this way.
+            self._all_started, self._tracks_progress, self.next_tick = True, False, self._deadline
+            n, down, chunks = self.code.n, self.down, self.code.chunks
+            self.running = {w: Task(self, w, 0, chunks, 0.0, now, 0) for w in range(n) if w not in down}
             self.starts += self.running.values()
-            self._follows = False
         else:
             self._start_idle(self.code.originals, now)
             if self.down:
-                self._cover(-1, now)
+                self._cover(min(self.down), now)
 
     def _progress(self, task: Task, first: int, now: float) -> None:
-        if not self._late and not task.live:
+        if not self._all_started and not task.live:
             insort(self._durations, now - self.began)
-            self._patience()
+            self._set_timer()
 
-    def _patience(self) -> float:
-        patience = self.policy.patience(self._durations, self.code.k)
-        self.next_tick = min(self._deadline, self.began + patience)
-        return patience
+    def _set_timer(self) -> float:
+        """Returns the policy's delay, which counts from the job's beginning."""
+        delay = self.policy.patience(self._durations, self.code.k)
+        self.next_tick = min(self._deadline, self.began + delay)
+        return delay
 
-    def _release(self, now: float) -> None:
-        self._late, self.next_tick = True, self._deadline
+    def _start_spares(self, now: float) -> None:
+        self._all_started, self.next_tick = True, self._deadline
         self._start_idle(range(self.code.n), now)
 
-    _review = _release
+    _on_timer = _start_spares
 
     def _cover(self, worker: int, now: float) -> None:
-        """Starts as few spare tasks as make up for the workers that are down."""
-        if self._late:
+        """Starts as few spare tasks as make up for all the workers that are down."""
+        if self._all_started:
             return
         code = self.code
         expected = {piece for running in self.running for piece in code.held[running]}.union(self.pieces)
-        covered = {code.group(piece) for piece in expected} if code.quota == 1 else set()
+        covered = set(map(code.group, expected))
         for spare in range(code.n):
             if code.decodable(expected):
                 break
-            if (group := code.group(code.held[spare][0])) not in covered and self._start_idle([spare], now):
+            # Where a group needs one piece, as under repetition, a second one would make up for nothing.
+            group = code.group(code.held[spare][0])
+            if (code.quota > 1 or group not in covered) and self._start_idle([spare], now):
                 expected.update(code.held[spare])
-                covered.update([group] * (code.quota == 1))
+                covered.add(group)
 
     def _rejoin(self, worker: int, now: float) -> None:
-        if self._late:
+        if self._all_started:
             self._start_idle([worker], now)
         else:
             self._cover(worker, now)
 
     def _start_idle(self, workers: Iterable[int], now: float) -> bool:
+        """Starts those of the workers that are up, idle and of use. Returns whether there was any."""
         before = len(self.running)
         for worker in workers:
-            if not (worker in self.running or worker in self.down or self._needless(self._held[worker][-1])):
+            last = self._held[worker][-1]  # pieces come in order, so a shard is of use as long as this one is
+            if not (worker in self.running or worker in self.down or self._is_needless(last)):
                 self._start(worker, 0, self.code.chunks, 0.0, now)
         return len(self.running) > before

@@ -1,17 +1,54 @@
-"""One job as a state machine: its tasks, its pieces and its end. A subclass says when spare pieces start."""
+"""One job as a state machine: which tasks run, which pieces have come, and when it ends.
+
+    collecting ──the pieces decode──> checking ──accurate──> done
+        │                              │    ^
+        │                     inaccurate    another piece
+        v                              v    │
+    timeout, failed                   improving ──no task left, or no time──> done
+
+A job collects pieces until its code says that they decode. Most jobs are then done. A *checked* job first asks
+whether that set of pieces decodes accurately (the wait rule). If not, it starts every spare piece and asks again as
+more come, for at most as long as it had already run. A job that decodes is done at its deadline too, since a less
+accurate result is better than none. A job fails once the workers that are not gone for good cannot finish it, or once
+one piece keeps crashing them. `end` finishes it from outside, in any state.
+
+A job counts pieces and never sees their values, so the simulator runs this very code. It knows a code only as groups
+of pieces with a quota each, so it treats products and sums alike. All that varies is when spare pieces start, which
+`FixedJob` and `AdaptiveJob` decide in the hooks below.
+
+A piece's *place* is its position among those that its worker holds. All times are in seconds.
+"""
 
 import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from itertools import islice
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import msgspec
 
 from ..codes.code import Code
 from ..records import Attempt
+from .broadcast import IN_FRAME, SharedArgument
+from .forecast import LatencyHistory
+from .policies import Policy
 
 JobOutcome = Literal["done", "timeout", "failed", "cancelled"]
+
+
+class JobSpec(msgspec.Struct, eq=False):
+    """What the dispatcher needs to know of a job. It stands for the job from its arrival to its end."""
+
+    key: int  # names the resident data that it runs on
+    code: Code
+    policy: Policy | LatencyHistory  # a history makes it an `AdaptiveJob`
+    size: int = 0  # of its argument, in bytes
+    deadline: float = math.inf  # when it times out, even if it is still queued
+    timeout: float = math.inf  # how long it may run once it has left the queue
+    checked: bool = False  # whether it has a wait rule
+    runs_user_code: bool = False  # a user's function may raise, crash or never return
+    job_id: int = 0  # set by the dispatcher, and carried by every reply
+    argument: SharedArgument | None = None  # set by the dispatcher, if the argument has a slot
 
 
 class Task(msgspec.Struct, eq=False):
@@ -21,97 +58,89 @@ class Task(msgspec.Struct, eq=False):
     worker: int
     first: int
     end: int
-    hold: float  # see `is_due`
-    start: float  # when its turn came, or its last reply
+    hold: float  # how long the worker may keep finished pieces, so as to send them in one reply
+    start: float  # when its turn came or it last replied; infinity while it is behind another job's task
     next: int  # the first place that is not yet answered
-    live: bool = True  # the job still wants it
-    spent: float = 0.0
-    source: int = -1  # where the worker finds the argument: see broadcast.py
-    carries: bool = False  # it brings the argument to a relay
+    live: bool = True  # whether the job still wants it
+    spent: float = 0.0  # the time that its answered pieces took
+    source: int = IN_FRAME  # where the worker finds the argument: see broadcast.py
+    carries: bool = False  # whether it brings the argument to a relay
+    pinned: SharedArgument | None = None  # the argument whose slot it reads, unless it has its own copy
 
 
 def is_due(spent: float, done: int, total: int, hold: float) -> bool:
-    """Whether a worker sends what it has. It keeps its pieces as long as the next should end within `hold`."""
+    """Whether a worker that has computed `done` of a task's `total` pieces in the time `spent` should send them now.
+
+    It keeps them as long as, at this pace, the next one would also end within `hold`.
+    """
     return done == total or spent * (done + 1) >= hold * done
 
 
 class WorkerView(NamedTuple):
-    """What a job sees of the workers, kept current by its dispatcher."""
+    """What a job sees of each worker. The dispatcher keeps both lists current."""
 
     nodes: Sequence[str]
-    since: Sequence[float]  # from when each has owed an answer, or infinity
+    busy_since: Sequence[float]  # from when it has owed its next final reply, or infinity if it owes none
 
 
 class Job:
     """Takes events until `outcome` is set, and ignores them after that.
 
-    It answers in `starts`, `stops` and `question`, which its driver empties. The driver must call `tick` once the
-    time reaches `next_tick`. A `checked` job asks whether a set that decodes is accurate, and hears back in `judged`.
-    If it is not, the job waits for more results, but at most as long as it has already run.
+    It answers in `starts`, `stops` and `to_check`, which its owner (the dispatcher or the simulator) empties. The
+    owner must call `tick` once the time reaches `next_tick`, and answer each `to_check` through `judged`.
     """
 
-    spec: Any = None  # its driver's
-    reason: Any = None  # why it was ended from outside
-    crasher: int | None = None  # a piece that killed whoever computed it
-    question: tuple[int, ...] = ()
-    _decodable = _refused = False
-    _asked = 0
-    _follows = True  # whether `_progress` has anything to do
+    # These defaults are on the class, so that a job pays only for those that it changes.
+    spec: JobSpec  # set by the dispatcher; a simulated job has none
+    next_tick = _deadline = math.inf
+    reason: object = None  # why it was ended from outside, which only its error message reads
+    crasher: int | None = None  # a piece that has killed every worker that computed it
+    to_check: tuple[int, ...] = ()  # a set of pieces for the wait rule
+    _decodable = False  # whether it has left the state "collecting"
+    _checking = 0  # how many pieces the wait rule is now judging, from the first that came
+    _rejected = False  # whether the wait rule has found a set inaccurate
+    _tracks_progress = True  # False saves a call of `_progress` for each reply
 
-    def __init__(
-        self,
-        code: Code,
-        workers: WorkerView,
-        now: float = 0.0,
-        deadline: float = math.inf,
-        checked: bool = False,
-    ) -> None:
+    def __init__(self, code: Code, workers: WorkerView, now: float = 0.0) -> None:
         self.code, self.began = code, now
         self.outcome: JobOutcome | None = None
-        self.next_tick = self._deadline = deadline
         self.starts: list[Task] = []
         self.stops: list[Task] = []
-        self.pieces: dict[int, int] = {}  # each result so far, in order of arrival, and its worker
-        self.attempts: list[Attempt] = []
-        self.running: dict[int, Task] = {}
-        self.down: set[int] = set()
-        self.gone: set[int] = set()
-        self._nodes, self._since = workers
-        self._checked, self._held, self._size = checked, code.held, code.piece_size
+        self.pieces: dict[int, int] = {}  # each piece so far, in order of arrival, and its worker
+        self.attempts: list[Attempt] = []  # for the job's record
+        self.running: dict[int, Task] = {}  # by worker: a job has at most one live task on each
+        self.down: set[int] = set()  # the workers that cannot serve it now
+        self.gone: set[int] = set()  # those of them that will not come back
+        self._nodes, self._busy_since = workers
+        self._held, self._piece_size, self._quota = code.held, code.piece_size, code.quota
+        # How many pieces of each group have come. With one group, that is just the length of `pieces`.
         self._counts = [0] * code.groups if code.groups > 1 else None
-        self._quota, self._lacking = code.quota, code.groups * code.quota
-        self._crashes: dict[int, int] = {}
+        self._needed = code.groups * code.quota  # the fewest further pieces that could finish it
+        self._crashes: dict[int, int] = {}  # by piece: how many workers died while they owed it
 
-    def begin(self, down: Iterable[int] = (), gone: Iterable[int] = ()) -> None:
-        """`down` workers may come back during the job, and `gone` ones will not."""
+    def begin(self, down: Iterable[int], gone: Iterable[int], deadline: float, checked: bool) -> None:
+        """Starts the first tasks. `down` workers may come back during the job, and `gone` ones will not."""
+        self.next_tick = self._deadline = deadline
+        self._checked = checked
         self.gone.update(gone)
         self.down.update(down, self.gone)
-        if self.gone and self._hopeless():
+        if self.gone and self._is_impossible():
             self.end("failed", self.began)
         else:
             self._begin(self.began)
 
     def result(self, task: Task, count: int, duration: float, now: float) -> None:
-        """The task's next `count` pieces have come. They took the worker `duration`."""
+        """The live task's next `count` pieces have come. By the worker's own clock, they took `duration`."""
         worker, first, began, pieces = task.worker, task.next, self.began, self.pieces
-        held, since = self._held[worker], self._since[worker]
-        # Time spent behind other tasks is left out. A stall before an idle worker saw the task is not.
-        start = task.start if task.start > since else since
+        held, busy_since = self._held[worker], self._busy_since[worker]
+        # The attempt leaves out time spent behind other tasks, but includes a stall before an idle worker saw this
+        # one. The reply that ended the task before may have been read late, so the worker's own count is the least.
+        start = task.start if task.start > busy_since else busy_since
         if start > now - duration:
             start = max(now - duration, began)
         name = held[first] if self.code.adaptive else worker
-        self.attempts.append(
-            Attempt(
-                name,
-                first,
-                worker,
-                self._nodes[worker],
-                self._size * count,
-                start - began,
-                now - began,
-                "done",
-            )
-        )
+        node, size = self._nodes[worker], self._piece_size * count
+        self.attempts.append(Attempt(name, first, worker, node, size, start - began, now - began, "done"))
         task.next, task.start = first + count, now
         task.spent += now - start
         if task.next == task.end:
@@ -122,28 +151,29 @@ class Job:
                 pieces[held[first]] = worker
             else:
                 pieces.update(dict.fromkeys(held[first : first + count], worker))
-            self._lacking = self._quota - len(pieces)
+            self._needed = self._quota - len(pieces)
         else:
-            self._tally(held[first : first + count], worker, now)
-        if self._follows:
+            self._tally(self._counts, held[first : first + count], worker, now)
+        if self._tracks_progress:
             self._progress(task, first, now)
-        if self._lacking <= 0 and (self.code.counted or self.code.decodable(pieces)):
-            self._consider(now)
+        if self._needed <= 0 and (self.code.counted or self.code.decodable(pieces)):
+            self._finish_or_check(now)
 
     def judged(self, accurate: bool, now: float) -> None:
+        """The wait rule's verdict on the last `to_check`. More pieces may have come since."""
         if self.outcome:
             return
-        asked, self._asked = self._asked, 0
+        judged, self._checking = self._checking, 0
         if accurate:
-            if len(self.pieces) > asked:
-                self.pieces = dict(islice(self.pieces.items(), asked))
+            if len(self.pieces) > judged:  # the verdict holds for that very set
+                self.pieces = dict(islice(self.pieces.items(), judged))
             self.end("done", now)
             return
-        if not self._refused:
-            self._refused, self._deadline = True, min(self._deadline, 2 * now - self.began)
-            self._release(now)
-        if len(self.pieces) > asked:
-            self._consider(now)
+        if not self._rejected:
+            self._rejected, self._deadline = True, min(self._deadline, 2 * now - self.began)
+            self._start_spares(now)
+        if len(self.pieces) > judged:
+            self._finish_or_check(now)
         elif not self.running:
             self.end("done", now)
 
@@ -155,19 +185,19 @@ class Job:
         if for_good:
             self.gone.add(worker)
         if task := self.running.get(worker):
-            self._close(task, now, "failed")
+            self._abandon(task, now, "failed")
             if crashed:
-                self._blame(task)
+                self._count_crash(task)
         if self._decodable:
-            if not self.running and not self._asked:
+            if not self.running and not self._checking:
                 self.end("done", now)
-        elif self.crasher is not None or self._hopeless():
+        elif self.crasher is not None or (self.gone and self._is_impossible()):
             self.end("failed", now)
         else:
             self._cover(worker, now)
 
     def back(self, worker: int, now: float) -> None:
-        """The worker is up again, with its pieces."""
+        """The worker is up and holds its pieces. That is news only if it was down."""
         if not self.outcome and worker in self.down and worker not in self.gone:
             self.down.remove(worker)
             self._rejoin(worker, now)
@@ -176,29 +206,32 @@ class Job:
         if now >= self._deadline:
             self.end("done" if self._decodable else "timeout", now)
         elif now >= self.next_tick:
-            self._review(now)
+            self._on_timer(now)
 
-    def end(self, outcome: JobOutcome, now: float, reason: Any = None) -> None:
+    def end(self, outcome: JobOutcome, now: float, reason: object = None) -> None:
+        """Stops every task. Only the first end counts."""
         if not self.outcome:
-            self.outcome, self.next_tick, self.reason, self.question = outcome, math.inf, reason, ()
+            self.outcome, self.next_tick, self.reason, self.to_check = outcome, math.inf, reason, ()
             for task in list(self.running.values()):
-                self._stop(task, now)
+                self._abandon(task, now, "stopped")
 
     @property
     def used(self) -> tuple[int, ...]:
-        """The workers to decode from."""
+        """The workers whose pieces the result is decoded from."""
         return tuple(sorted(set(self.pieces.values()))) if self.outcome == "done" else ()
 
+    # The hooks in which a subclass starts tasks
+
     def _begin(self, now: float) -> None:
-        raise NotImplementedError
+        """Starts the first tasks."""
 
     def _progress(self, task: Task, first: int, now: float) -> None:
-        """The task has answered for its places from `first`."""
+        """The task has answered for its places from `first` to just before `task.next`."""
 
-    def _review(self, now: float) -> None:
-        """The alarm has rung."""
+    def _on_timer(self, now: float) -> None:
+        """The time has reached a `next_tick` that the subclass set."""
 
-    def _release(self, now: float) -> None:
+    def _start_spares(self, now: float) -> None:
         """Every piece that has not come is now wanted."""
 
     def _cover(self, worker: int, now: float) -> None:
@@ -207,77 +240,73 @@ class Job:
     def _rejoin(self, worker: int, now: float) -> None:
         """Gives work to a worker that is back."""
 
-    def _freed(self, worker: int, now: float) -> None:
-        """The worker's task was stopped, since others have done it."""
+    def _reassign(self, worker: int, now: float) -> None:
+        """The worker is free, since others have made its task needless and it was stopped."""
 
-    def _needless(self, piece: int) -> bool:
-        if piece in self.pieces:
-            return True
-        return bool(
-            self._counts and not self._refused and self._counts[self.code.group(piece)] >= self.code.quota
-        )
+    # Bookkeeping
 
-    def _tally(self, pieces: Iterable[int], worker: int, now: float) -> None:
-        code, counts, filled = self.code, self._counts or [], []
+    def _is_needless(self, piece: int) -> bool:
+        """A piece of a group that has its quota adds nothing, unless the wait rule has asked for more."""
+        if self._counts is None or self._rejected:
+            return piece in self.pieces
+        return piece in self.pieces or self._counts[self.code.group(piece)] >= self._quota
+
+    def _tally(self, counts: list[int], pieces: Iterable[int], worker: int, now: float) -> None:
+        """Counts pieces towards their groups' quotas, and stops each task that has only needless pieces left."""
+        code, filled = self.code, []
         for piece in pieces:
             if piece not in self.pieces:
                 self.pieces[piece] = worker
                 counts[group := code.group(piece)] += 1
-                self._lacking -= counts[group] <= code.quota
-                if counts[group] == code.quota:
+                if counts[group] <= self._quota:
+                    self._needed -= 1
+                if counts[group] == self._quota:
                     filled.append(group)
-        if self._lacking <= 0:
+        if self._needed <= 0:  # the job's end stops them all, and until then the wait rule may want them
             return
         for group in filled:
             for holder in code.holders[group]:
                 task = self.running.get(holder)
-                if task and all(map(self._needless, self._held[holder][task.next : task.end])):
-                    self._stop(task, now)
-                    self._freed(holder, now)
+                if task and all(map(self._is_needless, self._held[holder][task.next : task.end])):
+                    self._abandon(task, now, "stopped")
+                    self._reassign(holder, now)
 
-    def _consider(self, now: float) -> None:
+    def _finish_or_check(self, now: float) -> None:
+        """The pieces decode. With no redundancy there is no better set to wait for."""
         self._decodable = True
         if not self._checked or self.code.k == self.code.n:
             self.end("done", now)
-        elif not self._asked:
-            self._asked, self.question = len(self.pieces), tuple(self.pieces)
+        elif not self._checking:
+            self._checking, self.to_check = len(self.pieces), tuple(self.pieces)
 
-    def _blame(self, task: Task) -> None:
-        """A kill from outside looks the same, so a piece is condemned only once it has outnumbered its holders."""
+    def _count_crash(self, task: Task) -> None:
+        """A kill from outside looks like a crash, so a piece is blamed only once its crashes outnumber its holders.
+
+        The last crash must also be in a task of that piece alone. A longer task may have finished the piece, and
+        lost its reply in the crash.
+        """
         suspects = self._held[task.worker][task.next : task.end]
         self._crashes = Counter(self._crashes) + Counter(suspects)
         holders = self.code.holders[self.code.group(suspects[0])]
-        # Of a longer task, replies may have been lost in the crash.
         if task.end == task.first + 1 and self._crashes[suspects[0]] > len(holders):
             self.crasher = suspects[0]
 
-    def _hopeless(self) -> bool:
-        return bool(self.gone) and not self.code.decodable_by(
-            set(range(self.code.n)) - self.gone, self.pieces
-        )
+    def _is_impossible(self) -> bool:
+        return not self.code.decodable_by(set(range(self.code.n)) - self.gone, self.pieces)
 
     def _start(self, worker: int, first: int, end: int, hold: float, now: float) -> None:
         self.running[worker] = task = Task(self, worker, first, end, hold, now, first)
         self.starts.append(task)
 
-    def _stop(self, task: Task, now: float) -> None:
-        self._close(task, now, "stopped")
-        self.stops.append(task)
-
-    def _close(self, task: Task, now: float, outcome: Literal["stopped", "failed"]) -> None:
-        worker, start, task.live = task.worker, min(task.start, now), False
+    def _abandon(self, task: Task, now: float, outcome: Literal["stopped", "failed"]) -> None:
+        """Gives up an unfinished task, and records its time as a lower bound on that of the work which it owed."""
+        worker, place, task.live = task.worker, task.next, False
+        node, start, began = self._nodes[worker], min(task.start, now), self.began
         del self.running[worker]
-        name = self._held[worker][task.next] if self.code.adaptive else worker
-        size = self._size * (task.end - task.next if now - start < task.hold else 1)
-        self.attempts.append(
-            Attempt(
-                name,
-                task.next,
-                worker,
-                self._nodes[worker],
-                size,
-                start - self.began,
-                now - self.began,
-                outcome,
-            )
-        )
+        if outcome == "stopped":
+            self.stops.append(task)
+        name = self._held[worker][place] if self.code.adaptive else worker
+        # Within its hold, a worker's silence shows only that it has not finished them all. After that it would have
+        # sent any one piece.
+        size = self._piece_size * (task.end - place if now - start < task.hold else 1)
+        self.attempts.append(Attempt(name, place, worker, node, size, start - began, now - began, outcome))

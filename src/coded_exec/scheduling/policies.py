@@ -1,4 +1,4 @@
-"""When redundant tasks start."""
+"""The policies that say when redundant tasks start, for a job with a given k and for the Executor's backups."""
 
 import math
 from collections.abc import Sequence
@@ -10,12 +10,17 @@ from ..errors import real
 
 @dataclass(frozen=True)
 class Policy:
+    """A rule with no state of its own, so one object can serve any number of jobs."""
+
     def patience(self, durations: Sequence[float], tasks: int) -> float:
-        """How long a task may run before it is backed up, given the sorted durations of those finished."""
+        """The seconds that a task may run before it is backed up.
+
+        `durations` are those of the tasks that have finished, sorted, and `tasks` is how many the job needs.
+        """
         raise NotImplementedError
 
     def describe(self) -> dict[str, Any]:
-        """Plain data, as the log stores it."""
+        """The policy as plain data, which is how the log stores it."""
         return {"name": type(self).__name__.lower()} | asdict(self)
 
 
@@ -66,7 +71,7 @@ class Speculative(Policy):
         return max(usual, self.minimum) if enough else max(usual, self.minimum, self.fallback)
 
 
-def policy(backup: Any) -> Policy:
+def policy(backup: object) -> Policy:
     """Checks the public `backup=` argument, where None means `Immediately()`."""
     if backup is None:
         return Immediately()
@@ -76,6 +81,7 @@ def policy(backup: Any) -> Policy:
 
 
 def from_description(description: dict[str, Any]) -> Policy:
+    """The inverse of `Policy.describe`."""
     parameters = dict(description)
     kinds = {kind.__name__.lower(): kind for kind in (Immediately, After, Speculative)}
     return kinds[parameters.pop("name")](**parameters)

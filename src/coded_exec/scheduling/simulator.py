@@ -1,4 +1,8 @@
-"""Drives the cluster's own jobs on a virtual clock."""
+"""Plays the cluster's own `Job` classes on a virtual clock, against workers whose times are drawn beforehand.
+
+There is no dispatcher here: jobs run one at a time, messages take no time and no worker dies. A cluster that injects
+stragglers uses the same draws, and replays each job here to learn how soon it could have ended.
+"""
 
 import contextlib
 import gc
@@ -15,30 +19,30 @@ from ..errors import real, whole
 from ..models.service import ServiceModel
 from ..models.stragglers import Stragglers
 from ..records import Record
-from .adaptive import ADAPTIVE, LatencyHistory
+from .adaptive import ADAPTIVE
 from .dispatcher import new_job
+from .forecast import LatencyHistory
 from .job import Job, Task, WorkerView, is_due
 from .policies import Immediately, Policy, policy
 
-MAX_TASKS = 50_000_000  # each keeps an attempt of about 130 bytes
+MAX_TASKS = 50_000_000  # in one simulation, since the records keep an attempt of about 130 bytes for each
 
-PieceTimes = Sequence[
-    Sequence[float]
-]  # for each worker, when it would end each of its pieces if it ran them all
+# For each worker: when it would end each of its pieces, if it ran them all in order from time 0.
+PieceTimes = Sequence[Sequence[float]]
 
 
 def draw(stragglers: Stragglers, job: int, code: Code) -> tuple[PieceTimes, tuple[float, ...]]:
-    """A job's injected times: those of every piece, and the one drawn for each worker."""
+    """The injected times of the job with this number: those of every piece, and the one drawn for each worker."""
     ends = stragglers.times(job, code.n, code.size, code.chunks).tolist()
     drawn = tuple([row[-1] for row in ends])
-    if isinstance(code, ReplicatedParts):  # every part takes as long as one of the worker's own
+    if isinstance(code, ReplicatedParts):  # the draw is for a worker's share, and all its parts take as long
         shares = zip(drawn, code.own, code.held, strict=True)
         ends = [[time * (i + 1) / max(own, 1) for i in range(len(held))] for time, own, held in shares]
     return ends, drawn
 
 
 def delays(ends: PieceTimes, task: Task) -> Sequence[float]:
-    """When each of the task's pieces ends, from the task's start."""
+    """When each of the task's pieces ends, in seconds from the task's start."""
     row = ends[task.worker]
     if not task.first:
         return row if task.end == len(row) else row[: task.end]
@@ -46,12 +50,13 @@ def delays(ends: PieceTimes, task: Task) -> Sequence[float]:
 
 
 def play(code: Code, backup: Policy | LatencyHistory, ends: PieceTimes) -> tuple[Job, float]:
-    """The finished job and its time, if its pieces take exactly these times."""
-    job, now = new_job(backup, code, WorkerView(("",) * code.n, (0.0,) * code.n)), 0.0
-    job.begin()
-    # Tasks start in waves, and each costs one merge. A heap of tuples would outgrow the CPU's cache.
+    """Runs one job whose pieces take exactly these times. Returns the finished job, and when it ended."""
+    job, now = new_job(backup, code, WorkerView(("",) * code.n, (0.0,) * code.n), 0.0), 0.0
+    job.begin(down=(), gone=(), deadline=np.inf, checked=False)
+    # The replies in order of time, each with its task, its number of pieces and its duration. Tasks start in a few
+    # waves, so sorting once for each wave is cheap. A heap of tuples would outgrow the CPU's cache.
     replies: list[tuple[float, Task, int, float]] = []
-    past = 0
+    past = 0  # how many of them have been delivered
     while job.outcome is None:
         if job.starts:
             del replies[:past]
@@ -70,20 +75,20 @@ def play(code: Code, backup: Policy | LatencyHistory, ends: PieceTimes) -> tuple
                 job.result(task, count, duration, now := time)
         else:
             job.tick(now := max(now, job.next_tick))
-    job.stops.clear()  # they refer to the job
+    job.stops.clear()  # they refer to the job, and that cycle would keep it until the next collection
     return job, now
 
 
 def limit(code: Code, backup: Policy | LatencyHistory, ends: PieceTimes) -> float:
-    """When a job would end on these draws with no overhead."""
+    """When a job would end on these draws with no overhead. The simplest kind needs no replay for that."""
     if code.mds and isinstance(backup, Immediately):
         return sorted([end for row in ends for end in row])[code.quota - 1]
     return play(code, backup, ends)[1]
 
 
 @contextlib.contextmanager
-def _uncollected() -> Iterator[None]:
-    """Looking for cycles among its tasks would take most of a large job's time."""
+def _gc_paused() -> Iterator[None]:
+    """The garbage collector's search for cycles among the tasks would take most of a large job's time."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -119,7 +124,7 @@ def simulate(
     >>> round(sum(record.elapsed for record in records) / 2000, 1)
     1.3
     """
-    plan, jobs = _code(code, n, k, chunks, backup, tolerate, parts), whole("jobs", jobs)
+    plan, jobs = _choose_code(code, n, k, chunks, backup, tolerate, parts), whole("jobs", jobs)
     if jobs * max(plan.n * plan.chunks, (parts or 0) * (plan.n - plan.k + 1)) > MAX_TASKS:
         raise ValueError(
             f"jobs × n × chunks passes the limit of {MAX_TASKS:,}. Simulate fewer jobs at a time."
@@ -147,9 +152,9 @@ def simulate(
         "stragglers": stragglers.description,
         "seed": stragglers.seed,
     }
-    records, free = [], 0.0
+    records, free = [], 0.0  # the workers are free from when the last job ended
     for number in range(jobs):
-        with _uncollected():
+        with _gc_paused():
             ends, drawn = draw(stragglers, number, plan)
             job, elapsed = play(plan, chosen, ends)
             del ends
@@ -172,7 +177,10 @@ def simulate(
     return records
 
 
-def _code(code: Any, n: int, k: Any, chunks: int, backup: Any, tolerate: Any, parts: Any) -> Code:
+def _choose_code(
+    code: object, n: int, k: int | None, chunks: int, backup: object, tolerate: int | None, parts: int | None
+) -> Code:
+    """The code that a cluster would use for these arguments of `simulate`."""
     if k is not None:
         if tolerate is not None or parts is not None:
             raise ValueError("tolerate= and parts= go with no k. A given k tolerates n−k lost workers.")

@@ -1,20 +1,39 @@
-"""The workers' life: those wanted, with the data that they should hold, against those there are."""
+"""Keeps a cluster's workers running, connected and loaded with the data that is wanted.
+
+    starting ──> up ──its process dies, hangs or is moved──> restarting ──> up ...
+        └────────┴───────it has no restart left────────────────┴──> dead
+
+On the way to "up", a worker's process is spawned, then connected, and then given each shard in turn. It stays "up"
+while it loads later shards or reconnects. The supervisor has no script for those steps. After each event it compares
+what a worker has with what is wanted, and asks for the next thing that is missing. So a start, a restart, a lost link
+and new data all take one path, in whatever order they come.
+
+Each process that a worker has is an *incarnation*. Actions and their answers carry its number, so late news of an
+earlier process is ignored.
+
+Callers wait for the start, and for data to be loaded. The start needs every worker. A load needs only enough of them
+for a job, and gives the rest a grace period, so that a hung worker cannot block it. All times are in seconds.
+"""
 
 import math
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
+
+from .broadcast import IN_FRAME
 
 WorkerState = Literal["starting", "up", "restarting", "dead"]
+# A worker loads one thing of each kind at a time, so something small, such as a function, never waits behind a shard.
+LoadKind = Literal["small", "shard"]
 
-RESPAWN_DELAY = 0.5  # seconds, after a worker that never came up
-RECONNECT_DELAY = 1.0
-SURVEY_EVERY = 1.0
-MAX_CRASHES = 3
-CRASHES = f"its process died {MAX_CRASHES} times while loading it, perhaps for want of memory"
-MIN_LOAD_GRACE = 3.0  # seconds that loading waits for the rest once enough have their data
-LOOK_EVERY = 0.05  # seconds, during that wait, for workers that turn out to be stuck
+RESPAWN_DELAY = 0.5  # before another process is spawned, if the last one never came up
+RECONNECT_DELAY = 1.0  # before another attempt to connect to a running process
+REBALANCE_INTERVAL = 1.0  # between looks at the nodes, for one that should get a worker
+MAX_CRASHES = 3  # deaths in a row while loading one shard, after which a worker does without it
+CRASHED_LOADING = f"its process died {MAX_CRASHES} times while loading it, perhaps for want of memory"
+MIN_LOAD_GRACE = 3.0  # the least that a load waits for the other workers, once enough have their shards
+STUCK_POLL_INTERVAL = 0.05  # between looks, during that grace, at whether those workers are all stuck
 
 
 class WorkerStatus(NamedTuple):
@@ -22,26 +41,30 @@ class WorkerStatus(NamedTuple):
 
     worker: int
     link: int = 0  # a new number for each connection, or 0 for none
-    source: int = -1  # how it can be given an argument: see broadcast.py
-    node: str = ""
-    loaded: frozenset[int] = frozenset()
-    failed: Mapping[int, Any] = {}  # by key, why it could not be loaded
-    dead: bool = False
-    dismissed: bool = False  # we ended it ourselves
+    source: int = IN_FRAME  # how it can be given an argument: see broadcast.py
+    node: str = ""  # its node's address
+    loaded: frozenset[int] = frozenset()  # the keys of the data that it holds
+    failed: Mapping[int, BaseException | str] = {}  # by key: why it could not load that data
+    dead: bool = False  # whether it will never come back
+    dismissed: bool = False  # whether we have just killed it ourselves, so that no task is to blame
 
 
 class SpawnWorker(NamedTuple):
+    """Asks for a new process. The answer is `spawned`, and `died` whenever it ends."""
+
     worker: int
     incarnation: int
 
 
 class ConnectWorker(NamedTuple):
+    """Asks for a link to a running process. The answer is `connected` or `unreachable`."""
+
     worker: int
     incarnation: int
 
 
 class LoadData(NamedTuple):
-    """Has a worker drop the `unwanted` keys, and then load `key` if there is one."""
+    """Has a worker drop the `unwanted` keys, and then load `key` if there is one. The answer is `loaded`."""
 
     worker: int
     incarnation: int
@@ -50,20 +73,22 @@ class LoadData(NamedTuple):
 
 
 class KillWorker(NamedTuple):
+    """Ends the process, if it still runs, and its link. There is no answer."""
+
     worker: int
     incarnation: int
 
 
 class ListNodes(NamedTuple):
-    """Asks which nodes could take a worker, through `surveyed`."""
+    """Asks which nodes could take a worker. The answer is `surveyed`."""
 
 
 class WaitEnded(NamedTuple):
-    """The wait for a key, or with None for the start, is over. `missing` are the workers that were not ready."""
+    """A caller's wait is over."""
 
-    key: int | None
-    enough: bool
-    missing: tuple[int, ...]
+    key: int | None  # of the data that it waited for, or None for the cluster's start
+    enough: bool  # whether enough workers are ready
+    missing: tuple[int, ...]  # the workers that are not
 
 
 SupervisorAction = SpawnWorker | ConnectWorker | LoadData | KillWorker | ListNodes | WaitEnded
@@ -71,67 +96,74 @@ SupervisorAction = SpawnWorker | ConnectWorker | LoadData | KillWorker | ListNod
 
 @dataclass(eq=False)
 class SupervisedWorker:
-    """A worker. Each process of it is a `incarnation`, and news of an earlier life is ignored."""
+    """One of the cluster's workers, through all of its incarnations."""
 
     index: int
-    incarnations_left: int
+    incarnations_left: int  # the present one, and one for each restart that it may still have
     incarnation: int = 0
     state: WorkerState = "starting"
     pid: int = 0
-    node: str = ""
-    node_id: str = ""
-    problem: str = ""
-    running: bool = False
-    connecting: bool = False
-    link: int = 0
-    source: int = -1
+    node: str = ""  # its node's address
+    node_id: str = ""  # Ray's name for that node
+    problem: str = ""  # what last went wrong with it, for error messages, until it recovers
+    running: bool = False  # whether this incarnation's process has started
+    connecting: bool = False  # whether a `ConnectWorker` is unanswered
+    link: int = 0  # this and the next three are as in `WorkerStatus`
+    source: int = IN_FRAME
     loaded: frozenset[int] = frozenset()
-    failed: Mapping[int, Any] = field(default_factory=dict)
-    # At most one light and one heavy, so a pause costs nothing.
-    calls: dict[bool, LoadData] = field(default_factory=dict)
-    crashes: Counter[int] = field(default_factory=Counter)  # by key: deaths in a row while loading it
-    silent: bool = False  # it has let a whole grace pass
+    failed: Mapping[int, BaseException | str] = field(default_factory=dict)
+    # Its unanswered loads. There is at most one of each kind, so nothing piles up for a paused worker.
+    calls: dict[LoadKind, LoadData] = field(default_factory=dict)
+    crashes: Counter[int] = field(default_factory=Counter)  # by key: its deaths in a row while loading that
+    unresponsive: bool = False  # it let a whole grace pass, so no load waits for it until it answers one
 
 
 @dataclass
-class _Wait:
-    enough: Callable[[Collection[int]], bool]
+class _LoadWait:
+    """A caller's wait for the workers to load one key."""
+
+    enough: Callable[[Collection[int]], bool]  # says whether these workers could finish a job
     began: float
-    deadline: float
-    grace: float | None
-    ready: bool = False
+    deadline: float  # the caller's at first, and the end of the grace once it is `ready`
+    grace: float | None  # None means twice the time that it took to be ready, and at least `MIN_LOAD_GRACE`
+    ready: bool = False  # whether enough workers have loaded it
 
 
 class Supervisor:
-    """Each method is an event. What is to be done gathers in `actions`, and `tick` is due at `next_tick`.
+    """Each public method is an event. What is to be done gathers in `actions`, and `tick` is due at `next_tick`.
 
-    It `tell`s the dispatcher of each change, and asks it whether a worker `is_stuck`.
+    It tells the dispatcher of each change in a worker through `notify`, and asks it whether a worker `is_stuck`.
     """
 
     def __init__(
         self,
         n: int,
         restarts: int,
-        tell: Callable[[WorkerStatus, float], None],
+        notify: Callable[[WorkerStatus, float], None],
         is_stuck: Callable[[int, float], bool],
     ) -> None:
         self.actions: list[SupervisorAction] = []
         self.members = [SupervisedWorker(index, 1 + restarts) for index in range(n)]
-        self.wanted: dict[int, bool] = {}  # by key: whether it is light, and so need not queue behind shards
+        self.wanted: dict[int, LoadKind] = {}  # the keys that every worker should hold, the oldest first
         self.next_tick = math.inf
-        self._tell, self._is_stuck = tell, is_stuck
-        self._waits: dict[int, _Wait] = {}
-        self._retries: dict[int, float] = {}
-        self._start_by = self._survey_at = math.inf
-        self._starting, self._balanced = False, restarts > 0
-        self._moves: Counter[str] = Counter()  # bounds the moves towards a node that never takes any
-        self._links = 0
+        self._notify, self._is_stuck = notify, is_stuck
+        self._waits: dict[int, _LoadWait] = {}  # by key
+        self._retry_at: dict[int, float] = {}  # by worker: when to spawn it or connect to it again
+        self._start_deadline: float | None = None  # None unless a caller is waiting for the start
+        self._rebalances = restarts > 0  # a move is a restart, though one that is not counted
+        self._rebalance_at = math.inf
+        # By node: how many workers were killed so as to move there. It bounds the moves to a node that takes none.
+        self._moves: Counter[str] = Counter()
+        self._last_link = 0
+
+    # Events from callers
 
     def start(self, seconds: float, now: float) -> None:
-        self._starting, self._start_by = True, now + seconds
+        """Spawns the workers. The wait ends when all are up, when one has a problem, or after `seconds`."""
+        self._start_deadline = now + seconds
         for member in self.members:
             self._spawn(member)
-        self._settle(now)
+        self._update_waits(now)
 
     def want(
         self,
@@ -141,18 +173,23 @@ class Supervisor:
         now: float,
         grace: float | None = None,
     ) -> None:
-        """Without `enough`, the key is light and nobody waits for it. A hung worker gets it whenever it wakes."""
-        self.wanted[key] = enough is None
+        """Has every worker load this key, and waits up to `seconds` for `enough` of them.
+
+        Without `enough`, the data is small and nobody waits for it. A hung worker gets it whenever it wakes.
+        """
+        self.wanted[key] = "shard" if enough else "small"
         if enough:
-            self._waits[key] = _Wait(enough, now, now + seconds, grace)
-        self._mend_all(now)
+            self._waits[key] = _LoadWait(enough, now, now + seconds, grace)
+        self._reconcile_all(now)
 
     def drop(self, key: int, now: float) -> None:
-        if key in self._waits:
-            del self._waits[key]
+        """The key is no longer wanted. A shard is freed at once, and something small with each worker's next load."""
+        if self._waits.pop(key, None):
             self.actions.append(WaitEnded(key, False, ()))
-        if self.wanted.pop(key, None) is False:  # a light one goes with the next call
-            self._mend_all(now)
+        if self.wanted.pop(key, None) == "shard":
+            self._reconcile_all(now)
+
+    # News of workers and nodes
 
     def spawned(self, worker: int, incarnation: int, pid: int, node: str, node_id: str, now: float) -> None:
         if member := self._current(worker, incarnation):
@@ -161,29 +198,31 @@ class Supervisor:
 
     def connected(self, worker: int, incarnation: int, source: int, now: float) -> None:
         if member := self._current(worker, incarnation):
-            self._links += 1
-            member.link, member.source, member.connecting, member.problem = self._links, source, False, ""
+            self._last_link += 1
+            member.link, member.source, member.connecting, member.problem = self._last_link, source, False, ""
             self._changed(member, now)
 
     def unreachable(self, worker: int, incarnation: int, problem: str, now: float) -> None:
         if member := self._current(worker, incarnation):
-            member.problem, member.connecting, self._retries[worker] = problem, False, now + RECONNECT_DELAY
+            member.problem, member.connecting, self._retry_at[worker] = problem, False, now + RECONNECT_DELAY
             self._changed(member, now)
 
     def unlinked(self, worker: int, now: float) -> None:
+        """The link is lost. The process may be alive and still hold its data, so only the link is made again."""
         if (member := self.members[worker]).link:
             member.link = 0
             self._changed(member, now)
 
-    def loaded(self, call: LoadData, error: Any, now: float) -> None:
-        if member := self._current(call.worker, call.incarnation):
-            member.calls = {light: other for light, other in member.calls.items() if other is not call}
-            member.silent = False
-            member.crashes.pop(call.key or 0, None)
-            if error is not None and call.key is not None:
-                member.failed = {**member.failed, call.key: error}
-            elif call.key is not None:
-                member.loaded |= {call.key}
+    def loaded(self, load: LoadData, error: BaseException | None, now: float) -> None:
+        if member := self._current(load.worker, load.incarnation):
+            member.calls = {kind: other for kind, other in member.calls.items() if other is not load}
+            member.unresponsive = False
+            if load.key is not None:
+                del member.crashes[load.key]
+                if error is None:
+                    member.loaded |= {load.key}
+                else:
+                    member.failed = {**member.failed, load.key: error}
             self._changed(member, now)
 
     def died(
@@ -192,48 +231,51 @@ class Supervisor:
         if member := self._current(worker, incarnation):
             member.incarnations_left = 0 if for_good else member.incarnations_left - 1
             member.problem = problem
-            if (call := member.calls.get(False)) and call.key in self.wanted:
-                member.crashes[call.key] += 1
+            if (load := member.calls.get("shard")) and load.key in self.wanted:
+                member.crashes[load.key] += 1
             self._end_incarnation(member, now, dismissed=False)
 
     def replace(self, worker: int, now: float) -> None:
-        """The worker is hung in a user's function. Without a restart left, it may as well stay."""
+        """The worker is hung in a user's function. Without a restart left it stays, since it may yet return."""
         if (member := self.members[worker]).running and member.incarnations_left > 1:
             member.incarnations_left -= 1
             member.problem = "it was replaced, since it did not return from a function that had been stopped"
             self._end_incarnation(member, now, dismissed=True)
 
     def surveyed(self, nodes: Sequence[str], now: float) -> None:
-        """Moves one worker to a node that has joined or come back, first from any that should have none.
+        """Takes the ids of the nodes that may have workers, and moves one worker if they are spread unevenly.
 
-        Otherwise each lost host would leave more of them on the others, until one held more than n−k.
+        Otherwise each lost host would leave more of them on the others, until one held more than n−k. A worker is
+        moved by killing it, since it restarts on the emptiest node. Those on nodes that should have none go first,
+        and none goes while another is restarting.
         """
-        self._survey_at = now + SURVEY_EVERY
+        self._rebalance_at = now + REBALANCE_INTERVAL
         up = [member for member in self.members if member.state == "up"]
-        fit, nodes = set(nodes), [node for node in nodes if self._moves[node] < len(up)]
-        if nodes and all(member.state != "restarting" for member in self.members):
-            load = Counter(member.node_id for member in up)
-            emptiest = min(nodes, key=lambda node: load[node])
-            member = max(
-                up, key=lambda member: (member.node_id not in fit, load[member.node_id], member.index)
-            )
-            if member.node_id not in fit or load[member.node_id] - load[emptiest] > 1:
+        targets = [node for node in nodes if self._moves[node] < len(up)]
+        if targets and all(member.state != "restarting" for member in self.members):
+            counts, allowed = Counter(member.node_id for member in up), set(nodes)
+            emptiest = min(targets, key=lambda node: counts[node])
+            mover = max(up, key=lambda m: (m.node_id not in allowed, counts[m.node_id], m.index))
+            if mover.node_id not in allowed or counts[mover.node_id] - counts[emptiest] > 1:
                 self._moves[emptiest] += 1
-                self._end_incarnation(member, now, dismissed=True)
-        self._settle(now)
+                self._end_incarnation(mover, now, dismissed=True)
+        self._update_waits(now)
 
     def tick(self, now: float) -> None:
-        for worker in [worker for worker, due in self._retries.items() if due <= now]:
-            del self._retries[worker]
+        for worker in [worker for worker, due in self._retry_at.items() if due <= now]:
+            del self._retry_at[worker]
             member = self.members[worker]
-            self._mend(member) if member.running else self._spawn(member)
-        if now >= self._survey_at:
-            self._survey_at = math.inf
+            self._reconcile(member) if member.running else self._spawn(member)
+        if now >= self._rebalance_at:
+            self._rebalance_at = math.inf  # until the answer comes
             self.actions.append(ListNodes())
-        self._settle(now)
+        self._update_waits(now)
 
     def is_current(self, worker: int, incarnation: int) -> bool:
+        """Whether news of this incarnation still counts. This is a query, and changes nothing."""
         return self._current(worker, incarnation) is not None
+
+    # Workers
 
     def _current(self, worker: int, incarnation: int) -> SupervisedWorker | None:
         member = self.members[worker]
@@ -243,88 +285,97 @@ class Supervisor:
         self.actions.append(SpawnWorker(member.index, member.incarnation))
 
     def _end_incarnation(self, member: SupervisedWorker, now: float, dismissed: bool) -> None:
+        """Kills the process and, if a restart is left, spawns the next.
+
+        If this one never came up, the next waits a little, or a passing fault would use up every restart at once.
+        """
         self.actions.append(KillWorker(member.index, member.incarnation))
         was_up, member.state = member.state == "up", "restarting" if member.incarnations_left else "dead"
         member.incarnation += 1
-        member.running = member.connecting = member.silent = False
+        member.running = member.connecting = member.unresponsive = False
         member.link, member.loaded, member.calls = 0, frozenset(), {}
-        member.failed = {key: CRASHES for key in self.wanted if member.crashes[key] >= MAX_CRASHES}
-        self._retries.pop(member.index, None)
+        member.failed = {key: CRASHED_LOADING for key in self.wanted if member.crashes[key] >= MAX_CRASHES}
+        self._retry_at.pop(member.index, None)
         if member.incarnations_left and was_up:
             self._spawn(member)
         elif member.incarnations_left:
-            self._retries[member.index] = now + RESPAWN_DELAY
+            self._retry_at[member.index] = now + RESPAWN_DELAY
         self._changed(member, now, dismissed)
 
     def _changed(self, m: SupervisedWorker, now: float, dismissed: bool = False) -> None:
-        self._mend(m)
-        self._tell(
-            WorkerStatus(m.index, m.link, m.source, m.node, m.loaded, m.failed, m.state == "dead", dismissed),
-            now,
-        )
-        self._settle(now)
+        """Every event that changes a worker ends here."""
+        self._reconcile(m)
+        dead = m.state == "dead"
+        status = WorkerStatus(m.index, m.link, m.source, m.node, m.loaded, m.failed, dead, dismissed)
+        self._notify(status, now)
+        self._update_waits(now)
 
-    def _mend_all(self, now: float) -> None:
+    def _reconcile_all(self, now: float) -> None:
         for member in self.members:
-            self._mend(member)
-        self._settle(now)
+            self._reconcile(member)
+        self._update_waits(now)
 
-    def _mend(self, member: SupervisedWorker) -> None:
-        """Takes the next step towards a worker that is linked and holds what is wanted."""
+    def _reconcile(self, member: SupervisedWorker) -> None:
+        """Takes the next step towards a worker that is linked and holds just what is wanted."""
         if not member.running:
             return
         if not member.link:
-            if not member.connecting and member.index not in self._retries:
+            if not member.connecting and member.index not in self._retry_at:
                 member.connecting = True
                 self.actions.append(ConnectWorker(member.index, member.incarnation))
             return
-        for light in True, False:
-            if light in member.calls:
+        for kind in get_args(LoadKind):
+            if kind in member.calls:
                 continue
-            has = member.loaded.union(member.failed)
-            key = next((key for key, its in self.wanted.items() if its == light and key not in has), None)
-            unwanted = tuple(has.difference(self.wanted))
-            if key is not None or (unwanted and not light):
+            tried = member.loaded.union(member.failed)
+            key = next((key for key in self.wanted if self.wanted[key] == kind and key not in tried), None)
+            unwanted = tuple(tried.difference(self.wanted))
+            if key is not None or (unwanted and kind == "shard"):
                 member.loaded = member.loaded.difference(unwanted)
                 member.failed = {key: error for key, error in member.failed.items() if key in self.wanted}
-                member.calls[light] = LoadData(member.index, member.incarnation, key, unwanted)
-                self.actions.append(member.calls[light])
-        if member.state != "up" and False not in member.calls:
+                member.calls[kind] = LoadData(member.index, member.incarnation, key, unwanted)
+                self.actions.append(member.calls[kind])
+        if member.state != "up" and "shard" not in member.calls:
             member.state, member.problem = "up", ""
 
-    def _settle(self, now: float) -> None:
-        members = self.members
-        if self._starting:
+    # Callers' waits
+
+    def _update_waits(self, now: float) -> None:
+        """Ends each wait that is over, and sets `next_tick`."""
+        members, timers = self.members, [*self._retry_at.values()]
+        if self._start_deadline is not None:
             missing = tuple(member.index for member in members if member.state != "up")
-            if not missing or now >= self._start_by or any(member.problem for member in members):
-                self._starting, self._start_by = False, math.inf
-                self._survey_at = now + SURVEY_EVERY if self._balanced and not missing else math.inf
+            if not missing or now >= self._start_deadline or any(member.problem for member in members):
+                self._start_deadline = None
+                if self._rebalances and not missing:
+                    self._rebalance_at = now + REBALANCE_INTERVAL
                 self.actions.append(WaitEnded(None, not missing, missing))
-        alarms = [self._start_by, self._survey_at, *self._retries.values()]
+            else:
+                timers.append(self._start_deadline)
         for key, wait in list(self._waits.items()):
             if self._is_over(key, wait, now):
                 del self._waits[key]
                 missing = tuple(member.index for member in members if key not in member.loaded)
                 self.actions.append(WaitEnded(key, wait.ready, missing))
             else:
-                alarms.append(min(wait.deadline, now + LOOK_EVERY if wait.ready else math.inf))
-        self.next_tick = min(alarms)
+                timers.append(min(wait.deadline, now + STUCK_POLL_INTERVAL if wait.ready else math.inf))
+        self.next_tick = min([self._rebalance_at, *timers])
 
-    def _is_over(self, key: int, wait: _Wait, now: float) -> bool:
-        has = [member.index for member in self.members if key in member.loaded]
-        coming = [
-            m for m in self.members if m.state != "dead" and key not in m.loaded and key not in m.failed
-        ]
+    def _is_over(self, key: int, wait: _LoadWait, now: float) -> bool:
+        """Whether the caller should hear now. This also begins the grace, and marks those who let it pass."""
         if any(key in member.failed for member in self.members):
             return True
-        if not wait.enough(has):
+        holders = [member.index for member in self.members if key in member.loaded]
+        coming = [member for member in self.members if member.state != "dead" and key not in member.loaded]
+        if not wait.enough(holders):
             wait.ready = False
-            lost = len(has) + len(coming) < len(self.members)
-            return now >= wait.deadline or (lost and not wait.enough(has + [m.index for m in coming]))
+            possible = holders + [member.index for member in coming]
+            return now >= wait.deadline or (len(possible) < len(self.members) and not wait.enough(possible))
         if not wait.ready:
             grace = max(MIN_LOAD_GRACE, 2 * (now - wait.began)) if wait.grace is None else wait.grace
             wait.ready, wait.deadline = True, now + grace
         if now >= wait.deadline:
             for member in coming:
-                member.silent = member.running
-        return now >= wait.deadline or all(m.silent or self._is_stuck(m.index, now) for m in coming)
+                member.unresponsive = member.running
+            return True
+        return all(member.unresponsive or self._is_stuck(member.index, now) for member in coming)
