@@ -1,44 +1,60 @@
 """Plants one small bug at a time in the state machines, and counts how many the tests without Ray find.
 
-    python benchmarks/mutants.py [--count 200] [--seed 0] [FILE ...]
+    python benchmarks/mutants.py [--count 200] [--seed 0] [--quick SECONDS] [FILE ...]
 
 It fails unless the tests kill 90% of the sample, and every mutant in `KNOWN`. No file is changed: each mutant is
-compiled in a forked process. A survivor is printed with its line, and is either a gap in the tests or a change that
+planted in a forked process. A survivor is printed with its line, and is either a gap in the tests or a change that
 makes no difference.
 """
 
 import argparse
 import ast
 import copy
-import importlib.machinery
+import importlib
+import math
 import os
 import random
 import signal
 import sys
 import time
+import traceback
+import types
 from pathlib import Path
 from typing import NamedTuple
 
-import hypothesis  # noqa: F401 (imported once here, so that no mutant pays for it)
-import numpy  # noqa: F401
 import pytest
 
 ROOT = Path(__file__).resolve().parents[1]
 SOURCE = ROOT / "src" / "coded_exec"
-TARGET = 0.9
+TARGET = 0.9  # of the sample
+KILLED = 3  # a child's exit status when a test has failed
 
 # Each group of state machines, and the tests that cover it without Ray.
 SUITES = {
     "tests/scheduling": [
         f"scheduling/{name}.py"
-        for name in ("adaptive", "broadcast", "dispatcher", "fixed", "job", "supervisor", "timers")
+        for name in (
+            "adaptive",
+            "broadcast",
+            "dispatcher",
+            "fixed",
+            "forecast",
+            "job",
+            "supervisor",
+            "timers",
+        )
     ],
     "tests/executor/machines": [f"executor/{name}.py" for name in ("history", "pool", "scheduler")],
 }
 TESTS = {file: tests for tests, files in SUITES.items() for file in files}
 
 # Bugs that the tests once missed, as (file, the right text, the wrong text).
-KNOWN = []
+KNOWN = [
+    ("scheduling/dispatcher.py", "in window:\n            self._replace_at.pop(task, None)", "in window:"),
+    ("scheduling/job.py", "all(map(self._is_needless", "any(map(self._is_needless"),
+    ("scheduling/supervisor.py", "member.incarnations_left > 1", "member.incarnations_left > 0"),
+    ("scheduling/adaptive.py", "self._idle.pop(worker, None)", "pass"),
+]
 
 SWAPS = {
     ast.Lt: ast.GtE,
@@ -126,9 +142,14 @@ def mutants_of(file):
                 starts[node.lineno - 1] + node.col_offset,
                 starts[node.end_lineno - 1] + node.end_col_offset,
             )
-            wrong = ast.unparse(variant)
-            text = f"({wrong})" if isinstance(node, ast.expr) else wrong
-            description = f"{file}:{node.lineno}: {ast.unparse(node)[:90]}  →  {wrong[:90]}"
+            wrong = text = ast.unparse(variant)
+            if isinstance(node, ast.expr):
+                text = f"({wrong})"
+            elif isinstance(variant, ast.Pass):  # it stays as dead code, so that its closure keeps its shape
+                text = f"if False: {ast.unparse(node)}"
+            description = (
+                f"{file}:{node.lineno}:{node.col_offset + 1}: {ast.unparse(node)[:90]}  →  {wrong[:90]}"
+            )
             yield Mutant(file, source[:first].decode() + text + source[end:].decode(), description)
 
 
@@ -140,27 +161,100 @@ def known_mutants():
         yield Mutant(file, source.replace(right, wrong), f"{file}: {right!r}  →  {wrong!r}")
 
 
-def tests_pass(tests, mutant=None, seconds=0):
-    """Runs the tests in a child, which imports the mutant in place of its file. A hang counts as a failure."""
-    if child := os.fork():
-        return os.waitpid(child, 0)[1] == 0
-    try:
-        signal.alarm(seconds)
-        os.dup2(silence := os.open(os.devnull, os.O_WRONLY), 1)
-        os.dup2(silence, 2)
-        loader = importlib.machinery.SourceFileLoader
-        usual = loader.get_code
+def functions(namespace, path):
+    """The functions and methods in a module's or a class's namespace that the file at `path` defines."""
+    for value in namespace.values():
+        value = (
+            getattr(value, "fget", None) or getattr(value, "func", None) or getattr(value, "__func__", value)
+        )
+        if isinstance(value, type) and value.__module__ == namespace.get("__name__"):
+            yield from functions(vars(value), path)
+        elif isinstance(value, types.FunctionType) and value.__code__.co_filename == path:
+            yield value
 
-        def get_code(self, name):
-            if mutant and self.path == str(SOURCE / mutant.file):
-                return compile(mutant.source, self.path, "exec")
-            return usual(self, name)
 
-        loader.get_code = get_code
-        options = ["-x", "--tb=no", "--timeout=0", "-p", "no:cacheprovider"]
-        os._exit(int(pytest.main([*options, str(ROOT / tests)])))
-    finally:
-        os._exit(1)
+def plant(mutant):
+    """Gives the imported functions the mutant's code, so that the tests need not be imported again."""
+    module = importlib.import_module("coded_exec." + mutant.file.removesuffix(".py").replace("/", "."))
+    path = module.__file__
+    mutated = {"__name__": module.__name__, "__package__": module.__package__}
+    exec(compile(mutant.source, path, "exec"), mutated)
+    wrong = {function.__qualname__: function for function in functions(mutated, path)}
+    for function in functions(vars(module), path):
+        for name in "__code__", "__defaults__", "__kwdefaults__":
+            setattr(function, name, getattr(wrong[function.__qualname__], name))
+
+
+class Campaign:
+    """A pytest plugin that runs the collected tests once as they are, and then against each mutant."""
+
+    def __init__(self, options):
+        self.options = options
+        self.seconds = {}  # each test's CPU time with no mutant
+        self.in_child = self.met_target = False
+
+    def pytest_runtestloop(self, session):
+        for test in session.items:
+            began = time.process_time()
+            test.ihook.pytest_runtest_protocol(item=test, nextitem=None)
+            self.seconds[test] = time.process_time() - began
+        if session.testsfailed or not session.items:
+            return True
+        print()
+        files = self.options.files
+        for file in files:  # or a fault of this script's would count as a kill
+            if not self.survives(Mutant(file, (SOURCE / file).read_text("utf-8"), "")):
+                pytest.exit(f"The tests fail with an unchanged copy of {file} planted.")
+        known = [mutant for mutant in known_mutants() if mutant.file in files]
+        every = [mutant for file in files for mutant in mutants_of(file)]
+        chosen = random.Random(self.options.seed).sample(
+            range(len(every)), min(self.options.count, len(every))
+        )
+        found, killed = self.kills(known), self.kills(every[index] for index in sorted(chosen))
+        print(
+            f"Killed {killed} of {len(chosen)} sampled from {len(every)}, and {found} of {len(known)} known."
+        )
+        self.met_target = found == len(known) and killed >= TARGET * len(chosen)
+        return True
+
+    def pytest_runtest_makereport(self, call):
+        if self.in_child and call.excinfo and not call.excinfo.errisinstance(pytest.skip.Exception):
+            os._exit(KILLED)
+
+    def kills(self, mutants):
+        killed = 0
+        for mutant in mutants:
+            if self.survives(mutant):
+                print("survived:", mutant.description, flush=True)
+            else:
+                killed += 1
+        return killed
+
+    def survives(self, mutant):
+        """Runs the mutant's tests in a child, those named after its file first and then the quickest."""
+        suite, own = ROOT / TESTS[mutant.file], f"test_{Path(mutant.file).name}"
+        tests = [
+            t for t, s in self.seconds.items() if t.path.is_relative_to(suite) and s <= self.options.quick
+        ]
+        tests.sort(key=lambda test: self.seconds[test] * (1 if test.path.name == own else 10))
+        if child := os.fork():
+            status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+            if status not in (0, KILLED, -signal.SIGPROF):
+                pytest.exit(f"This could not be tried: {mutant.description}")
+            return status == 0
+        try:
+            self.in_child = True
+            plant(mutant)
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+            for test in tests:
+                # A hang is a kill. The limit is on CPU time, so a busy machine cannot fake one.
+                signal.setitimer(signal.ITIMER_PROF, 1 + 5 * self.seconds[test])
+                test.ihook.pytest_runtest_protocol(item=test, nextitem=None)
+            os._exit(0)
+        except BaseException:
+            traceback.print_exc()
+        finally:
+            os._exit(1)
 
 
 def main():
@@ -168,32 +262,15 @@ def main():
     parser.add_argument("files", nargs="*", default=list(TESTS), help="such as scheduling/job.py")
     parser.add_argument("--count", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument(
+        "--quick", type=float, default=math.inf, help="use only tests of at most these seconds"
+    )
     options = parser.parse_args()
     sys.path.insert(0, str(SOURCE.parent))
-
-    limits = {}
-    for tests in {TESTS[file] for file in options.files}:
-        began = time.monotonic()
-        if not tests_pass(tests):
-            sys.exit(f"{tests} fails with no mutant. Mend that first.")
-        limits[tests] = int(3 * (time.monotonic() - began)) + 10
-
-    def survivors(mutants):
-        found = 0
-        for mutant in mutants:
-            if tests_pass(tests := TESTS[mutant.file], mutant, limits[tests]):
-                print("survived:", mutant.description, flush=True)
-                found += 1
-        return found
-
-    known = [mutant for mutant in known_mutants() if mutant.file in options.files]
-    every = [mutant for file in options.files for mutant in mutants_of(file)]
-    sample = random.Random(options.seed).sample(every, min(options.count, len(every)))
-    missed, killed = survivors(known), len(sample) - survivors(sample)
-    print(
-        f"Killed {killed} of {len(sample)} sampled from {len(every)}, and {len(known) - missed} of {len(known)} known."
-    )
-    sys.exit(bool(missed) or killed < TARGET * len(sample))
+    suites = sorted({str(ROOT / TESTS[file]) for file in options.files})
+    campaign = Campaign(options)
+    pytest.main(["-qq", "-s", "--timeout=0", "-p", "no:cacheprovider", *suites], [campaign])
+    sys.exit(not campaign.met_target)
 
 
 if __name__ == "__main__":
