@@ -10,7 +10,8 @@ from rows import at_most, show
 
 import coded_exec as ce
 from coded_exec.codes.layout import layout
-from coded_exec.scheduling.dispatcher import Dispatcher, JobSpec
+from coded_exec.scheduling.dispatcher import Dispatcher
+from coded_exec.scheduling.job import JobSpec
 from coded_exec.scheduling.supervisor import WorkerStatus
 
 

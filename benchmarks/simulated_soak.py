@@ -1,4 +1,4 @@
-"""1,000,000 jobs through the real dispatcher and roster, under simulated faults.
+"""1,000,000 jobs through the real dispatcher and supervisor, under simulated faults.
 
 Usage: simulated_soak.py [JOBS] [FIRST SEED]
 """

@@ -1,7 +1,7 @@
 """Decides which worker computes what and when, and keeps the workers alive and loaded.
 
-Everything here is a state machine: it takes events that carry the time, and answers with actions. None has a clock,
-a thread, I/O or arrays, so the same code runs under the master in `engine`, in the simulator and in the tests.
+It does so with state machines, which take events that carry the time and answer with actions. None has a clock, a
+thread, I/O or arrays, so the same code runs under the master in `engine`, in the simulator and in the tests.
 
 Start with `job.py`, which follows one job. `fixed.py` (under `policies.py`) and `adaptive.py` (with `forecast.py`)
 say when its spare pieces start. `dispatcher.py` shares the workers among the jobs, and `broadcast.py` routes their

@@ -37,7 +37,7 @@ STOP_GRACE = 0.4
 
 
 class AdaptiveJob(Job):
-    _longest = 0.0  # the longest time of a share so far, until there is a median
+    _longest = 0.0  # the longest time of a share so far; it stops growing once it is the median
     _median = 0.0  # the median share's time, or 0 until a quorum of the owners has finished
 
     def __init__(self, history: LatencyHistory, code: Code, workers: WorkerView, now: float) -> None:
@@ -91,7 +91,7 @@ class AdaptiveJob(Job):
                     self._set_timeout()
         elif task.end == task.first + 1:
             self._spares[self.code.group(self._held[worker][first])] -= 1
-        if not task.live and worker not in self.running:
+        if worker not in self.running:
             self._offer(worker, now)
 
     def _set_timeout(self) -> None:
@@ -178,7 +178,7 @@ class AdaptiveJob(Job):
             # If no owner finished, a share's time is estimated from the fastest spare. The job's own time would not
             # do: it includes the wait for a hung owner, and so would lengthen the next job's wait.
             paces = ((a.end - a.start) / a.size for a in self.attempts if a.outcome == "done")
-            median = self._median or self._longest or self._own[0] * self._piece_size * min(paces)
+            median = self._longest or self._own[0] * self._piece_size * min(paces)
             lags = {w: t / median for w, t in self._share_times.items() if t > LATE_FACTOR * median > 0}
             rescued = bool(self._late) and not self.code.repeats
             self._history.learn(median, None if self.outlook.eager else rescued, lags)

@@ -42,10 +42,9 @@ class SharedArgument:
 
     def expire(self, now: float) -> bool:
         """Stops waiting for the relays that are overdue. Returns whether there was any."""
-        overdue = [node for node, due in self.filling.items() if due <= now]
-        for node in overdue:
-            del self.filling[node]
-        return bool(overdue)
+        before = len(self.filling)
+        self.filling = {node: due for node, due in self.filling.items() if due > now}
+        return len(self.filling) < before
 
 
 class Broadcast:

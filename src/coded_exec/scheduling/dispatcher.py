@@ -231,7 +231,7 @@ class Dispatcher:
             self.broadcast.sources[worker] = status.source if status.link else IN_FRAME
         self._nodes[worker] = status.node or self._nodes[worker]
         for spec, job in list(self.serving.items()):
-            serves = self._serves(status, spec.key)
+            serves = status.serves(spec.key)
             if error := self._source_error([worker], spec.key):
                 job.end("failed", now, error)
             elif relinked or not serves:
@@ -273,10 +273,6 @@ class Dispatcher:
 
     # Jobs
 
-    @staticmethod
-    def _serves(status: WorkerStatus, key: int) -> bool:
-        return bool(status.link) and key in status.loaded
-
     def _source_error(self, workers: list[int], key: int) -> CodedExecError | None:
         """Our own error from loading says that the data's source has changed, which no spare should hide.
 
@@ -311,7 +307,7 @@ class Dispatcher:
         job = self.serving[spec] = new_job(spec.policy, spec.code, self._workers, now)
         job.spec, spec.argument = spec, self.broadcast.open(spec.size)
         if (absent := self._absent.get(key)) is None:
-            absent = self._absent[key] = [s.worker for s in self.status if not self._serves(s, key)]
+            absent = self._absent[key] = [s.worker for s in self.status if not s.serves(key)]
         self.actions.append(BeginJob(spec))
         if absent and (error := self._source_error(absent, key)):
             job.end("failed", now, error)

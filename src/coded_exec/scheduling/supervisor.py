@@ -1,7 +1,9 @@
 """Keeps a cluster's workers running, connected and loaded with the data that is wanted.
 
-    starting ──> up ──its process dies, hangs or is moved──> restarting ──> up ...
-        └────────┴───────it has no restart left────────────────┴──> dead
+    starting ──> up ──its process dies, hangs or is moved──> restarting ──> up, and so on
+        └────────┴────its process dies with no restart left────────┴──> dead
+
+A process that dies before its worker is up leads to "restarting" too.
 
 On the way to "up", a worker's process is spawned, then connected, and then given each shard in turn. It stays "up"
 while it loads later shards or reconnects. The supervisor has no script for those steps. After each event it compares
@@ -26,6 +28,7 @@ from .broadcast import IN_FRAME
 WorkerState = Literal["starting", "up", "restarting", "dead"]
 # A worker loads one thing of each kind at a time, so something small, such as a function, never waits behind a shard.
 LoadKind = Literal["small", "shard"]
+Sufficiency = Callable[[Collection[int]], bool]  # says whether these workers alone could finish a job
 
 RESPAWN_DELAY = 0.5  # before another process is spawned, if the last one never came up
 RECONNECT_DELAY = 1.0  # before another attempt to connect to a running process
@@ -47,6 +50,9 @@ class WorkerStatus(NamedTuple):
     failed: Mapping[int, BaseException | str] = {}  # by key: why it could not load that data
     dead: bool = False  # whether it will never come back
     dismissed: bool = False  # whether we have just killed it ourselves, so that no task is to blame
+
+    def serves(self, key: int) -> bool:
+        return bool(self.link) and key in self.loaded
 
 
 class SpawnWorker(NamedTuple):
@@ -122,7 +128,7 @@ class SupervisedWorker:
 class _LoadWait:
     """A caller's wait for the workers to load one key."""
 
-    enough: Callable[[Collection[int]], bool]  # says whether these workers could finish a job
+    enough: Sufficiency
     began: float
     deadline: float  # the caller's at first, and the end of the grace once it is `ready`
     grace: float | None  # None means twice the time that it took to be ready, and at least `MIN_LOAD_GRACE`
@@ -166,12 +172,7 @@ class Supervisor:
         self._update_waits(now)
 
     def want(
-        self,
-        key: int,
-        enough: Callable[[Collection[int]], bool] | None,
-        seconds: float,
-        now: float,
-        grace: float | None = None,
+        self, key: int, enough: Sufficiency | None, seconds: float, now: float, grace: float | None = None
     ) -> None:
         """Has every worker load this key, and waits up to `seconds` for `enough` of them.
 
@@ -335,7 +336,7 @@ class Supervisor:
                 member.failed = {key: error for key, error in member.failed.items() if key in self.wanted}
                 member.calls[kind] = LoadData(member.index, member.incarnation, key, unwanted)
                 self.actions.append(member.calls[kind])
-        if member.state != "up" and "shard" not in member.calls:
+        if "shard" not in member.calls:
             member.state, member.problem = "up", ""
 
     # Callers' waits
