@@ -155,6 +155,18 @@ def test_an_owner_whose_turn_came_late_is_still_judged_by_the_median_that_comes_
     assert script.wait() == (approx(101 + 1.25 * 3.96), {1: [0]})
 
 
+def test_an_owner_that_is_late_or_down_needs_no_further_timer():
+    script = Adaptive(RING)
+    script.finish({0: 1})
+    script.wait()
+    script.finish({1: 5})
+    assert script.next_tick == math.inf
+    script = Adaptive(RING)
+    script.finish(dict.fromkeys([0, 1, 2, 4], 4))
+    script.unlink(3)
+    assert (script.tick(5), script.next_tick) == ([], math.inf)
+
+
 # Which spares start
 
 
@@ -209,6 +221,7 @@ def test_a_worker_that_comes_back_gets_its_parts_one_at_a_time():
     script.unlink(0)
     script.link(0)
     assert script.started == {0: [1]} and script.finish({0: 1}) == {0: [0]}
+    assert script.next_tick == 10  # the time of one part is not taken for that of a share
 
 
 def test_in_one_large_code_an_idle_worker_takes_all_its_parity_in_one_task():
@@ -225,6 +238,17 @@ def test_of_stripes_only_the_parity_of_those_that_are_short_starts():
     script.reply(1, 2, count=1)
     assert script.wait() == (5, {0: [8]})
     assert script.reply(1, 0) == ["done 1"]
+
+
+def test_the_stripe_with_the_fewest_pieces_in_or_under_way_goes_first():
+    """Workers 3 to 5 hold the parity of the stripes 0-5 and 12-17, all of whose plain pieces are lost."""
+    script = Adaptive(StripedCode(6, 3, inner=Gaussian(6, 3), count=4), down=[0, 1, 2])
+    assert [script.finish({worker: 1}) for worker in (3, 3, 4, 5)] == [
+        {3: [15]},
+        {3: [3]},
+        {4: [16]},
+        {5: [5]},
+    ]
 
 
 @pytest.mark.parametrize(("forecast", "hold"), [((), 0), ((4,), 5), ((0.001,), 0.003), ((4, True), 0.002)])
@@ -256,6 +280,13 @@ def test_an_eager_job_is_checked_if_it_has_a_wait_rule(checked):
     assert script.reply(1, 1)[0].startswith("check" if checked else "done")
 
 
+def test_no_spare_starts_while_a_set_that_decodes_is_being_judged():
+    script = Adaptive(LARGE, checked=True)
+    script.finish({0: 4, 1: 4})
+    script.wait()
+    assert script.reply(1, 2)[0].startswith("check") and script.started == {}
+
+
 def test_an_inaccurate_set_starts_the_parity_that_is_left_even_of_stripes_that_have_enough():
     script = Adaptive(STRIPES, 0, False, {2: 99}, checked=True, timeout=90)
     script.at(1).unlink(0)
@@ -272,11 +303,20 @@ def test_an_inaccurate_set_starts_the_parity_that_is_left_even_of_stripes_that_h
 
 def test_a_finished_job_teaches_its_median_and_the_lags_of_late_owners():
     script = Adaptive(RING)
-    for job in 1, 2:
-        begun = script.now
-        script.finish({0: begun + 2, 1: begun + 3, 2: begun + 4, 3: begun + 5, 4: begun + 6}, job)
+    for job, lags in (1, {}), (2, {4: 1.5}):
+        script.finish({worker: script.now + (2 + worker) / 8 for worker in range(5)}, job)
+        script.jobs[job].end("done", script.now)  # a second end teaches nothing
+        assert script.history.forecast == Forecast(4 / 8, False, lags)
         script.submit(RING, script.history)
-    assert script.history.forecast == Forecast(4, False, {4: 1.5})
+
+
+def test_if_too_few_owners_finish_for_a_median_the_longest_share_stands_in_for_it():
+    script = Adaptive(PAIRS)
+    script.finish({1: 2})
+    script.wait()
+    for _ in range(4):
+        script.finish({1: script.now + 0.1})
+    assert (script.jobs[1].outcome, script.history.forecast.share_time) == ("done", 2)
 
 
 def test_a_job_that_did_not_finish_teaches_nothing():

@@ -108,6 +108,7 @@ def test_closing_data_cancels_its_jobs_and_no_others():
 
 def test_only_a_reply_that_matches_a_sent_task_counts():
     script = Script(2)
+    assert script.do("pieces", 0, 1, 0, 1, 0.0) == NOTHING
     script.submit(HALVES)
     for job, first, count in (7, 0, 1), (1, 1, 1), (1, 0, 0), (1, 0, 3):
         assert (script.do("pieces", 0, job, first, count, 0.0), script.returned) == (NOTHING, None)
@@ -185,6 +186,14 @@ def test_a_stop_that_is_waiting_travels_with_the_next_task():
     assert script.tick() == NOTHING
 
 
+def test_a_stop_goes_on_waiting_while_other_workers_answer():
+    script = Script(2)
+    script.submit(EITHER)
+    script.reply(1, 0)
+    script.submit(EITHER, ce.After(9))
+    assert (script.reply(2, 0), script.tick()) == (["done 2"], ["stop 1 on 1"])
+
+
 def test_a_later_stop_does_not_put_off_an_earlier_one():
     script = Script(2)
     script.submit(EITHER)
@@ -239,6 +248,15 @@ def test_tasks_that_wait_for_the_window_keep_their_order():
     )
 
 
+def test_cancelled_tasks_do_not_pile_up_behind_one_that_waits():
+    script = with_a_full_window(2)
+    script.submit(ONE)
+    for job in 5, 6:
+        script.submit(ONE)
+        script.cancel(job)
+    assert [task.job for task in script.dispatcher.unsent[0]] == [script.jobs[4]]
+
+
 def test_a_task_that_waits_is_never_sent_once_its_data_has_gone_from_the_worker():
     script = with_a_full_window(1)
     script.submit(ONE)
@@ -246,17 +264,19 @@ def test_a_task_that_waits_is_never_sent_once_its_data_has_gone_from_the_worker(
 
 
 def test_a_task_that_waited_for_an_old_link_is_replaced_on_the_new_one():
-    script = with_a_full_window(1)
+    script = with_a_full_window(2)
     script.submit(ONE)
-    assert script.link(0) == ["run 3 on 0"] and script.reply(3, 0) == ["done 3"]
+    assert script.at(1).link(0) == ["run 4 on 0"] and script.at(3).reply(4, 0) == ["done 4"]
+    assert script.attempts(4, 0) == [(0, 1, "failed"), (1, 3, "done")]
 
 
 # An attempt's clock
 
 
-def test_an_attempt_includes_a_stall_before_an_idle_worker_saw_its_task():
-    script = Script(1)
-    script.at(10).submit(ONE)
+@pytest.mark.parametrize("size", [0, 10**6])
+def test_an_attempt_includes_a_stall_before_an_idle_worker_saw_its_task(size):
+    script = Script(1, nodes="a")
+    script.at(10).submit(ONE, size=size)
     script.at(15).reply(1, 0, duration=1)
     assert script.attempts(1, 0) == [(0, 5, "done")]
 

@@ -122,10 +122,10 @@ def test_a_timeout_censors_the_running_attempts():
 
 
 def test_a_spare_starts_at_once_for_each_original_that_is_down_and_no_more_when_it_is_back():
-    job = job_of(6, 3, ce.After(2))
+    job = job_of(6, 3, ce.After(0.5))
     assert job.begin(down=[0, 1, 3]).start == [2, 4, 5]
-    assert job.back(0, 1).start == [] and job.lost(4, 1).start == [0]
-    assert job.lost(5, 1).start == [] and job.back(1, 1).start == [1]
+    assert job.back(0, 0.1).start == [] and job.lost(4, 0.2).start == [0]
+    assert job.lost(5, 0.3).start == [] and job.back(1, 0.4).start == [1]
 
 
 def test_under_repetition_only_a_copy_of_the_lost_block_makes_up_for_it():
@@ -306,6 +306,14 @@ def test_a_part_is_blamed_once_it_has_crashed_two_more_workers_than_the_job_tole
     for _ in range(tolerate + 1):
         assert script.link(1) == ["run 1 on 1"] and script.started == {1: [1]}
     assert script.link(1) == ["failed 1"] and script.jobs[1].crasher == 1
+
+
+def test_a_loss_that_is_not_called_a_crash_blames_no_piece():
+    job = job_of(1, 1)
+    job.begin()
+    for now in range(3):
+        job.lost(0, now)
+        assert job.back(0, now).start == [0]
 
 
 def test_a_crash_in_a_longer_task_counts_against_each_piece_that_it_owed_but_blames_none():

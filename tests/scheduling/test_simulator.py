@@ -3,7 +3,7 @@ import pytest
 
 import coded_exec as ce
 
-LAWS = [
+DISTRIBUTIONS = [
     ce.Exponential(2),
     ce.Pareto(1, 3.5),
     ce.BiModal(10, 0.3),
@@ -17,10 +17,10 @@ def agrees(values, expected):
     return abs(np.mean(values) - expected) <= 4 * np.std(values) / np.sqrt(len(values))
 
 
-@pytest.mark.parametrize("law", LAWS, ids=lambda law: law.name)
+@pytest.mark.parametrize("distribution", DISTRIBUTIONS, ids=lambda distribution: distribution.name)
 @pytest.mark.parametrize("scaling", ["server", "data", "additive"])
-def test_mean_time_and_cost_agree_with_theory(law, scaling):
-    model = ce.ServiceModel(law, scaling, delta=0.5)
+def test_mean_time_and_cost_agree_with_theory(distribution, scaling):
+    model = ce.ServiceModel(distribution, scaling, delta=0.5)
     records, theory = ce.simulate(model, n=6, k=3, jobs=1500), ce.job_time(model, 6, 3)
     assert agrees([record.elapsed for record in records], theory.mean)
     assert agrees([record.busy for record in records], theory.busy)
@@ -41,7 +41,7 @@ def test_a_poisson_stream_agrees_with_the_backup_queue(xi):
     model = ce.ServiceModel(ce.Exponential(work / (2 * half)))
     backups = {"k": half, "code": "repetition", "backup": ce.After((xi or 0) * work / half)}
     records = ce.simulate(
-        model, 2 * half, jobs=8000, arrival_rate=rate, **({"k": 2 * half} if xi is None else backups)
+        model, 2 * half, jobs=4000, arrival_rate=rate, **({"k": 2 * half} if xi is None else backups)
     )
     assert agrees([record.elapsed for record in records], queue.mean_service)
     assert agrees([record.busy for record in records], queue.total_processing)

@@ -226,6 +226,14 @@ def test_a_dropped_shard_is_freed_at_once_and_something_small_with_the_next_load
     assert fleet.want(3, None) == does(LoadData(0, 0, 3, (2,)))
 
 
+def test_freeing_a_shard_does_not_hold_up_something_small():
+    fleet = Fleet()
+    fleet.want(1)
+    fleet.loaded(0, 1)
+    fleet.want(2)
+    assert (fleet.do("drop", 1), fleet.want(3, None)) == (NOTHING, does(LoadData(0, 0, 3, (1,))))
+
+
 def test_dropping_a_shard_ends_the_wait_for_it_and_frees_it_once_it_has_loaded():
     fleet = Fleet(restarts=0)
     fleet.want(1)
@@ -266,6 +274,7 @@ def test_a_shard_that_kills_its_worker_three_times_in_a_row_is_given_up():
 def test_a_load_that_too_few_finish_fails_when_its_time_is_up():
     fleet = Fleet("abc", restarts=0)
     fleet.at(10).want(1, enough=2, seconds=50)
+    assert fleet.next_tick == 60
     assert (fleet.loaded(0, 1), fleet.next_tick, fleet.tick(59)) == (NOTHING, 60, NOTHING)
     assert fleet.tick(60) == does(WaitEnded(1, False, (1, 2)))
 

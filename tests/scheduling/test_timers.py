@@ -35,4 +35,4 @@ def test_a_timer_that_keeps_moving_takes_no_more_memory():
         assert tracemalloc.get_traced_memory()[1] < 30_000
     finally:
         tracemalloc.stop()
-    assert timers.first() == (1999, "key")
+    assert (timers.first(), list(timers.due(math.inf))) == ((1999, "key"), ["key"])

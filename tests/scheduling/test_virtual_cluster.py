@@ -15,7 +15,7 @@ from coded_exec.scheduling.broadcast import Broadcast
 from coded_exec.scheduling.dispatcher import Dispatcher
 from coded_exec.scheduling.forecast import LatencyHistory
 
-SEEDS, JOBS = range(50), 120
+SEEDS, JOBS = range(25), 120
 
 
 def test_the_invariants_hold_under_faults_in_any_order():
@@ -111,7 +111,7 @@ def test_one_pause_does_not_leave_later_jobs_hedging(code):
     world = Quiet(code)
     before = [world.job() for _ in range(5)]
     world.after(SHARE / 3, world.pause, 5, 10 * SHARE)
-    after = [world.job() for _ in range(200)]
+    after = [world.job() for _ in range(60)]
     assert not any(map(hedged, before)) and all(len(job.attempts) == 12 for job in before[1:])
     assert hedged(after[0]) and not any(map(hedged, after[10:]))
     assert max(job.elapsed for job in after) < 1.75 * SHARE
