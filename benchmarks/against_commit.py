@@ -1,0 +1,99 @@
+"""Whether a change has slowed the small jobs, on which overhead shows most.
+
+    python benchmarks/against_commit.py COMMIT [TARGET]
+
+This checkout and that commit each get a driver with its own Ray. They take turns, and each row is the median ratio
+of the pairs. Start-up luck, such as where each process's memory lies, moves a ratio by a few percent, so the drivers
+are started afresh several times.
+"""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from statistics import median
+
+import numpy as np
+from rows import duration, show
+
+ROOT = Path(__file__).resolve().parents[1]
+STARTS, PAIRS = 5, 10  # pairs for each start
+
+
+def typical(job, count):
+    times = []
+    for _ in range(count):
+        began = time.perf_counter()
+        job()
+        times.append(time.perf_counter() - began)
+    return median(times)
+
+
+def serve():
+    """A driver. It answers each case's name on its standard input with that case's seconds."""
+    import coded_exec as ce
+
+    answers = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)  # Ray prints too
+    rng = np.random.default_rng(0)
+    matrix, x = rng.standard_normal((48, 1000)), rng.standard_normal(1000)
+    with (
+        tempfile.NamedTemporaryFile() as log,
+        ce.Cluster(12, log=log.name) as cluster,
+        ce.Executor(2) as pool,
+    ):
+        coded, data = cluster.encode(matrix[:12], 12), cluster.scatter(matrix)
+        cases = {
+            "a near-empty product": lambda: typical(lambda: coded @ x, 300),
+            "a near-empty sum": lambda: typical(lambda: data.sum(lambda part, x: part[0] @ x, x), 200),
+            "100,000 trivial items through `map`": lambda: typical(
+                lambda: list(pool.map(abs, range(100_000))), 1
+            ),
+        }
+        for case in cases.values():
+            case()
+        print(*cases, sep="\t", file=answers)
+        for line in sys.stdin:
+            print(cases[line.rstrip("\n")](), file=answers)
+
+
+def start_driver(source):
+    command, environment = [sys.executable, __file__], os.environ | {"PYTHONPATH": str(source)}
+    return subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=environment
+    )
+
+
+def ask(driver, case):
+    print(case, file=driver.stdin, flush=True)
+    return float(driver.stdout.readline())
+
+
+def measure(commit, target):
+    pairs = {}
+    with tempfile.TemporaryDirectory() as folder:
+        archive = subprocess.check_output(["git", "archive", commit, "src"], cwd=ROOT)
+        subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+        for _ in range(STARTS):
+            with start_driver(ROOT / "src") as ours, start_driver(Path(folder, "src")) as theirs:
+                cases, _ = (driver.stdout.readline().rstrip("\n").split("\t") for driver in (ours, theirs))
+                for case in cases:
+                    for turn in range(PAIRS):
+                        order = (ours, theirs) if turn % 2 else (theirs, ours)
+                        times = {driver: ask(driver, case) for driver in order}
+                        pairs.setdefault(case, []).append((times[ours], times[theirs]))
+    for case, times in pairs.items():
+        ratio = median(now / before for now, before in times)
+        now, before = (duration(median(side)) for side in zip(*times, strict=True))
+        yield case, f"{ratio:.3f}× {commit} ({now} against {before})", f"≤ {target:g}×", ratio <= target
+
+
+if __name__ == "__main__":
+    if sys.argv[1:]:
+        show(measure(sys.argv[1], float(sys.argv[2]) if sys.argv[2:] else 1.03))
+    elif sys.stdin.isatty():
+        sys.exit(__doc__)
+    else:
+        serve()
