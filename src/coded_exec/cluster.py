@@ -1,22 +1,25 @@
-"""`Cluster`, which ties the rest together."""
+"""`Cluster`: it checks its arguments, starts the engine, and hands each kind of work to its package."""
 
 import contextlib
 import itertools
 import os
 from collections.abc import Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any, Literal, NoReturn, Self
+from typing import TYPE_CHECKING, Any, Literal
 
 from .backend import nodes as ray_nodes
+from .backend.actors import default_start_timeout
+from .backend.lifetime import require_not_forked
 from .backend.session import connection
 from .codes.layout import LinearCode
-from .engine.context import Closer, Context, Injection
+from .engine.context import Context, Injection
 from .engine.master import Master, WorkerInfo
-from .engine.resident import unsendable
+from .engine.resident import DriverOnly
 from .errors import time_limit, whole
-from .executor.cluster_map import Mapper
+from .executor.cluster_map import ClusterMap
+from .executor.workload import CallOptions
 from .models.stragglers import Stragglers, checked_stragglers
 from .records import Record, Recorder
-from .scheduling.policies import Policy, Speculative, policy
+from .scheduling.policies import Policy, Speculative
 
 if TYPE_CHECKING:
     from .planning.planner import Plan
@@ -24,11 +27,11 @@ if TYPE_CHECKING:
     from .sums.scattered import Scattered
 
 MAX_WORKERS = 4096
-MAX_IN_FLIGHT = 1024
+MAX_IN_FLIGHT = 1024  # each takes a slot of shared memory, of which there are twice as many
 _SPECULATIVE = Speculative()
 
 
-class Cluster:
+class Cluster(DriverOnly):
     """n Ray actors that hold data, and a master that serves jobs on it in order of arrival.
 
     It is closed by `close`, by its `with` block, or once nothing refers to it, its data or its jobs.
@@ -51,6 +54,8 @@ class Cluster:
         in_flight: How many jobs are in service at once.
     """
 
+    _called = "Cluster"
+
     def __init__(
         self,
         workers: int,
@@ -71,28 +76,32 @@ class Cluster:
         if transport not in ("direct", "ray"):
             raise ValueError(f"transport must be 'direct' or 'ray', not {transport!r}")
         stragglers, timeout = checked_stragglers(stragglers), time_limit("timeout", timeout)
-        patience = 60.0 + 2 * n if start_timeout is None else time_limit("start_timeout", start_timeout)
+        start_limit = (
+            default_start_timeout(n) if start_timeout is None else time_limit("start_timeout", start_timeout)
+        )
         nodes = 1 if nodes is None else whole("nodes", nodes)
         port, restarts = whole("port", port or 0, 0, 65535), whole("restarts", restarts, 0)
         options = ray_nodes.checked_options(ray_options)
         in_flight = whole("in_flight", in_flight, 1, MAX_IN_FLIGHT)
+        require_not_forked()
         with contextlib.ExitStack() as session, contextlib.ExitStack() as undo:
             recorder = session.enter_context(contextlib.closing(Recorder(log)))
-            if session.enter_context(connection(address)):
+            private = session.enter_context(connection(address))
+            if private:
                 if nodes > 1:
                     raise ValueError(f"nodes={nodes} needs the address= of a Ray cluster, such as 'auto'")
                 ray_nodes.check_processes_fit(n)
-            undo.enter_context(ray_nodes.enough_nodes(nodes, patience))
+            undo.enter_context(ray_nodes.enough_nodes(nodes, start_limit))
             if start_timeout is None:
                 ray_nodes.check_room(options, n)
-            self._mapper = Mapper(n, recorder, patience, check_room=start_timeout is None)
-            undo.callback(self._mapper.close)
+            self._map = ClusterMap(n, recorder, start_limit, check_room=start_timeout is None)
+            undo.callback(self._map.close)
             master = Master(n, transport, port, options, restarts, in_flight, timeout)
             undo.callback(master.close)
-            master.start(patience)
-            closer = Closer(undo.pop_all(), session.pop_all())
-        self._context = Context(master, recorder, closer, timeout, stragglers)
-        self._numbers = itertools.count(1)
+            master.start(start_limit)
+            self._context = Context(master, recorder, timeout, undo.pop_all(), session.pop_all())
+        self.stragglers = stragglers
+        self._numbers = itertools.count(1)  # for the names of unnamed data
 
     @property
     def workers(self) -> list[WorkerInfo]:
@@ -129,7 +138,7 @@ class Cluster:
         probe: float | None = None,
         name: str | None = None,
         progress: bool | None = None,
-        columns: Iterable[Any] | None = None,
+        columns: Iterable[object] | None = None,
         plan: "Plan | None" = None,
     ) -> "CodedMatrix":
         """Encodes a matrix into n shards, any k of which give a product, and leaves them on the workers.
@@ -172,7 +181,7 @@ class Cluster:
         *,
         tolerate: int = 1,
         load: Callable[[Any], Any] | None = None,
-        columns: Iterable[Any] | None = None,
+        columns: Iterable[object] | None = None,
         name: str | None = None,
     ) -> "Scattered":
         """Leaves the parts of some data on the workers, for exact sums of any function over them.
@@ -200,7 +209,7 @@ class Cluster:
     def map(
         self,
         function: Callable[[Any], Any],
-        items: Iterable[Any],
+        items: Iterable[object],
         *,
         backup: Policy | None = _SPECULATIVE,
         timeout: float | None = None,
@@ -210,13 +219,13 @@ class Cluster:
         ray_options: Mapping[str, Any] | None = None,
         name: str | None = None,
     ) -> list[Any]:
-        """`[function(item) for item in items]`, n at a time, with a backup copy for an item that runs late.
+        """`[function(item) for item in items]`, n at a time, with a backup for an item that runs late.
 
         The first result wins, and the loser is killed unless it ends within 5 s. So the function may run twice for
         an item, or be killed halfway.
 
         Args:
-            backup: When a copy starts. None starts no copies.
+            backup: When a backup starts. None starts no backups.
             timeout: Seconds that each item may take from its first start. By default the cluster's.
             errors: "raise" raises the first failure. "return" puts each in its item's place in the list.
             retries: How many times an item is tried again after its process dies.
@@ -231,31 +240,17 @@ class Cluster:
             )
         if errors not in ("raise", "return"):
             raise ValueError(f"errors must be 'raise' or 'return', not {errors!r}")
-        return self._mapper.map(
-            function,
-            items,
-            None if backup is None else policy(backup),
-            self._context.timeout if timeout is None else time_limit("timeout", timeout),
-            errors == "raise",
-            whole("retries", retries, 0),
-            bool(progress),
+        limit = self._context.timeout if timeout is None else timeout
+        options, actors = (
+            CallOptions.checked(backup, limit, retries, self.stragglers),
             ray_nodes.checked_options(ray_options),
-            self.stragglers,
-            None if name is None else str(name),
         )
+        name = None if name is None else str(name)
+        return self._map.map(function, items, options, actors, errors == "raise", bool(progress), name)
 
     def close(self) -> None:
         """Stops the workers, and Ray too if it is ours. Unfinished jobs end with an error."""
-        self._context.closer.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def __reduce__(self) -> NoReturn:
-        unsendable("Cluster")
+        self._context.lifetime.close()
 
     def __repr__(self) -> str:
         up = sum(worker.state == "up" for worker in self.workers)

@@ -27,6 +27,14 @@ class NoTranspose(ValueError, NotImplementedError):
     """
 
 
+def summary(error: BaseException) -> str:
+    """The exception's class and text. It never raises, though a user's `__str__` may."""
+    try:
+        return f"{type(error).__name__}: {error}"
+    except Exception:
+        return type(error).__name__
+
+
 def whole(name: str, value: object, least: int = 1, most: float = math.inf) -> int:
     """Checks that the argument called `name` is a whole number from `least` to `most`, and returns it as an int."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):

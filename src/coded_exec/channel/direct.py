@@ -9,7 +9,7 @@ from queue import Empty, SimpleQueue
 from select import POLLIN, POLLOUT
 from typing import Any, NamedTuple
 
-from ..backend.primitives import ObjectRef
+from ..backend.primitives import Actor, ObjectRef
 from ..errors import CodedExecError
 from ..scheduling.broadcast import IN_FRAME, MASTER
 from ..scheduling.job import Task
@@ -17,7 +17,7 @@ from .frames import DTYPE_CODES, NO_SLOT, SlotsAddress, StopFrame, pack
 from .handshake import HANDSHAKE_TIMEOUT, Acceptor
 from .link import Link
 from .slots import Slots
-from .transport import FinishConnecting, Listener, OutgoingJob, WorkerHandle
+from .transport import FinishConnecting, Listener, OutgoingJob
 
 # The two pollers have the same interface, except that epoll counts in seconds and poll in milliseconds. Using them
 # through the `selectors` module would add a tenth to the time of a small job.
@@ -53,7 +53,7 @@ class DirectTransport:
         self._addresses: dict[int, SlotsAddress | None] = {}  # as in `SocketConnection`
         self._unflushed: dict[int, Link] = {}  # those with frames queued since the last `flush`
         self._by_descriptor: dict[int, tuple[int, Link]] = {}  # the worker and link of each polled socket
-        self._posted: deque[Callable[[], None]] = deque()
+        self._posted: deque[Callable[[], object]] = deque()
         # Another thread wakes the master's from `poll` by writing a byte to this pair of sockets.
         self._wakeup_reader, self._wakeup_writer = socket.socketpair()
         self._wakeup_writer.setblocking(False)
@@ -61,7 +61,7 @@ class DirectTransport:
         self._poller.register(self._wakeup_reader, POLLIN)
         self._silence, self._next_check = silence, 0.0  # The second is a time on the monotonic clock.
 
-    def invite(self, actor: WorkerHandle, near: bool) -> tuple[ObjectRef, FinishConnecting[SocketConnection]]:
+    def invite(self, actor: Actor, near: bool) -> tuple[ObjectRef, FinishConnecting[SocketConnection]]:
         admitted: SimpleQueue[socket.socket] = SimpleQueue()
         invitation = self._acceptor.invite(admitted.put, near)
 
@@ -97,7 +97,7 @@ class DirectTransport:
             self._poller.unregister(link.socket)
             link.socket.close()
 
-    def post(self, action: Callable[[], None]) -> None:
+    def post(self, action: Callable[[], object]) -> None:
         self._posted.append(action)
         try:  # noqa: SIM105 (`contextlib.suppress` is slower, and this runs for every job)
             self._wakeup_writer.send(b"!")

@@ -13,17 +13,17 @@ from functools import partial
 from queue import Empty, SimpleQueue
 
 from ..backend.objects import INLINE_BYTES
-from ..backend.primitives import ObjectRef
+from ..backend.primitives import Actor, ObjectRef
 from ..buffers import Array
 from ..scheduling.broadcast import IN_FRAME
 from ..scheduling.job import Task
 from .frames import NO_SLOT, Message, StopFrame
-from .transport import FinishConnecting, Listener, OutgoingJob, WorkerHandle
+from .transport import FinishConnecting, Listener, OutgoingJob
 
 
 @dataclass(eq=False)
 class ActorConnection:
-    actor: WorkerHandle
+    actor: Actor
     number: int  # It lets the worker ignore calls that were made on an earlier connection.
     calls: int = 0  # made so far. Calls may overtake each other, so each one carries its number.
     listening: bool = False  # whether a call is waiting for replies
@@ -41,10 +41,10 @@ class RayTransport:
         self._store, self._is_up = store, is_up
         self._peers: dict[int, ActorConnection] = {}  # by worker
         self._unflushed: set[int] = set()  # workers that may need a call, for stops or to wait for replies
-        self._posted: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self._posted: SimpleQueue[Callable[[], object]] = SimpleQueue()
         self._numbers = itertools.count()  # for connections
 
-    def invite(self, actor: WorkerHandle, near: bool) -> tuple[ObjectRef, FinishConnecting[ActorConnection]]:
+    def invite(self, actor: Actor, near: bool) -> tuple[ObjectRef, FinishConnecting[ActorConnection]]:
         return actor.open.remote(next(self._numbers)), lambda result: ActorConnection(actor, result())
 
     def attach(self, worker: int, connection: ActorConnection) -> int:
@@ -54,7 +54,7 @@ class RayTransport:
     def drop(self, worker: int) -> None:
         self._peers.pop(worker, None)
 
-    def post(self, action: Callable[[], None]) -> None:
+    def post(self, action: Callable[[], object]) -> None:
         self._posted.put(action)
 
     def run(self, outgoing: OutgoingJob, task: Task, delays: Sequence[float]) -> None:

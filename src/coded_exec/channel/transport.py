@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
 
-from ..backend.primitives import ObjectRef
+from ..backend.primitives import Actor, ObjectRef
 from ..buffers import Array
 from ..scheduling.job import Task
 from .frames import DTYPE_CODES, Buffer, Message, RunFrame, SlotsAddress
@@ -34,16 +34,6 @@ class OutgoingJob:
         return RunFrame(task.first, task.end, self.key, dtype, shape, (*delays,), slot, address, function)
 
 
-class WorkerMethod(Protocol):
-    def remote(self, *arguments: object) -> ObjectRef: ...
-
-
-class WorkerHandle(Protocol):
-    """Ray's handle of a worker's actor. Ray's own type for it knows none of the actor's methods."""
-
-    def __getattr__(self, name: str) -> WorkerMethod: ...
-
-
 class Listener(Protocol):
     """The master, as a transport sees it. The methods are called on the master's own thread."""
 
@@ -62,7 +52,7 @@ class Transport(Protocol[ConnectionT]):
     name: str
     listener: Listener
 
-    def invite(self, actor: WorkerHandle, near: bool) -> tuple[ObjectRef, FinishConnecting[ConnectionT]]:
+    def invite(self, actor: Actor, near: bool) -> tuple[ObjectRef, FinishConnecting[ConnectionT]]:
         """Asks a worker to connect. `near` says that it is on the master's node.
 
         Returns the actor call, and a function to run when that has ended. The function returns the connection to
@@ -78,7 +68,7 @@ class Transport(Protocol[ConnectionT]):
     def drop(self, worker: int) -> None:
         """Forgets that worker's connection, if it has one. The listener is not told."""
 
-    def post(self, action: Callable[[], None]) -> None:
+    def post(self, action: Callable[[], object]) -> None:
         """Has the master's thread run `action`, inside `poll`. It takes no lock, so a finalizer may call it."""
 
     def run(self, outgoing: OutgoingJob, task: Task, delays: Sequence[float]) -> None:

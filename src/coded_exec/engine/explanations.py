@@ -9,8 +9,8 @@ from ..scheduling.job import Job
 from ..scheduling.supervisor import SupervisedWorker, WaitEnded
 
 
-class Raised(NamedTuple):
-    """A task's failure, as its frame told it."""
+class TaskRaised(NamedTuple):
+    """A task raised an exception on this worker. The channel carries only its text."""
 
     worker: int
     text: str
@@ -28,20 +28,17 @@ def _names(members: Sequence[SupervisedWorker], indices: Iterable[int], key: int
     return ", ".join(named[:64]) + (f" and {len(named) - 64} more" if len(named) > 64 else "")
 
 
-def closed_data() -> CodedExecError:
-    return CodedExecError(
-        "the matrix or data was closed before this job ended. Wait for results before closing."
-    )
-
-
 def of_job(job: Job, members: Sequence[SupervisedWorker], now: float) -> BaseException:
+    """The error of a job that ended without a result."""
     code, key, reason = job.code, job.spec.key, job.reason
     safer = "raise tolerate=" if code.adaptive else "encode with a smaller k"
     if isinstance(reason, BaseException):
         return reason
     if reason is CLOSED:
-        return closed_data()
-    if isinstance(reason, Raised) and job.outcome == "failed":
+        return CodedExecError(
+            "the matrix or data was closed before this job ended. Wait for results before closing."
+        )
+    if isinstance(reason, TaskRaised) and job.outcome == "failed":
         return CodedExecError(f"{name(members[reason.worker])} could not compute its task: {reason.text}")
     if job.crasher is not None:
         return CodedExecError(
@@ -49,14 +46,14 @@ def of_job(job: Job, members: Sequence[SupervisedWorker], now: float) -> BaseExc
             "crash in native code or run out of memory there. Try it on that part in the driver."
         )
     if job.outcome == "failed":
-        lacking = [
-            str(group)
-            for group in range(code.groups * job.spec.runs_user_code)
-            if group not in job.pieces and job.gone.issuperset(code.holders[group])
+        sum_parts = range(code.groups if job.spec.runs_user_code else 0)
+        lost = [
+            str(part) for part in sum_parts if part not in job.pieces and job.gone >= {*code.holders[part]}
         ]
         parts = (
-            f" No holder is left of part {', '.join(lacking[:16])}, which may be what killed them."
-            * bool(lacking)
+            f" No holder is left of part {', '.join(lost[:16])}, which may be what killed them."
+            if lost
+            else ""
         )
         return NotEnoughWorkers(
             f"too few of the {code.n} workers are left for k={code.k}, and their restarts are used up or switched "
@@ -74,29 +71,31 @@ def of_job(job: Job, members: Sequence[SupervisedWorker], now: float) -> BaseExc
 
 
 def of_load(
-    settled: WaitEnded, members: Sequence[SupervisedWorker], key: int, remedy: str
+    ended: WaitEnded, members: Sequence[SupervisedWorker], key: int, remedy: str
 ) -> BaseException | None:
+    """The error of an `encode` or a `scatter`, or None if enough workers took their data."""
     for member in members:
         if (error := member.failed.get(key)) is not None:
             failure = CodedExecError(f"{name(member)} could not load its shard: {error}")
             failure.__cause__ = error if isinstance(error, BaseException) else None
             return failure
-    if settled.enough:
+    if ended.enough:
         return None
     return NotEnoughWorkers(
-        f"too few workers took their shards. Missing: {_names(members, settled.missing, key)}. "
+        f"too few workers took their shards. Missing: {_names(members, ended.missing, key)}. "
         f"{remedy}, or make a new Cluster."
     )
 
 
-def of_start(settled: WaitEnded, members: Sequence[SupervisedWorker], seconds: float) -> BaseException | None:
-    if settled.enough:
+def of_start(ended: WaitEnded, members: Sequence[SupervisedWorker], seconds: float) -> BaseException | None:
+    """The error of a new cluster, or None if all its workers started."""
+    if ended.enough:
         return None
     for member in members:
         if member.problem:
             return NotEnoughWorkers(f"{name(member)} did not start: {member.problem}")
     return NotEnoughWorkers(
-        f"only {len(members) - len(settled.missing)} of {len(members)} workers had started after {seconds:g} s. "
+        f"only {len(members) - len(ended.missing)} of {len(members)} workers had started after {seconds:g} s. "
         "See `ray status` for what is free, and ask for fewer workers or less in ray_options, or raise "
         "start_timeout=."
     )

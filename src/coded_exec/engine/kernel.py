@@ -1,4 +1,8 @@
-"""What a worker computes with: the seam, and the kernel of a coded matrix."""
+"""What the engine asks of the data that a worker holds. Products and sums each implement these protocols.
+
+The driver sends each worker a `Recipe`, from which it builds a `Kernel`. For each task the kernel starts a `Work`,
+which computes one piece at a time, so that the worker can send early pieces and look for a stop in between.
+"""
 
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol
@@ -14,7 +18,7 @@ class Work(Protocol):
     """One task under way."""
 
     def add(self, place: int) -> bool:
-        """Computes the piece at that place, unless it is stopped on the way."""
+        """Computes the piece at that place in the worker's shard. Returns False if it was stopped on the way."""
 
     def take(self) -> Array | BufferList:
         """The reply for the pieces added since the last. It is sent before the next is added."""
@@ -22,7 +26,7 @@ class Work(Protocol):
 
 class Kernel(Protocol):
     def at_once(self, run: RunFrame, argument: Array) -> Array | None:
-        """The reply to a whole task, if that takes less than planning it would."""
+        """The reply to the whole task, if it is so small that going piece by piece would cost more. Else None."""
 
     def start(self, run: RunFrame, argument: Array, stopped: StopCheck, held: Mapping[int, Any]) -> Work:
         """`held` is all that the worker holds, by key."""
@@ -31,4 +35,4 @@ class Kernel(Protocol):
 class Recipe(Protocol):
     """What the driver sends through Ray, for a worker to hold."""
 
-    def build(self) -> Any: ...
+    def build(self) -> object: ...

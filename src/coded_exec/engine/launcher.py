@@ -1,4 +1,8 @@
-"""Does on Ray what the roster asks, and tells it the outcome. Ray's calls may block, so this has its own thread."""
+"""Carries out the supervisor's actions on Ray, and tells it how each turned out.
+
+Ray's calls may block, so they are made on a thread of their own. Outcomes are posted to the master's thread, which
+alone touches the supervisor.
+"""
 
 import contextlib
 from collections.abc import Callable, Sequence
@@ -7,55 +11,55 @@ from functools import partial
 from time import perf_counter
 from typing import Any
 
-import ray
-
-from ..backend.nodes import candidates, identify, placed, whereabouts
+from ..backend.actors import ActorUnavailableError, RayActorError, RayTaskError, kill_actor, start_actor
+from ..backend.nodes import candidates, identify, whereabouts
+from ..backend.primitives import Actor, ObjectRef, is_up, runtime_context
 from ..backend.ray_errors import explain, root_cause
 from ..backend.session import require_ray
 from ..channel.transport import Transport
 from ..errors import CodedExecError
-from ..scheduling.supervisor import ConnectWorker, KillWorker, LoadData, SpawnWorker, Supervisor
+from ..scheduling.supervisor import ConnectWorker, LoadData, SpawnWorker, Supervisor
 from ..shipping.exceptions import unpack_exception
 from .kernel import Recipe
 from .work_queue import WorkQueue
 from .worker import THREADS, Worker
 
-FETCH_PATIENCE = 5.0  # seconds, for an exception from a worker that has just reported it
+FETCH_TIMEOUT = 5.0  # seconds to wait for an exception from a worker that has just reported it
+WorkerAction = SpawnWorker | ConnectWorker | LoadData
 
 
-class Actors:
+class Launcher:
     def __init__(self, supervisor: Supervisor, transport: Transport, options: dict[str, Any]) -> None:
-        self._supervisor, self._transport, self._options = supervisor, transport, options
-        self._lane = WorkQueue("actors")
-        self._class: Any = ray.remote(Worker)
-        self._here = ray.get_runtime_context().get_node_id()
-        self._actors: dict[int, tuple[int, Any]] = {}  # by worker: its life and its handle
-        self._nodes: dict[int, str] = {}  # where each is, or was sent
-        self._unfit: set[str] = set()  # nodes with another version of this package
-        self._served: set[Any] = set()
+        self._supervisor, self._transport = supervisor, transport
+        self._options = options | {"max_concurrency": THREADS}
+        self._queue = WorkQueue("actors")
+        self._master_node = runtime_context().get_node_id()
+        self._actors: dict[int, tuple[int, Actor]] = {}  # each worker's incarnation and handle
+        self._nodes: dict[int, str] = {}  # where each worker is, or was sent
+        self._unfit: set[str] = set()  # nodes that have another version of this package
+        self._started: set[int] = set()  # workers whose present process has answered
 
-    def spawn(self, order: SpawnWorker) -> None:
-        self._lane.put(partial(self._guarded, order, partial(self._spawn, order)))
+    def spawn(self, action: SpawnWorker) -> None:
+        self._queue.put(partial(self._guarded, action, partial(self._spawn, action)))
 
-    def connect(self, order: ConnectWorker) -> None:
-        self._with_actor(order, self._connect)
+    def connect(self, action: ConnectWorker) -> None:
+        self._with_actor(action, partial(self._connect, action))
 
-    def load(self, order: LoadData, recipes: Sequence[Recipe] | None) -> None:
-        self._with_actor(order, partial(self._load, recipes and recipes[order.worker]))
+    def load(self, action: LoadData, recipes: Sequence[Recipe] | None) -> None:
+        self._with_actor(action, partial(self._load, action, recipes[action.worker] if recipes else None))
 
-    def kill(self, order: KillWorker) -> None:
-        self._lane.put(partial(self._kill, order.worker))
+    def kill(self, worker: int) -> None:
+        self._queue.put(partial(self._kill, worker))
 
-    def survey(self) -> None:
-        self._lane.put(self._survey)
+    def list_nodes(self) -> None:
+        self._queue.put(self._list_nodes)
 
     def failure(self, worker: int, job: int, where: str) -> BaseException | None:
-        """What a user's function raised. It is for any thread, and blocks."""
+        """Fetches what a user's function raised, if the worker still has it. It blocks, and is for any thread."""
         with contextlib.suppress(Exception):
             require_ray()
-            return unpack_exception(
-                self._actors[worker][1].failure.remote(job).future().result(FETCH_PATIENCE), where
-            )
+            call = self._actors[worker][1].failure.remote(job)
+            return unpack_exception(call.future().result(FETCH_TIMEOUT), where)
         return None
 
     def close(self) -> None:
@@ -63,94 +67,90 @@ class Actors:
             for worker in list(self._actors):
                 self._kill(worker)
 
-        self._lane.put(kill_all)
-        self._lane.close(10)
+        self._queue.put(kill_all)
+        self._queue.close(10)
 
-    def _tell(self, event: Callable[..., Any], *arguments: Any, **named: Any) -> None:
+    def _tell(self, event: Callable[..., object], *arguments: object, **named: object) -> None:
+        """Has the master's thread call `event`, with the time as its last positional argument."""
         self._transport.post(lambda: event(*arguments, perf_counter(), **named))
 
-    def _guarded(self, order: Any, step: Callable[[], None]) -> None:
-        """Whatever else goes wrong with a worker ends its life."""
+    def _guarded(self, action: WorkerAction, step: Callable[[], object]) -> None:
+        """Runs one step of an action. Any error that the step does not handle counts as the worker's death."""
         try:
             require_ray()  # a call to an actor after ray.shutdown() ends the whole process
             step()
         except Exception as error:
-            known = isinstance(error, ray.exceptions.RayActorError) and order.worker in self._served
-            problem = "its process or its node died" if known else explain(error)
+            crashed = isinstance(error, RayActorError) and action.worker in self._started
+            problem = "its process or its node died" if crashed else explain(error)
             self._tell(
-                self._supervisor.died,
-                order.worker,
-                order.incarnation,
-                problem,
-                for_good=not ray.is_initialized(),
+                self._supervisor.died, action.worker, action.incarnation, problem, for_good=not is_up()
             )
 
-    def _with_actor(self, order: Any, step: Callable[[Any, Any], None]) -> None:
-        def current() -> None:
-            incarnation, actor = self._actors.get(order.worker, (None, None))
-            if incarnation == order.incarnation:
-                step(order, actor)
+    def _with_actor(self, action: WorkerAction, step: Callable[[Actor], object]) -> None:
+        """Queues a step, which is skipped if the worker has been killed or replaced by then."""
 
-        self._lane.put(partial(self._guarded, order, current))
+        def if_current() -> None:
+            if (entry := self._actors.get(action.worker)) and entry[0] == action.incarnation:
+                step(entry[1])
 
-    def _then(self, order: Any, call: Any, step: Callable[[Future[Any]], Any]) -> None:
-        call.future().add_done_callback(lambda done: self._with_actor(order, lambda *_: step(done)))
+        self._queue.put(partial(self._guarded, action, if_current))
 
-    def _spawn(self, order: SpawnWorker) -> None:
-        worker = order.worker
+    def _then(self, action: WorkerAction, call: ObjectRef, step: Callable[[Future[Any]], object]) -> None:
+        call.future().add_done_callback(lambda done: self._with_actor(action, lambda _: step(done)))
+
+    def _spawn(self, action: SpawnWorker) -> None:
+        worker = action.worker
         taken = [node for other, node in self._nodes.items() if other != worker]
-        options, self._nodes[worker] = placed(self._options, taken, set(self._unfit))
-        actor = self._class.options(max_concurrency=THREADS, **options).remote()
-        self._actors[worker] = order.incarnation, actor
+        actor, self._nodes[worker] = start_actor(Worker, self._options, taken, set(self._unfit))
+        self._actors[worker] = action.incarnation, actor
 
-        def spawned(done: Future[Any]) -> None:
+        def spawned(done: Future[tuple[int, str, str]]) -> None:
             pid, self._nodes[worker], version = done.result()
             try:
                 found = identify(pid, self._nodes[worker], version)
             except CodedExecError:
                 self._unfit.add(self._nodes[worker])
                 raise
-            self._served.add(worker)
-            self._tell(
-                self._supervisor.spawned, worker, order.incarnation, found.pid, found.node, found.node_id
-            )
+            self._started.add(worker)
+            self._tell(self._supervisor.spawned, *action, found.pid, found.node, found.node_id)
 
-        self._then(order, actor.watch.remote(), Future.result)
-        self._then(order, actor.call.remote(whereabouts), spawned)
+        self._then(
+            action, actor.watch.remote(), Future.result
+        )  # it ends only by raising, when the actor dies
+        self._then(action, actor.call.remote(whereabouts), spawned)
 
-    def _connect(self, order: ConnectWorker, actor: Any) -> None:
-        call, finish = self._transport.invite(actor, self._nodes[order.worker] == self._here)
+    def _connect(self, action: ConnectWorker, actor: Actor) -> None:
+        call, finish = self._transport.invite(actor, self._nodes[action.worker] == self._master_node)
 
-        def attach(connection: Any, now: float) -> None:
-            if self._supervisor.is_current(*order):
-                self._supervisor.connected(*order, self._transport.attach(order.worker, connection), now)
+        def attach(connection: object, now: float) -> None:
+            if self._supervisor.is_current(*action):
+                self._supervisor.connected(*action, self._transport.attach(action.worker, connection), now)
 
-        def answered(done: Future[Any]) -> None:
+        def answered(done: Future[object]) -> None:
             try:
                 self._tell(attach, finish(done.result))
-            except (ConnectionError, ray.exceptions.ActorUnavailableError) as error:
-                self._tell(self._supervisor.unreachable, *order, str(error))
+            except (ConnectionError, ActorUnavailableError) as error:
+                self._tell(self._supervisor.unreachable, *action, str(error))
 
-        self._then(order, call, answered)
+        self._then(action, call, answered)
 
-    def _load(self, recipe: Any, order: LoadData, actor: Any) -> None:
+    def _load(self, action: LoadData, recipe: Recipe | None, actor: Actor) -> None:
         def answered(done: Future[bytes | None]) -> None:
             try:
                 packed = done.result()
                 error = None if packed is None else unpack_exception(packed)
-            except ray.exceptions.RayTaskError as failure:
+            except RayTaskError as failure:  # the recipe itself could not be unpickled
                 error = root_cause(failure)
-            self._tell(self._supervisor.loaded, order, error)
+            self._tell(self._supervisor.loaded, action, error)
 
-        self._then(order, actor.load.remote(order.key, recipe, order.unwanted), answered)
+        self._then(action, actor.load.remote(action.key, recipe, action.unwanted), answered)
 
     def _kill(self, worker: int) -> None:
-        self._served.discard(worker)
-        if (entry := self._actors.pop(worker, None)) and ray.is_initialized():
-            with contextlib.suppress(Exception):
-                ray.kill(entry[1])
+        self._started.discard(worker)
+        if entry := self._actors.pop(worker, None):
+            kill_actor(entry[1])
 
-    def _survey(self) -> None:
+    def _list_nodes(self) -> None:
         nodes = []
         with contextlib.suppress(Exception):  # Ray may be shutting down
             nodes = [node for node in candidates(self._options) if node not in self._unfit]

@@ -1,25 +1,23 @@
-"""The master: one thread that feeds the dispatcher and the roster, and does what they answer.
+"""The master: one thread that tells the dispatcher and the supervisor what happened, and does what they answer.
 
-It alone touches them and the sockets. Other threads only post to it and wait, so a Ctrl-C can never leave a frame
-or a job half done. docs/architecture.md shows the threads.
+It alone touches those state machines and the sockets. Other threads only post functions to it and wait, so a Ctrl-C
+can never leave a frame or a job half done. It never blocks: Ray's calls, decoding and users' callbacks all go to
+other threads, which docs/architecture.md lists.
 """
 
 import contextlib
 import itertools
-import os
 import threading
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
 from time import perf_counter
-from typing import Any
+from typing import Any, cast
 
+from ..backend.lifetime import forked, require_not_forked
 from ..backend.objects import store
-from ..backend.primitives import (
-    is_up,
-    node_address,
-)
+from ..backend.primitives import is_up, node_address
 from ..channel.direct import DirectTransport
 from ..channel.frames import FailedFrame, Message, MissedFrame, PiecesFrame, RelayedFrame, StoppedFrame
 from ..channel.ray_transport import RayTransport
@@ -38,14 +36,15 @@ from ..scheduling.supervisor import (
     WorkerState,
 )
 from . import explanations
-from .launcher import Actors
-from .explanations import Raised
+from .explanations import TaskRaised
 from .kernel import Recipe
-from .submission import BlockingWaiter, SubmittedJob, forked
+from .launcher import Launcher
+from .submission import BlockingWaiter, SubmittedJob
 from .work_queue import WorkQueue
 
-# Up to these, a check or a decode takes about as long as handing it over.
-LIGHT_BYTES, LIGHT_PIECES = 100_000, 128
+# Up to these sizes, a job is checked or decoded in about the time that handing it to another thread would take.
+SMALL_BYTES, SMALL_PIECES = 100_000, 128
+WaitExplainer = Callable[[WaitEnded], BaseException | None]
 
 
 @dataclass(frozen=True)
@@ -70,7 +69,8 @@ class Master:
         in_flight: int,
         timeout: float,
     ) -> None:
-        self.n, self.keys = n, itertools.count(1)
+        self.n = n
+        self.keys = itertools.count(1)  # names for what the workers hold
         self.transport: Transport = (
             DirectTransport(n, node_address(), port, silence=min(max(timeout / 5, 2), 10))
             if transport == "direct"
@@ -79,15 +79,18 @@ class Master:
         self.transport.listener = self
         self._dispatcher = dispatcher = Dispatcher(n, in_flight, timeout)
         self._supervisor = Supervisor(n, restarts, dispatcher.changed, dispatcher.is_stuck)
-        self._actors = Actors(self._supervisor, self.transport, options)
+        self._launcher = Launcher(self._supervisor, self.transport, options)
         # With one job in flight, one thread decodes, so that results and records keep their order.
-        self._decoding, self._chores = WorkQueue("decoding", in_flight), WorkQueue("chores")
+        self._decoding = WorkQueue("decoding", in_flight)
+        self._chores = WorkQueue("chores")  # for short work that must not wait behind a long decode
         self.callbacks = WorkQueue("callbacks")
-        self._recipes: dict[int, Sequence[Recipe]] = {}
-        self._waits: dict[int | None, tuple[Future[Any], Callable[[WaitEnded], BaseException | None]]] = {}
-        self._unfinished: dict[Any, None] = {}  # requests and futures that callers wait for
-        self._admitting, self._pid = threading.Lock(), os.getpid()
-        self._closed: CodedExecError | None = None
+        self._recipes: dict[int, Sequence[Recipe]] = {}  # by key, kept for workers that restart
+        # By key, or None for the start: the future of a caller that waits, and what turns the outcome into an error.
+        self._waits: dict[int | None, tuple[Future[tuple[int, ...]], WaitExplainer]] = {}
+        # All that callers wait for. The lock makes sure that each is either refused or failed when the master stops.
+        self._unfinished: dict[SubmittedJob | Future[tuple[int, ...]], None] = {}
+        self._admitting = threading.Lock()
+        self._closed: CodedExecError | None = None  # why it takes no more work
         self._thread = threading.Thread(target=self._run, name="coded-exec master", daemon=True)
         self._thread.start()
 
@@ -100,8 +103,7 @@ class Master:
         ]
 
     def require_open(self) -> None:
-        if os.getpid() != self._pid:
-            raise forked()
+        require_not_forked()
         if self._closed:
             raise type(self._closed)(*self._closed.args) from self._closed.__cause__
 
@@ -116,20 +118,23 @@ class Master:
         enough: Callable[[Collection[int]], bool],
         seconds: float,
         remedy: str,
-        grace: float | None = None,
     ) -> tuple[int, ...]:
-        """Has each worker hold what its recipe builds, until `release`. Returns those that do not have it yet."""
+        """Has each worker hold what its recipe builds, until `release`.
+
+        It returns once `enough` accepts the workers that have it and the rest have had a little longer. The result
+        is the workers that are still without it.
+        """
 
         def want() -> None:
             self._recipes[key] = recipes
             self._dispatcher.keys.add(key)
-            self._supervisor.want(key, enough, seconds, perf_counter(), grace)
+            self._supervisor.want(key, enough, seconds, perf_counter())
 
         explain = partial(explanations.of_load, members=self._supervisor.members, key=key, remedy=remedy)
         return self._wait(key, explain, want)
 
     def share(self, key: int, recipe: Recipe) -> None:
-        """Gives every worker something small, and does not wait."""
+        """Gives every worker the same small thing, such as a sum's function, and does not wait."""
 
         def want() -> None:
             self._recipes[key] = [recipe] * self.n
@@ -139,42 +144,42 @@ class Master:
 
     def release(self, keys: Sequence[int]) -> None:
         """Frees what the workers hold under these keys, and ends its jobs. Safe in a finalizer, and to repeat."""
-        if not self._closed and os.getpid() == self._pid:
+        if not self._closed and not forked():
             self.transport.post(partial(self._release, keys))
 
-    def submit(self, request: SubmittedJob) -> None:
-        self._admit(request, lambda: self._dispatcher.submit(request, perf_counter()))
+    def submit(self, submitted: SubmittedJob) -> None:
+        self._admit(submitted, lambda: self._dispatcher.submit(submitted, perf_counter()))
 
-    def cancel(self, request: SubmittedJob, why: str) -> None:
-        self.transport.post(lambda: self._dispatcher.cancel(request, CodedExecError(why), perf_counter()))
+    def cancel(self, submitted: SubmittedJob, why: str) -> None:
+        self.transport.post(lambda: self._dispatcher.cancel(submitted, CodedExecError(why), perf_counter()))
 
     def close(self) -> None:
         self._refuse(
             CodedExecError("this cluster is closed. Use it inside its `with` block, or make a new one.")
         )
-        self.transport.post(lambda: None)
+        self.transport.post(lambda: None)  # wakes the thread
         self._thread.join()
-        self._actors.close()
-        for lane in self._chores, self._decoding, self.callbacks:
-            lane.close(60 if lane is self._decoding else 5)
+        self._launcher.close()
+        for queue, seconds in (self._chores, 5), (self._decoding, 60), (self.callbacks, 5):
+            queue.close(seconds)
 
     def _refuse(self, error: CodedExecError) -> None:
         with self._admitting:
             self._closed = self._closed or error
 
-    def _admit(self, waiting: Any, action: Callable[[], None]) -> None:
+    def _admit(self, waiting: SubmittedJob | Future[tuple[int, ...]], action: Callable[[], None]) -> None:
         with self._admitting:
             if self._closed:
                 self.require_open()
             self._unfinished[waiting] = None
         self.transport.post(action)
 
-    def _wait(self, key: int | None, explain: Callable[[WaitEnded], Any], ask: Callable[[], None]) -> Any:
+    def _wait(self, key: int | None, explain: WaitExplainer, ask: Callable[[], None]) -> tuple[int, ...]:
         def begin() -> None:
             self._waits[key] = future, explain
             ask()
 
-        self._admit(future := Future[Any](), begin)
+        self._admit(future := Future[tuple[int, ...]](), begin)
         return future.result()
 
     # The master's own thread
@@ -196,7 +201,7 @@ class Master:
             dispatcher.cancel_all(lambda spec: True, self._closed, perf_counter())
             supervisor.actions.clear()
             self._obey()
-        except BaseException as error:  # nothing may be left waiting on a thread that has gone
+        except BaseException as error:  # a bug, but no caller may be left waiting on a thread that has gone
             failure = CodedExecError(f"the master stopped ({error!r}). Make a new Cluster.")
             failure.__cause__ = error
             self._refuse(failure)
@@ -216,8 +221,9 @@ class Master:
         for job, duration, frame, array in messages:
             if type(frame) is PiecesFrame:
                 if task := dispatcher.pieces(worker, job, frame.first, frame.count, duration, now):
-                    task.job.spec.replies.append((task, frame.first, frame.count, array))
-                    # A set is judged before more replies are read.
+                    assert array is not None
+                    cast(SubmittedJob, task.job.spec).replies.append((task, frame.first, frame.count, array))
+                    # Judge the set now. More replies would otherwise be read into a job that may be over.
                     if dispatcher.actions and type(dispatcher.actions[-1]) is CheckAccuracy:
                         self._check(*dispatcher.actions.pop())  # type: ignore[misc]
             elif type(frame) is StoppedFrame:
@@ -227,7 +233,7 @@ class Master:
             elif type(frame) is MissedFrame:
                 dispatcher.missed(worker, job, frame.first, now)
             elif type(frame) is FailedFrame:
-                dispatcher.failed(worker, job, frame.first, Raised(worker, frame.text), now)
+                dispatcher.failed(worker, job, frame.first, TaskRaised(worker, frame.text), now)
 
     def on_unlinked(self, worker: int) -> None:
         self._supervisor.unlinked(worker, perf_counter())
@@ -236,6 +242,7 @@ class Master:
         return bool(self._dispatcher.sent[worker])
 
     def _obey(self) -> None:
+        """Does what the state machines have asked, until they ask for nothing more."""
         dispatcher, transport = self._dispatcher, self.transport
         while dispatcher.actions or self._supervisor.actions:
             actions: list[Any] = dispatcher.actions
@@ -243,25 +250,29 @@ class Master:
             for action in actions:
                 kind = type(action)
                 if kind is Task:
-                    request = action.job.spec
+                    submitted = action.job.spec
                     try:
                         transport.run(
-                            request.order, action, delays(request.ends, action) if request.ends else ()
+                            submitted.outgoing,
+                            action,
+                            delays(submitted.piece_times, action) if submitted.piece_times else (),
                         )
                     except CodedExecError as error:
-                        dispatcher.failed(action.worker, request.job_id, action.first, error, perf_counter())
+                        dispatcher.failed(
+                            action.worker, submitted.job_id, action.first, error, perf_counter()
+                        )
                 elif kind is StopTask:
                     transport.stop(action.task.worker, action.task.job.spec.job_id, action.task.first)
                 elif kind is BeginJob:
-                    request = action.spec
-                    slot = request.argument.slot if request.argument else -1
-                    request.order = OutgoingJob(
-                        request.job_id, request.key, request.function, request.payload, slot
+                    submitted = action.spec
+                    slot = submitted.argument.slot if submitted.argument else -1
+                    submitted.outgoing = OutgoingJob(
+                        submitted.job_id, submitted.key, submitted.function, submitted.payload, slot
                     )
-                    request.end.began = True
+                    submitted.waiter.began = True
                 else:
                     rest.append(action)
-            transport.flush()  # the workers go first
+            transport.flush()  # the workers get their tasks before any time goes to results
             for action in rest:
                 if type(action) is FinishJob:
                     self._finish(action.spec, action.job)  # type: ignore[arg-type]
@@ -277,21 +288,21 @@ class Master:
         for action in actions:
             match action:
                 case SpawnWorker():
-                    self._actors.spawn(action)
+                    self._launcher.spawn(action)
                 case ConnectWorker():
-                    self._actors.connect(action)
+                    self._launcher.connect(action)
                 case LoadData():
-                    self._actors.load(action, self._recipes.get(action.key or 0))
+                    self._launcher.load(action, self._recipes.get(action.key or 0))
                 case KillWorker():
                     self.transport.drop(action.worker)
-                    self._actors.kill(action)
+                    self._launcher.kill(action.worker)
                 case WaitEnded():
                     future, explain = self._waits.pop(action.key)
                     del self._unfinished[future]
                     error = explain(action)
                     future.set_result(action.missing) if error is None else future.set_exception(error)
                 case _:
-                    self._actors.survey()
+                    self._launcher.list_nodes()
 
     def _release(self, keys: Sequence[int]) -> None:
         for key in keys:
@@ -299,36 +310,38 @@ class Master:
             self._dispatcher.release(key, perf_counter())
             self._supervisor.drop(key, perf_counter())
 
-    def _check(self, request: SubmittedJob, pieces: tuple[int, ...]) -> None:
+    def _check(self, submitted: SubmittedJob, pieces: tuple[int, ...]) -> None:
         def verdict() -> Callable[[], None]:
             accurate = True
             with contextlib.suppress(Exception):  # decoding will meet it too, and report it
-                accurate = not request.accurate or request.accurate(pieces)
-            return lambda: self._dispatcher.judged(request, accurate, perf_counter())
+                accurate = not submitted.accurate or submitted.accurate(pieces)
+            return lambda: self._dispatcher.judged(submitted, accurate, perf_counter())
 
-        if len(pieces) <= LIGHT_PIECES:
+        if len(pieces) <= SMALL_PIECES:
             verdict()()
         else:
             self._chores.put(lambda: self.transport.post(verdict()))
 
-    def _finish(self, request: SubmittedJob, job: Job) -> None:
-        del self._unfinished[request]
-        job.spec, dispatcher, replies = request, self._dispatcher, request.replies
+    def _finish(self, submitted: SubmittedJob, job: Job) -> None:
+        """Chooses the thread that delivers a job that has ended."""
+        del self._unfinished[submitted]
+        job.spec, dispatcher, members = submitted, self._dispatcher, self._supervisor.members
+        # With one job in flight, all that ran go through one thread, which keeps them in order.
+        queue = self._decoding if submitted.outgoing and dispatcher.in_flight == 1 else self._chores
         if job.outcome != "done":
-            error = explanations.of_job(job, self._supervisor.members, perf_counter())
-            lane = self._decoding if request.order and dispatcher.in_flight == 1 else self._chores
-            if request.runs_user_code and isinstance(job.reason, Raised):
-                lane, where = self._decoding, explanations.name(self._supervisor.members[job.reason.worker])
-                raised = partial(self._actors.failure, job.reason.worker, request.job_id, where)
-                lane.put(lambda: request.deliver(job, raised() or error))
+            error = explanations.of_job(job, members, perf_counter())
+            if submitted.runs_user_code and isinstance(job.reason, TaskRaised):
+                worker = job.reason.worker
+                raised = partial(
+                    self._launcher.failure, worker, submitted.job_id, explanations.name(members[worker])
+                )
+                self._decoding.put(lambda: submitted.deliver(job, raised() or error))
             else:
-                lane.put(partial(request.deliver, job, error))
-        elif replies[0][3].nbytes > LIGHT_BYTES or len(job.pieces) > LIGHT_PIECES:
-            dispatcher.send_stops()  # the losers would take cores from the decoding
-            self._decoding.put(partial(request.deliver, job, None))
-        elif dispatcher.serving or self._decoding.unfinished or type(request.end) is not BlockingWaiter:
-            (self._decoding if dispatcher.in_flight == 1 else self._chores).put(
-                partial(request.deliver, job, None)
-            )
-        else:  # there is no other job to hold up
-            request.deliver(job, None)
+                queue.put(partial(submitted.deliver, job, error))
+        elif submitted.replies[0][3].nbytes > SMALL_BYTES or len(job.pieces) > SMALL_PIECES:
+            dispatcher.send_stops()  # or the losers would take cores from the decoding
+            self._decoding.put(partial(submitted.deliver, job, None))
+        elif dispatcher.serving or self._decoding.unfinished or type(submitted.waiter) is not BlockingWaiter:
+            queue.put(partial(submitted.deliver, job, None))
+        else:  # it is small and holds up no other job, so delivering it here saves waking a thread
+            submitted.deliver(job, None)

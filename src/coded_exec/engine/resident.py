@@ -1,31 +1,31 @@
-"""A job on data that stays on the workers: numbered, queued, decoded, recorded and delivered."""
+"""Data that stays on the workers, and the callers' side of a job on it: number it, submit it, decode and record it."""
 
+import contextlib
 import itertools
 import math
 import pickle
 import time
 import weakref
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Any, NamedTuple, NoReturn
+from functools import partial
+from typing import Any, ClassVar, NamedTuple, NoReturn, Self
 
 from ..buffers import Array
 from ..codes.code import Code
-from ..errors import CodedExecError, time_limit
-from ..records import Record
-from ..scheduling.adaptive import ADAPTIVE, AdaptiveJob, LatencyHistory
+from ..errors import CodedExecError, summary, time_limit
+from ..records import Record, RecordTemplate
+from ..scheduling.adaptive import AdaptiveJob
+from ..scheduling.forecast import LatencyHistory
 from ..scheduling.job import Job
 from ..scheduling.policies import Policy
-from ..scheduling.simulator import draw, limit
+from ..scheduling.simulator import draw, limit, record_template
 from .context import Context
 from .master import Master
-from .submission import BlockingWaiter, JobFuture, SubmittedJob, TaskReply
+from .submission import AccuracyRule, BlockingWaiter, JobFuture, PieceDecoder, SubmittedJob
 
-MAX_MEMORIES = 64
-_BLANK: Any = dict.fromkeys(
-    ["stragglers", "seed", "arrived", "waited", "elapsed", "used", "drawn", "limit", "attempts"]
-)
+MAX_HISTORIES = 64  # kinds of job on one piece of data whose times are remembered
 _CANCELLED = "the job was cancelled"
 
 
@@ -37,8 +37,34 @@ class Result:
     record: Record
 
 
+class DriverOnly:
+    """A base for the public objects that hold workers or their data: each closes with its `with`, and cannot travel."""
+
+    _called: ClassVar[str]  # in the error
+
+    def close(self) -> None:
+        raise NotImplementedError
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> NoReturn:
+        unsendable(self._called)
+
+
+def unsendable(what: str) -> NoReturn:
+    # It is not a TypeError, because Ray would replace the text of one with its own.
+    raise pickle.PicklingError(
+        f"a {what} cannot be sent to another process or saved, since only the process that made its cluster can "
+        "reach the workers. Compute with it there, and pass on the results or the plain data."
+    )
+
+
 class Lease:
-    """A key under which the workers hold something, until it is released or nothing refers to this."""
+    """A key under which the workers hold something. They drop it when it is released, or this object is collected."""
 
     def __init__(self, master: Master) -> None:
         self.key = next(master.keys)
@@ -46,31 +72,22 @@ class Lease:
 
 
 class ResidentLayout(NamedTuple):
-    """One layout of some data on the workers."""
+    """Some data as it lies on the workers under one code. A matrix with its transpose has two."""
 
     lease: Lease
     code: Code
-    record: Record  # with what all of its jobs' records have in common
+    template: RecordTemplate
 
 
 class PreparedJob(NamedTuple):
-    """One job, as its operation has prepared it."""
+    """A product or a sum, with its argument checked and ready to send."""
 
-    copy: ResidentLayout
+    layout: ResidentLayout
     payload: Array
-    # It gives the value and its bound.
-    decode: Callable[[Sequence[TaskReply], Collection[int]], tuple[Any, float | None]]
-    like: Hashable  # jobs that are alike in this should take about as long
-    accurate: Callable[[Collection[int]], bool] | None = None
-    function: Lease | None = None
-
-
-def unsendable(what: str) -> NoReturn:
-    # Not a TypeError, which Ray replaces with its own text.
-    raise pickle.PicklingError(
-        f"a {what} cannot be sent to another process or saved, since only the process that made its cluster can "
-        "reach the workers. Compute with it there, and pass on the results or the plain data."
-    )
+    decode: PieceDecoder
+    similar: Hashable  # jobs with an equal value here should take about as long, and so share a history
+    accurate: AccuracyRule | None = None
+    function: Lease | None = None  # under which the workers hold a sum's function
 
 
 class ResidentData:
@@ -79,9 +96,9 @@ class ResidentData:
     def __init__(self, context: Context, name: str, policy: Policy | None, what: str) -> None:
         self.context, self.name = context, name
         self.leases: list[Lease] = []
-        self.keep: Callable[[Record], None] = context.recorder.write
+        self.keep: Callable[[Record], None] = context.recorder.write  # where each job's record goes
         self._policy, self._what = policy, what
-        self._memories: dict[Hashable, LatencyHistory] = {}
+        self._histories: dict[Hashable, LatencyHistory] = {}
         self._epoch, self._numbers = context.injection.epoch, itertools.count()
         self._closed = False
 
@@ -89,25 +106,14 @@ class ResidentData:
         self.leases.append(Lease(self.context.master))
         return self.leases[-1]
 
-    def copy(self, lease: Lease, code: Code, **fields: Any) -> ResidentLayout:
-        context = self.context
-        record = Record(
-            **fields,
-            run=context.recorder.run,
-            name=self.name,
-            transport=context.master.transport.name,
-            n=code.n,
-            k=code.k,
-            chunks=code.chunks,
-            code=code.name,
-            generator=code.generator,
-            policy=self._policy.describe() if self._policy else ADAPTIVE,
-            **_BLANK,
-        )
-        return ResidentLayout(lease, code, record)
+    def copy(self, lease: Lease, code: Code, **fields: object) -> ResidentLayout:
+        """`fields` are those of a `Record` that are the same for all its jobs."""
+        run, transport = self.context.recorder.run, self.context.master.transport.name
+        template = record_template(code, self._policy, run=run, name=self.name, transport=transport, **fields)
+        return ResidentLayout(lease, code, template)
 
     def close(self) -> None:
-        """One step does it all, so that a Ctrl-C leaves it either open or closed."""
+        # One call releases every key, so that a Ctrl-C cannot leave some of them held.
         self.context.master.release([lease.key for lease in self.leases])
         self._closed = True
         self.context.held.pop(self, None)
@@ -117,85 +123,85 @@ class ResidentData:
         if self._closed:
             raise CodedExecError(f"this {self._what} is closed. Give it to the cluster again to use it.")
 
-    def run(self, call: PreparedJob, timeout: float | None) -> Result:
-        request = self._request(call, timeout, end := BlockingWaiter())
+    def run(self, prepared: PreparedJob, timeout: float | None) -> Result:
+        job = self._job(prepared, timeout, waiter := BlockingWaiter())
         try:
-            self._submit(request)
-            return end.result()
+            self._submit(job, prepared)
+            return waiter.result()
         except BaseException:
-            if not end.ended:
-                self.context.master.cancel(request, "the caller was interrupted")
+            if not waiter.ended:
+                self.context.master.cancel(job, "the caller was interrupted")
             raise
 
-    def submit(self, call: PreparedJob, timeout: float | None) -> Future[Result]:
+    def submit(self, prepared: PreparedJob, timeout: float | None) -> Future[Result]:
         master = self.context.master
-        request = self._request(call, timeout, future := JobFuture(master.callbacks))
-        future.stop = lambda: master.cancel(request, _CANCELLED)
-        self._submit(request)
+        job = self._job(prepared, timeout, future := JobFuture(master.callbacks))
+        future.stop = lambda: master.cancel(job, _CANCELLED)
+        self._submit(job, prepared)
         return future
 
-    def _request(
-        self, call: PreparedJob, timeout: float | None, end: BlockingWaiter | JobFuture
-    ) -> "_ResidentJob":
+    def _job(
+        self, prepared: PreparedJob, timeout: float | None, waiter: BlockingWaiter | JobFuture
+    ) -> SubmittedJob:
+        """A `timeout` from the caller counts from now. Without one, the cluster's counts from the job's start."""
         allowed = math.inf if timeout is None else time_limit("timeout", timeout)
-        return _ResidentJob(
-            call.copy.lease.key,
-            call.copy.code,
-            self._policy or self._memory(call.like),
-            call.payload.nbytes,
+        return SubmittedJob(
+            prepared.layout.lease.key,
+            prepared.layout.code,
+            self._policy or self._history(prepared.similar),
+            prepared.payload.nbytes,
             time.perf_counter() + allowed,
             self.context.timeout if timeout is None else math.inf,
-            call.accurate is not None,
-            call.function is not None,
-            payload=call.payload,
-            function=call.function.key if call.function else 0,
-            accurate=call.accurate,
-            end=end,
-            owner=self,
-            call=call,
+            prepared.accurate is not None,
+            prepared.function is not None,
+            payload=prepared.payload,
+            function=prepared.function.key if prepared.function else 0,
+            accurate=prepared.accurate,
+            waiter=waiter,
+            complete=partial(self._complete, prepared),
         )
 
-    def _memory(self, like: Hashable) -> LatencyHistory:
-        if (memory := self._memories.get(like)) is None:
-            if len(self._memories) >= MAX_MEMORIES:
-                self._memories = {}
-            memory = self._memories.setdefault(like, LatencyHistory())
-        return memory
+    def _history(self, similar: Hashable) -> LatencyHistory:
+        if (history := self._histories.get(similar)) is None:
+            if len(self._histories) >= MAX_HISTORIES:
+                self._histories = {}
+            history = self._histories.setdefault(similar, LatencyHistory())
+        return history
 
-    def _submit(self, request: "_ResidentJob") -> None:
+    def _submit(self, job: SubmittedJob, prepared: PreparedJob) -> None:
         context = self.context
-        with context.arrivals:
-            request.stragglers, epoch = context.injection
-            if epoch != self._epoch:  # every strategy meets the same luck, and none remembers other luck
-                self._epoch, self._numbers, self._memories = epoch, itertools.count(), {}
-                request.policy = self._policy or self._memory(request.call.like)
-            request.number = next(self._numbers)
-            if request.stragglers:
-                request.ends, request.drawn = draw(request.stragglers, request.number, request.code)
-            request.arrived, request.queued = time.time(), time.perf_counter()
-            context.master.submit(request)
+        with context.submitting:
+            job.stragglers, epoch = context.injection
+            # After a new injection, jobs count from 0 and forget earlier times. So every strategy that is tried
+            # under the same injection meets the same draws, with the same knowledge.
+            if epoch != self._epoch:
+                self._epoch, self._numbers, self._histories = epoch, itertools.count(), {}
+                job.policy = self._policy or self._history(prepared.similar)
+            job.number = next(self._numbers)
+            if job.stragglers:
+                job.piece_times, job.drawn = draw(job.stragglers, job.number, job.code)
+            job.arrived, job.queued = time.time(), time.perf_counter()
+            context.master.submit(job)
 
-    def deliver(self, request: "_ResidentJob", job: Job, error: BaseException | None) -> None:
-        call, code, stragglers, end = request.call, request.code, request.stragglers, request.end
-        value = bound = None
+    def _complete(
+        self, prepared: PreparedJob, submitted: SubmittedJob, job: Job, error: BaseException | None
+    ) -> None:
+        """Decodes a job that has ended, keeps its record, and only then wakes its caller."""
+        value = bound = record = None
         outcome, decoding = job.outcome or "failed", time.perf_counter()
-        if not end.claim():
+        if not submitted.waiter.claim():
             outcome, error = "cancelled", CodedExecError(_CANCELLED)
         elif error is None:
             try:
-                value, bound = call.decode(request.replies, job.pieces)
+                value, bound = prepared.decode(submitted.replies, job.pieces)
             except Exception as failure:
                 outcome, error = "failed", failure
-        ended, record = time.perf_counter(), None
+        ended = time.perf_counter()
         try:
-            # A frozen dataclass's __init__ would be a thirtieth of a small job.
-            record = object.__new__(Record)
-            fields = record.__dict__
-            fields.update(call.copy.record.__dict__)
-            fields.update(
-                job=request.number,
-                arrived=request.arrived,
-                waited=job.began - request.queued,
+            record = prepared.layout.template.record(
+                job=submitted.number,
+                arrived=submitted.arrived,
+                waited=job.began - submitted.queued,
                 elapsed=ended - job.began,
                 decoding=ended - decoding,
                 error_bound=None if bound is None else float(bound),
@@ -203,42 +209,31 @@ class ResidentData:
                 error=None if error is None else _text(error),
                 used=job.used,
                 attempts=tuple(job.attempts),
+                **self._injected(submitted, job),
             )
-            if stragglers and request.ends:
-                replay = (
-                    LatencyHistory(job.outlook)
-                    if isinstance(job, AdaptiveJob)
-                    else self._policy or LatencyHistory()
-                )
-                fields.update(stragglers=stragglers.description, seed=stragglers.seed, drawn=request.drawn)
-                fields.update(limit=limit(code, replay, request.ends))
             self.keep(record)
-        except Exception as failure:  # nobody may be left waiting
+        except Exception as failure:  # the caller must not be left waiting
             error = error or failure
-        end.deliver(record and Result(value, record), error)
+        submitted.waiter.deliver(record and Result(value, record), error)
 
-
-class _ResidentJob(SubmittedJob, kw_only=True):
-    owner: Any
-    call: Any
-    stragglers: Any = None
-    drawn: tuple[float, ...] | None = None
-    number: int = 0
-    arrived: float = 0.0
-    queued: float = 0.0
-
-    def deliver(self, job: Job, error: BaseException | None) -> None:
-        self.owner.deliver(self, job, error)
-        # A hung worker's unanswered task refers to this, and must not keep the data or the cluster alive.
-        self.owner = self.call = self.accurate = None
-        self.replies, self.end = [], _NOBODY
-
-
-_NOBODY = BlockingWaiter()
+    def _injected(self, submitted: SubmittedJob, job: Job) -> dict[str, object]:
+        """The record's fields for injected times. The limit is found by replaying the job in the simulator."""
+        if not (submitted.stragglers and submitted.piece_times):
+            return {}
+        policy = (
+            LatencyHistory(job.outlook) if isinstance(job, AdaptiveJob) else self._policy or LatencyHistory()
+        )
+        return {
+            "stragglers": submitted.stragglers.description,
+            "seed": submitted.stragglers.seed,
+            "drawn": submitted.drawn,
+            "limit": limit(submitted.code, policy, submitted.piece_times),
+        }
 
 
 def _text(error: BaseException) -> str:
-    try:
-        return str(error) if isinstance(error, CodedExecError) else f"{type(error).__name__}: {error}"
-    except Exception:
-        return type(error).__name__
+    """Our own errors are whole sentences, and need no class before them."""
+    with contextlib.suppress(Exception):
+        if isinstance(error, CodedExecError):
+            return str(error)
+    return summary(error)

@@ -1,8 +1,9 @@
-"""SciPy's `LinearOperator`, on every supported SciPy, for a product that is one job."""
+"""A SciPy `LinearOperator` whose every product is one job. All that differs between versions of SciPy is here."""
 
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy.sparse.linalg import LinearOperator
 
 from ..data.inputs import as_vectors
@@ -67,7 +68,7 @@ class JobOperator(LinearOperator):
         return self.run(x.reshape(-1, x.shape[-1]).T).value.T.reshape(*x.shape[:-1], self.shape[0])
 
 
-def _shape(x: Any) -> tuple[int, ...]:
+def _shape(x: ArrayLike) -> tuple[int, ...]:
     try:
         return np.shape(x)
     except ValueError:  # ragged lists, for which `run` has a better message

@@ -1,4 +1,7 @@
-"""A worker's loop: one task at a time, in order of arrival, on either transport."""
+"""A worker's loop: one task at a time, in order of arrival, on either transport.
+
+One thread both computes and listens. So it looks for a stop between pieces, and a long piece calls back to look too.
+"""
 
 import contextlib
 from collections import deque
@@ -18,26 +21,34 @@ from ..channel.frames import (
     StoppedFrame,
 )
 from ..channel.ports import Port
+from ..errors import summary
 from ..scheduling.job import is_due
 from .kernel import Kernel
 
-_OVERSLEEP = 0.0003  # a sleep ends about this late, so the last of an injected time is spent polling
-_LOOK_EVERY = 0.0005  # seconds of work between pieces, before it is worth looking for a stop
+_OVERSLEEP = (
+    0.0003  # seconds by which a sleep ends late. The last of an injected time is spent polling instead.
+)
+_STOP_CHECK_INTERVAL = (
+    0.0005  # seconds of work between pieces, before it is worth a system call to look for a stop
+)
 
 
-class Server:
+class TaskServer:
     def __init__(
         self, port: Port, held: Mapping[int, Any], keep: Callable[[int, BaseException], None]
     ) -> None:
-        """`keep` is given each job's exception, which the channel cannot carry."""
+        """`keep` is given each job's exception, which the channel cannot carry, for the master to fetch."""
         self._port, self._held, self._keep = port, held, keep
+        # Each waiting task's job, hold, frame, argument and time of arrival.
         self._queue: deque[tuple[int, float, RunFrame, Array, float]] = deque()
-        self._free = 0.0  # when the last task ended
-        self._current: tuple[int, int] | None = None  # a task's job and first place, until it is stopped
+        self._free_since = 0.0  # when the last task ended
+        self._current: tuple[int, int] | None = (
+            None  # the running task's job and first place, until it is stopped
+        )
 
     def serve(self) -> None:
         port, queue = self._port, self._queue
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError):  # the connection has gone, and the master will make another
             while True:
                 alone = len(queue) == 1
                 while queue:
@@ -66,18 +77,20 @@ class Server:
                 return
 
     def _stopped(self, seconds: float) -> bool:
+        """Listens for up to that long, and says whether the running task has been stopped."""
         if self._current:
             try:
                 self._take(self._port.receive(seconds))
                 self._port.flush()
-            except OSError:  # `serve` will meet it too, and a kernel must not take it for its own
+            except OSError:  # `serve` will meet it too. It must not pass for an error of the kernel's.
                 self._current = None
         return self._current is None
 
     def _answer(
         self, job: int, hold: float, run: RunFrame, argument: Array, arrived: float, alone: bool
     ) -> None:
-        began = max(arrived, self._free)
+        """Runs one task, and sends its final reply. `alone` says that no other task came with it."""
+        began = max(arrived, self._free_since)
         self._port.polite = bool(run.delays)
         try:
             kernel = self._held[run.key]
@@ -88,17 +101,15 @@ class Server:
                     self._port.learn(run, argument, reply, value)
             elif not self._work(kernel, job, hold, run, argument, began):
                 self._port.send(job, 0.0, StoppedFrame(run.first))
-                self._free = self._port.woke  # with its stop
+                self._free_since = self._port.woke  # when the stop came
                 return
         except BaseException as error:  # a user's function may call sys.exit
             self._keep(job, error)
-            text = f"{type(error).__name__}"
-            with contextlib.suppress(Exception):
-                text += f": {error}"[:2000].encode(errors="backslashreplace").decode()
+            text = summary(error)[:2000].encode(errors="backslashreplace").decode()
             self._port.send(job, 0.0, FailedFrame(run.first, text))
         finally:
             self._current = None
-        self._free = perf_counter()
+        self._free_since = perf_counter()
 
     def _work(
         self, kernel: Kernel, job: int, hold: float, run: RunFrame, argument: Array, began: float
@@ -107,16 +118,18 @@ class Server:
         self._port.flush()
         self._current = job, run.first
         work = kernel.start(run, argument, self._stopped, self._held)
-        sent, replied, looked, total = 0, began, began, run.end - run.first
+        sent, total = 0, run.end - run.first
+        replied = looked = began  # when a reply was last sent, and a stop last looked for
         for done in range(1, total + 1):
             if not work.add(run.first + done - 1):
                 return False
             now = perf_counter()
             due = max(now, began + run.delays[done - 1]) if run.delays else now
+            # Pieces are held back to travel as one reply. Once the hold is over, each goes as soon as it is done.
             sending = sent or is_due(due - began, done, total, hold)
             value = work.take() if sending else None
             while sending and now < due:
-                # Only the end of a task is worth the polling.
+                # Polling takes a core, so only the last piece of a task is timed that finely.
                 if self._stopped(min(max(due - now - _OVERSLEEP * (done == total), 0), 3600)):
                     return False
                 now = looked = perf_counter()
@@ -124,7 +137,7 @@ class Server:
                 self._reply(job, now - replied, run.first + sent, done - sent, value)
                 self._port.flush()
                 sent, replied = done, now
-            if done < total and now - looked > _LOOK_EVERY:
+            if done < total and now - looked > _STOP_CHECK_INTERVAL:
                 if self._stopped(0):
                     return False
                 looked = now

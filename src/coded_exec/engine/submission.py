@@ -1,46 +1,44 @@
-"""A job between its caller and the master, and the two ways of waiting for its end."""
+"""A job on its way between its caller and the master, and the two ways of waiting for its end."""
 
-import os
 import threading
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future
 from functools import partial
 from typing import Any
 
 import msgspec
 
+from ..backend.lifetime import require_not_forked
 from ..buffers import Array
 from ..channel.transport import OutgoingJob
-from ..errors import CodedExecError
+from ..models.stragglers import Stragglers
 from ..scheduling.dispatcher import JobSpec
 from ..scheduling.job import Job, Task
 from ..scheduling.simulator import PieceTimes
 from .work_queue import WorkQueue
 
-TaskReply = tuple[Task, int, int, Array]  # with the first place, the number of pieces, and their value
-
-
-def forked() -> CodedExecError:
-    return CodedExecError(
-        "this process is a fork of the one that made the cluster, and a fork gets none of its threads. Use the "
-        "cluster in the parent, or start the child with the 'spawn' method and make a Cluster there."
-    )
+# One reply: its task, the place of its first piece in the worker's shard, the number of pieces, and their value.
+TaskReply = tuple[Task, int, int, Array]
+# From the replies, and the pieces among them to use, it gives the job's value and a bound on its error.
+PieceDecoder = Callable[[Sequence[TaskReply], Collection[int]], tuple[object, float | None]]
+# Says whether these pieces decode accurately enough, or the job should wait for more.
+AccuracyRule = Callable[[Collection[int]], bool]
 
 
 class BlockingWaiter:
-    """For one caller that blocks. A `Future` would add a twentieth to a small job."""
+    """For one caller that blocks until its job ends. A `Future` would add a twentieth to a small job's time."""
 
     def __init__(self) -> None:
         self.ended = self.began = False
         self._value: Any = None
         self._error: BaseException | None = None
-        self._pending = threading.Lock()
+        self._pending = threading.Lock()  # held until the job ends
         self._pending.acquire()
 
     def claim(self) -> bool:
         return True
 
-    def deliver(self, value: Any, error: BaseException | None) -> None:
+    def deliver(self, value: object, error: BaseException | None) -> None:
         self._value, self._error, self.ended = value, error, True
         self._pending.release()
 
@@ -55,15 +53,19 @@ class BlockingWaiter:
 
 
 class JobFuture(Future[Any]):
-    """Unlike other futures, it can be cancelled while it runs. Its callbacks get a thread of their own."""
+    """Unlike other futures, it can be cancelled while it runs.
+
+    To allow that, it stays pending in the eyes of its base class until its result is claimed. Its callbacks run on a
+    thread of their own, so that one which blocks holds up no other job.
+    """
 
     def __init__(self, callbacks: WorkQueue) -> None:
         super().__init__()
         self.began = False
-        self.stop: Callable[[], None] | None = None
-        self._callbacks, self._pid = callbacks, os.getpid()
-        self._deliverer: int | None = None
-        self._undelivered = threading.Lock()
+        self.stop: Callable[[], None] | None = None  # asks the master to cancel the job
+        self._callbacks = callbacks
+        self._deliverer: int | None = None  # the thread that is setting the result
+        self._undelivered = threading.Lock()  # held until the job has ended and its record is kept
         self._undelivered.acquire()
 
     def claim(self) -> bool:
@@ -71,7 +73,7 @@ class JobFuture(Future[Any]):
         self._deliverer, self.stop = threading.get_ident(), None
         return self.set_running_or_notify_cancel()
 
-    def deliver(self, value: Any, error: BaseException | None) -> None:
+    def deliver(self, value: object, error: BaseException | None) -> None:
         if not self.cancelled():
             self.set_result(value) if error is None else self.set_exception(error)
         self._deliverer = None
@@ -85,7 +87,7 @@ class JobFuture(Future[Any]):
         stop = self.stop
         if super().cancel() and stop:
             stop()
-            self._undelivered.acquire(timeout=1)  # for its record
+            self._undelivered.acquire(timeout=1)  # so that the caller finds the job's record
         return self.cancelled()
 
     def result(self, timeout: float | None = None) -> Any:
@@ -106,19 +108,34 @@ class JobFuture(Future[Any]):
         super().add_done_callback(call)
 
     def _check_process(self) -> None:
-        if os.getpid() != self._pid and not self.done():
-            raise forked()
+        if not self.done():
+            require_not_forked()
 
 
 class SubmittedJob(JobSpec, kw_only=True):
+    """The dispatcher's `JobSpec`, with what the master needs to send the job and to hand its result back."""
+
     payload: Array
-    function: int
-    accurate: Callable[[Collection[int]], bool] | None
-    end: BlockingWaiter | JobFuture
-    ends: PieceTimes | None = None  # its injected times
-    order: OutgoingJob | None = None
+    function: int  # the key of a sum's function, or 0
+    accurate: AccuracyRule | None
+    waiter: BlockingWaiter | JobFuture
+    complete: Callable[["SubmittedJob", Job, BaseException | None], None] | None
+    number: int = 0  # among the jobs on its data, as its record counts them
+    arrived: float = 0.0  # on the wall clock
+    queued: float = 0.0  # the same moment, on the master's clock
+    stragglers: Stragglers | None = None
+    piece_times: PieceTimes | None = None  # injected
+    drawn: tuple[float, ...] | None = None  # the injected time of each worker's whole task
+    outgoing: OutgoingJob | None = None  # set when the job leaves the queue
     replies: list[TaskReply] = msgspec.field(default_factory=list)
 
     def deliver(self, job: Job, error: BaseException | None) -> None:
-        """Completes `end`. It is called once, after the job has ended."""
-        raise NotImplementedError
+        """Called once, after the job has ended."""
+        assert self.complete
+        self.complete(self, job, error)
+        # A hung worker's unanswered task refers to this object, and must not keep the data or the cluster alive.
+        self.complete = self.accurate = None
+        self.replies, self.waiter = [], _NOBODY
+
+
+_NOBODY = BlockingWaiter()

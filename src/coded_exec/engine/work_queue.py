@@ -1,4 +1,4 @@
-"""Threads that do for the master whatever may take long."""
+"""Threads that take over from the master whatever may block or take long."""
 
 import logging
 import threading
@@ -9,7 +9,7 @@ from queue import SimpleQueue
 
 
 class WorkQueue:
-    """Runs actions in order of arrival, `width` at a time. Only one thread may feed a lane that is wider than 1.
+    """Runs actions in order of arrival, up to `width` at a time. If that is over 1, only one thread may call `put`.
 
     A ThreadPoolExecutor would refuse work while Python exits, which is when an open cluster is closed.
     """
@@ -17,7 +17,7 @@ class WorkQueue:
     def __init__(self, name: str, width: int = 1) -> None:
         self._name, self._width = f"coded-exec {name}", width
         self._actions: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
-        self.unfinished: deque[None] = deque()  # as a counter, since its changes are atomic
+        self.unfinished: deque[None] = deque()  # only its length counts. Unlike `+=`, its changes are atomic.
         self._threads: list[threading.Thread] = []
         self._add_thread()
 
@@ -28,7 +28,7 @@ class WorkQueue:
         self._actions.put(action)
 
     def close(self, seconds: float) -> None:
-        """What is already waiting is still done."""
+        """Waits up to that long for the actions that are already queued."""
         deadline = time.monotonic() + seconds
         for _ in self._threads:
             self._actions.put(None)
@@ -46,5 +46,5 @@ class WorkQueue:
                 action()
             except BaseException:
                 logging.getLogger("coded_exec").exception("exception in the thread %r", self._name)
-            del action  # it may be all that keeps a cluster open
+            del action  # it may hold the last reference to a cluster, which must then close
             self.unfinished.pop()

@@ -11,28 +11,33 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..backend.ray_errors import root_cause
+from ..buffers import Array
 from ..channel.frames import Message, SlotsAddress
 from ..channel.handshake import Invitation, dial
 from ..channel.ports import CallPort, Port, SocketPort
 from ..shipping.exceptions import pack_exception
 from .kernel import Recipe
-from .serving import Server
+from .serving import TaskServer
 
-THREADS = 8  # watch, two loads, a wait for replies, and calls that return at once
-MAX_FAILURES = 64  # that wait to be fetched
+# Ray calls that may run at once. `watch`, two loads and a wait for replies can all block, and others need room too.
+THREADS = 8
+MAX_FAILURES = 64  # exceptions that are kept for the master to fetch
 
 
 class Worker:
+    """Ray's threads call these methods. Tasks are served on one more thread, which each connection starts."""
+
     def __init__(self) -> None:
-        self._held: dict[int, Any] = {}
-        self._failures: dict[int, bytes] = {}
+        self._held: dict[int, Any] = {}  # kernels and sums' functions, by key
+        self._failures: dict[int, bytes] = {}  # by job
         self._port: Port | None = None
         self._thread: threading.Thread | None = None
-        atexit.register(_leave)
-        # Ray answers SIGTERM by dismantling the process around our threads. `signal` works only on the main one.
+        atexit.register(_exit_at_once)
+        # Ray answers SIGTERM by shutting Python down while our thread runs, so restore the default, a prompt death.
+        # This is not the main thread, where alone `signal.signal` works.
         ctypes.CDLL(None).signal(signal.SIGTERM, None)
 
-    def call(self, function: Callable[[], Any]) -> Any:
+    def call(self, function: Callable[[], object]) -> object:
         return function()
 
     def watch(self) -> None:
@@ -40,7 +45,7 @@ class Worker:
         threading.Event().wait()
 
     def load(self, key: int | None, recipe: Recipe | None, unwanted: Sequence[int]) -> bytes | None:
-        """Returns the exception, if there is one, whole."""
+        """Drops the unwanted keys and builds the new one. Returns the packed exception, if there is one."""
         for old in unwanted:
             self._held.pop(old, None)
         try:
@@ -54,7 +59,10 @@ class Worker:
         return self._failures.get(job)
 
     def connect(self, invitation: Invitation, masters: SlotsAddress | None) -> SlotsAddress | str | None:
-        """Opens the direct channel. Returns the shared memory that it reads or fills, or else what went wrong."""
+        """Opens the direct channel. `masters` is the master's shared memory, if that is on this node.
+
+        Returns the shared memory that this worker will use, or the text of what went wrong.
+        """
         try:
             port = SocketPort(dial(invitation), masters, self._held)
         except OSError as error:
@@ -63,19 +71,17 @@ class Worker:
         return port.place
 
     def open(self, number: int) -> int:
-        """Opens the Ray transport."""
+        """Opens the Ray transport's connection of this number."""
         self._serve(CallPort(number))
         return number
 
     def exchange(
-        self, number: int, call: int, frames: list[Message], x: Any, listen: bool
+        self, number: int, call: int, frames: list[Message], x: Array | None, listen: bool
     ) -> list[Message] | None:
-        port = self._port
-        return (
-            port.exchange(call, frames, x, listen)
-            if isinstance(port, CallPort) and port.number == number
-            else None
-        )
+        """The Ray transport's call. One that belongs to an earlier connection is ignored."""
+        if isinstance(port := self._port, CallPort) and port.number == number:
+            return port.exchange(call, frames, x, listen)
+        return None
 
     def _serve(self, port: Port) -> None:
         if self._port:
@@ -83,8 +89,8 @@ class Worker:
 
         def serve(before: threading.Thread | None) -> None:
             if before:
-                before.join()  # it may still be inside a user's function
-            Server(port, self._held, self._keep).serve()
+                before.join()  # the last connection's thread may still be inside a user's function
+            TaskServer(port, self._held, self._keep).serve()
             port.close()
 
         self._port, self._thread = port, threading.Thread(target=serve, args=[self._thread], daemon=True)
@@ -94,11 +100,11 @@ class Worker:
         self._failures = dict([*self._failures.items(), (job, pack_exception(error))][-MAX_FAILURES:])
 
 
-def _leave() -> None:
-    """Ends the process before Python does.
+def _exit_at_once() -> None:
+    """Ends the process before Python can tear down the serving thread.
 
     Python ends a thread that is still in native code by unwinding it, which C++ frames answer with SIGABRT.
-    Handlers that a user's function has registered come later, and so have run by now.
+    Handlers that a user's function has registered were registered later, and so have run by now.
     """
     for stream in sys.stdout, sys.stderr:
         with contextlib.suppress(Exception):

@@ -1,113 +1,177 @@
-"""What a cluster or an executor remembers of the functions that it has run, and the terms of each new call."""
+"""The callers' side of a loop, which `Executor`, `Cluster.map` and the joblib back end all use."""
 
 import itertools
+import sys
 import threading
+import weakref
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable, Iterable
+from concurrent.futures import CancelledError
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import Any
+from typing import TypeVar
 
-from ..errors import time_limit, whole
-from ..models.stragglers import Stragglers, checked_stragglers
+from cachetools import LRUCache
+
+from ..backend.lifetime import require_not_forked
+from ..models.stragglers import Stragglers
 from ..records import Recorder
-from ..scheduling.policies import Policy, policy
+from ..shipping.functions import SerializedFunction
 from ..shipping.identity import kind_of
+from ..shipping.packing import pack
+from .futures import FutureWorkload
 from .history import FunctionHistory
+from .loop import FunctionLoop
 from .record_builder import RecordBuilder
+from .runner import CallStyle
+from .streams import Reading, StreamWorkload
+from .workload import CallOptions, FunctionWorkload, InjectedTime
 
-MAX_REMEMBERED = 1024
-
-
-@dataclass(frozen=True)
-class Terms:
-    policy: Policy | None
-    timeout: float
-    retries: int
-    stragglers: Stragglers | None
-
-
-def checked_terms(backup: Any, timeout: Any, retries: Any, stragglers: Any) -> Terms:
-    return Terms(
-        None if backup is None else policy(backup),
-        float("inf") if timeout is None else time_limit("timeout", timeout),
-        whole("retries", retries, 0),
-        checked_stragglers(stragglers),
-    )
+MAX_KNOWN_FUNCTIONS = 1024  # whose times are remembered. A program may make new functions without end.
+W = TypeVar("W", bound=FunctionWorkload)
 
 
 @dataclass(eq=False)
-class Entry:
-    kind: Hashable
+class KnownFunction:
+    """What is remembered of a function from one call to the next."""
+
+    identity: Hashable
     name: str
     history: FunctionHistory
-    numbers: "itertools.count[int]" = field(default_factory=itertools.count)  # for single calls
-    builder: RecordBuilder | None = None  # that they share
+    # Calls through `submit` are numbered, and recorded, together.
+    numbers: "itertools.count[int]" = field(default_factory=itertools.count)
+    builder: RecordBuilder | None = None
 
 
-class Catalog:
-    def __init__(self, slots: int, recorder: Recorder | None) -> None:
-        self.slots, self._recorder = slots, recorder
-        self._entries: dict[Hashable, Entry] = {}
-        self._lambdas: Counter[str] = Counter()
-        self._lock = threading.Lock()
+class Client:
+    """Makes workloads for one loop, and stops them in good order. Any thread may call it."""
 
-    def entry(self, function: Any, terms: Terms) -> Entry:
+    def __init__(self, loop: FunctionLoop, recorder: Recorder | None) -> None:
+        self.loop, self._recorder = loop, recorder
+        self.closed = False
+        self._functions: LRUCache[Hashable, KnownFunction] = LRUCache(MAX_KNOWN_FUNCTIONS)
+        self._lambdas: Counter[str] = Counter()  # how many different lambdas have had each name
+        self._lambda_names: LRUCache[Hashable, str] = LRUCache(MAX_KNOWN_FUNCTIONS)
+        self._streams: weakref.WeakSet[StreamWorkload] = weakref.WeakSet()
+        self._lock = threading.RLock()
+
+    def require_open(self) -> None:
+        require_not_forked()
+        if self.closed:
+            raise RuntimeError("cannot schedule new futures after shutdown")
+        if self.loop.error:
+            raise self.loop.error.with_traceback(None)
+
+    def known(self, function: object, options: CallOptions) -> KnownFunction:
+        self.require_open()
         if not callable(function):
             raise TypeError(f"the first argument must be a function, not {function!r}")
-        kind, name = kind_of(function)
+        identity, name = kind_of(function)
+        # Injected times say nothing of the function's own, so each injection gets a history to itself.
+        key = identity, options.stragglers
         with self._lock:
-            # Injected times say nothing of the function's own.
-            if (entry := self._entries.pop((kind, terms.stragglers), None)) is None:
-                entry = Entry(kind, self._distinct(kind, name), FunctionHistory(self.slots))
-                if len(self._entries) >= MAX_REMEMBERED:
-                    del self._entries[next(iter(self._entries))]
-            self._entries[kind, terms.stragglers] = entry
-        return entry
+            if (known := self._functions.get(key)) is None:
+                history = FunctionHistory(self.loop.slots)
+                known = self._functions[key] = KnownFunction(
+                    identity, self._distinct(identity, name), history
+                )
+        return known
 
-    def _distinct(self, kind: Hashable, name: str) -> str:
-        """Two lambdas may be on one line."""
+    def futures(
+        self,
+        known: KnownFunction,
+        options: CallOptions,
+        serialized: SerializedFunction,
+        style: CallStyle,
+        chunk: int | None,
+    ) -> FutureWorkload:
+        """A workload for single calls. `chunk` fixes the size of its batches, and None leaves that to their times."""
+        known.builder = known.builder or self._builder(known.name, options, None)
+        return self._workload(FutureWorkload, known, options, serialized, style, chunk, known.builder)
+
+    def stream(
+        self,
+        function: object,
+        options: CallOptions,
+        style: CallStyle,
+        chunk: int | None,
+        count: int | None,
+        name: str | None = None,
+    ) -> StreamWorkload:
+        """A workload for one map over `count` items, if their number is known. `start` sets it going."""
+        known = self.known(function, options)
+        builder = self._builder(name or known.name, options, count)
+        return self._workload(StreamWorkload, known, options, pack(function), style, chunk, builder)
+
+    def start(
+        self, stream: StreamWorkload, items: Iterable[object], reading: Reading, window: int | None = None
+    ) -> None:
+        with self._lock:  # so that `close` cannot miss a stream that is just starting
+            self.require_open()
+            self._streams.add(stream)
+            stream.start(self.loop, items, reading, window)
+
+    def close(self, cancel: bool = False) -> None:
+        """Takes no more work. With `cancel`, items that have not started are cancelled too."""
+        with self._lock:
+            self.closed, streams = True, list(self._streams)
+        for stream in streams:
+            stream.shut_down(cancel)
+        if cancel:
+            self.loop.cancel_unstarted()
+        self.loop.drain()
+
+    def drain(self) -> None:
+        """Closes, and waits for the work under way, unless a Ctrl-C is ending the script."""
+        if not isinstance(getattr(sys, "last_value", None), KeyboardInterrupt) or hasattr(sys, "ps1"):
+            self.close()
+            self.loop.join()
+
+    def abort(self, error: BaseException | None = None) -> None:
+        """Kills the processes, and fails whatever is unfinished."""
+        self.loop.abort(error or CancelledError("the program was interrupted"))
+        self.loop.join(5)
+
+    def _distinct(self, identity: Hashable, name: str) -> str:
+        """A lambda is named after its line, so a second one on the same line gets a number."""
         if not name.startswith("lambda at "):
             return name
-        for entry in self._entries.values():
-            if entry.kind == kind:
-                return entry.name
-        self._lambdas[name] += 1
-        return name if self._lambdas[name] == 1 else f"{name} ({self._lambdas[name]})"
+        if identity not in self._lambda_names:
+            self._lambdas[name] += 1
+            self._lambda_names[identity] = (
+                name if self._lambdas[name] == 1 else f"{name} ({self._lambdas[name]})"
+            )
+        return self._lambda_names[identity]
 
-    def builder(self, name: str, terms: Terms, items: int | None = None) -> RecordBuilder | None:
+    def _builder(self, name: str, options: CallOptions, count: int | None) -> RecordBuilder | None:
         if self._recorder is None:
             return None
-        return RecordBuilder(
-            self._recorder,
-            items,
-            name=name,
-            n=self.slots,
-            policy=terms.policy.describe() if terms.policy else {"name": "never"},
-            stragglers=terms.stragglers.description if terms.stragglers else None,
-            seed=terms.stragglers.seed if terms.stragglers else None,
-        )
+        return RecordBuilder(self._recorder, name, self.loop.slots, options.policy, options.stragglers, count)
 
-    def fields(self, entry: Entry, terms: Terms, chunk: int | None) -> dict[str, Any]:
-        """Those of a `Call` that do not depend on its client."""
-        # An injected time is an item's. And a batch may be run again, which with these terms nothing may.
-        alone = terms.stragglers or not (terms.policy or terms.retries or chunk)
-        return {
-            "history": entry.history,
-            "need": None,
-            "policy": terms.policy,
-            "timeout": terms.timeout,
-            "retries": terms.retries,
-            "chunk": 1 if alone else chunk,
-            "kind": entry.kind,
-            "injected": _injection(terms.stragglers, self.slots) if terms.stragglers else None,
-        }
+    def _workload(
+        self,
+        kind: type[W],
+        known: KnownFunction,
+        options: CallOptions,
+        serialized: SerializedFunction,
+        style: CallStyle,
+        chunk: int | None,
+        builder: RecordBuilder | None,
+    ) -> W:
+        policy, timeout, retries, stragglers = options
+        # Two cases rule out batches. An injected time belongs to a single item. And a batch that fails is run again
+        # item by item, whereas a user who allows neither backups nor retries is promised that nothing runs twice.
+        if stragglers or not (policy or retries or chunk):
+            chunk = 1
+        injected = _injected_time(stragglers, self.loop.slots) if stragglers else None
+        scheduling = known.history, None, policy, timeout, retries, chunk
+        return kind(*scheduling, serialized, known.identity, style, builder, injected)
 
 
-def _injection(stragglers: Stragglers, n: int) -> Callable[[int, bool, int], float]:
-    """Luck belongs to the item, not to the process that happens to be free, so that policies are paired.
+def _injected_time(stragglers: Stragglers, n: int) -> InjectedTime:
+    """A draw belongs to the item and not to the process that happens to be free, so that policies meet the same luck.
 
-    Each n items take the draws of one job, and their copies those of the next, shifted by one worker.
+    Each n items take the draws of one job, and their backups those of the next, shifted by one worker.
     Only `Stragglers.fixed` is about particular workers, so it goes by the process.
     """
 
@@ -116,5 +180,5 @@ def _injection(stragglers: Stragglers, n: int) -> Callable[[int, bool, int], flo
         return stragglers.times(job, n, 1.0)[:, 0].tolist()
 
     if stragglers.description["kind"] == "fixed":
-        return lambda item, copy, worker: times(0)[worker] if worker < n else 0.0
-    return lambda item, copy, worker: times(2 * (item // n) + copy)[(item + copy) % n]
+        return lambda item, backup, worker: times(0)[worker] if worker < n else 0.0
+    return lambda item, backup, worker: times(2 * (item // n) + backup)[(item + backup) % n]

@@ -1,4 +1,4 @@
-"""`Cluster.map`, on the same loop as the executor. Each set of `ray_options` has processes of its own."""
+"""`Cluster.map`, as a front end to the Executor's machinery."""
 
 import itertools
 import threading
@@ -7,44 +7,37 @@ from typing import Any
 
 from ..backend.nodes import check_room, demands
 from ..errors import CodedExecError
-from ..models.stragglers import Stragglers
 from ..progress import progress
 from ..records import Recorder
-from ..scheduling.policies import Policy
-from ..shipping.packing import pack
-from .client import Catalog, Terms
+from .client import Client
 from .loop import FunctionLoop
-from .processes import require_own_ray
-from .streams import StreamWorkload
-from .workload import Failure
+from .workload import CallOptions, Failure
 
 MAX_ITEMS = 1_000_000
-FEW = 16  # items for each worker. Batches would save so few only milliseconds, and cost the log each one's time.
+# With this many items a worker or fewer, each travels alone. Batches would save only milliseconds, and the log would
+# lose each item's own time.
+UNBATCHED_ITEMS = 16
+_CLOSED = "the cluster was closed during map"
 
 
-class Mapper:
+class ClusterMap:
+    """A cluster's processes for functions. Each set of `ray_options` gets a loop and processes of its own."""
+
     def __init__(self, n: int, recorder: Recorder, start_timeout: float, check_room: bool) -> None:
-        self._recorder, self._n, self._start_timeout, self._check_room = (
-            recorder,
-            n,
-            start_timeout,
-            check_room,
-        )
-        self._loops: list[tuple[dict[str, Any], FunctionLoop, Catalog]] = []
+        self._n, self._recorder, self._start_timeout = n, recorder, start_timeout
+        self._check_room = check_room  # whether resources that Ray lacks are an error, or worth waiting for
+        self._clients: list[tuple[dict[str, Any], Client]] = []  # by `ray_options`, which cannot be hashed
         self._lock = threading.RLock()
         self._closed = False
 
     def map(
         self,
         function: Callable[[Any], Any],
-        given: Iterable[Any],
-        policy: Policy | None,
-        timeout: float,
+        given: Iterable[object],
+        options: CallOptions,
+        ray_options: dict[str, Any],
         raising: bool,
-        retries: int,
-        show: bool,
-        options: dict[str, Any],
-        stragglers: Stragglers | None,
+        show_progress: bool,
         name: str | None,
     ) -> list[Any]:
         items = list(itertools.islice(given, MAX_ITEMS + 1))
@@ -52,24 +45,15 @@ class Mapper:
             raise ValueError(f"map takes at most {MAX_ITEMS:,} items. For more, use an Executor's imap.")
         if not items:
             return []
-        require_own_ray()
-        serialized, terms = pack(function), Terms(policy, timeout, retries, stragglers)
-        if self._check_room:
-            check_room(options, 1)
-        loop, catalog = self._loop_for(options)
-        entry = catalog.entry(function, terms)
-        name = name or entry.name
-        chunk = 1 if len(items) <= FEW * self._n else None
-        builder, fields = catalog.builder(name, terms, len(items)), catalog.fields(entry, terms, chunk)
-        stream = StreamWorkload(
-            loop, self._n, lazy=False, serialized=serialized, style="one", builder=builder, **fields
-        )
-        results: list[Any] = [None] * len(items)
+        client, chunk = self._client(ray_options), 1 if len(items) <= UNBATCHED_ITEMS * self._n else None
+        stream = client.stream(function, options, "one", chunk, len(items), name)
+        results: list[object] = [None] * len(items)
         try:
-            with progress(name, len(items), show) as advance:
-                stream.start(items)
+            with progress(name or client.known(function, options).name, len(items), show_progress) as advance:
+                client.start(stream, items, "eager")
                 for number, result in stream.arrivals(ordered=False, raising=raising):
-                    if type(result) is Failure:  # raised here, since a generator cannot raise StopIteration
+                    # It is raised here because a generator cannot raise the user's StopIteration.
+                    if type(result) is Failure:
                         raise result.error
                     results[number] = result
                     advance()
@@ -78,25 +62,26 @@ class Mapper:
             raise
         return results
 
-    def _loop_for(self, options: dict[str, Any]) -> tuple[FunctionLoop, Catalog]:
-        with self._lock:
-            if self._closed:
-                raise CodedExecError("the cluster was closed during map")
-            self._loops = [known for known in self._loops if not known[1].error]
-            for other, loop, _ in self._loops:
-                if other != options and demands(other) and demands(options):
-                    loop.release()  # it may be keeping state on the very resources that are wanted
-            for other, loop, catalog in self._loops:
-                if other == options:
-                    return loop, catalog
-            loop = FunctionLoop(self._n, options, self._start_timeout, thrifty=bool(demands(options)))
-            self._loops.append((options, loop, Catalog(self._n, self._recorder)))
-            return self._loops[-1][1:]
-
     def close(self) -> None:
         with self._lock:
-            self._closed, loops, self._loops = True, self._loops, []
-        for _, loop, _ in loops:
-            loop.abort(CodedExecError("the cluster was closed during map"))
-        for _, loop, _ in loops:
-            loop.join(5)
+            self._closed = True
+        for _, client in self._clients:
+            client.abort(CodedExecError(_CLOSED))
+
+    def _client(self, ray_options: dict[str, Any]) -> Client:
+        if self._check_room:
+            check_room(ray_options, 1)
+        with self._lock:
+            if self._closed:
+                raise CodedExecError(_CLOSED)
+            self._clients = [entry for entry in self._clients if not entry[1].loop.error]
+            claims, found = bool(demands(ray_options)), None
+            for its_options, client in self._clients:
+                if its_options == ray_options:
+                    found = client
+                elif claims and demands(its_options):
+                    client.loop.release()  # its idle processes may hold the very resources that are wanted
+            if found is None:
+                loop = FunctionLoop(self._n, ray_options, self._start_timeout, release_when_idle=claims)
+                self._clients.append((ray_options, found := Client(loop, self._recorder)))
+            return found

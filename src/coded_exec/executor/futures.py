@@ -1,4 +1,4 @@
-"""Single calls, each with a future."""
+"""Single calls, each with a future: those of `Executor.submit`, and joblib's batches."""
 
 import logging
 import pickle
@@ -12,22 +12,24 @@ from .workload import Failure, FunctionWorkload, Item
 
 
 class FutureWorkload(FunctionWorkload):
-    """Those of one function. An item's tag is its future and its weight."""
+    """The calls of one function. An item's tag is its future and its weight, the number of calls that it stands for."""
 
     def submit(
         self, loop: FunctionLoop, number: int, value: Any, weight: int = 1, packer: Packer | None = None
     ) -> Future[Any]:
-        """Without a `packer`, the value is (args, kwargs)."""
+        """`value` is (args, kwargs), unless the caller brings its own `packer` for something else."""
         future: Future[Any] = Future()
+        # Plain numbers need none of the packer's care, which would be most of a small call's cost.
         if packer is None and not value[1] and ATOMS.issuperset(map(type, value[0])):
             loop.add(self, (number, pickle.dumps(value), (future, weight), None))
             return future
         try:
-            packed, packer = self.pack(value, packer)
+            packed = self.pack(value, packer := packer or Packer())
         except Exception as error:
             loop.reject(self, (number, None, (future, weight), None), error)
         else:
-            self._latest = packer.held  # so that a large argument of the next call is found in the store
+            # A large argument stays in the object store until the next call, which may well pass it again.
+            self._last_held = packer.held
             loop.add(self, (number, packed, (future, weight), packer.held))
         return future
 
@@ -40,16 +42,16 @@ class FutureWorkload(FunctionWorkload):
     def deliver(self, items: list[Item], results: list[Any]) -> None:
         for (_, _, (future, _), _), result in zip(items, results, strict=True):
             try:
-                _settle(future, result)
+                _complete(future, result)
             except BaseException:  # a callback raised SystemExit or the like, which must not end the loop
                 logging.getLogger("coded_exec").exception("a future's callback failed")
 
 
-def _settle(future: Future[Any], result: Any) -> None:
+def _complete(future: Future[object], result: object) -> None:
     if type(result) is not Failure:
         future.set_result(result)
         return
-    if not future.running():
+    if not future.running():  # it never started, so it has yet to pass through a future's earlier states
         if not result.own and isinstance(result.error, CancelledError):
             future.cancel()
         if not future.set_running_or_notify_cancel():

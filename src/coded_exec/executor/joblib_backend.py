@@ -1,4 +1,8 @@
-"""The joblib back end. joblib makes the batches, of the size that the executor has measured, and each is an item."""
+"""The joblib back end.
+
+joblib cuts its tasks into batches itself, asking us only for their size. So each of its batches is one item for us,
+whose weight is the number of tasks in it.
+"""
 
 import contextlib
 import inspect
@@ -11,19 +15,20 @@ from typing import Any
 
 import joblib
 import numpy as np
-from joblib.parallel import FallbackToBackend, ParallelBackendBase, SequentialBackend
+from joblib.parallel import BatchedCalls, FallbackToBackend, ParallelBackendBase, SequentialBackend
 
+from ..backend.lifetime import forked
+from ..backend.primitives import is_up
 from ..shipping.packing import Packer, pack
 from .executor import Executor, cpus
 from .futures import FutureWorkload
 from .history import GROWTH, FunctionHistory
 from .joblib_worker import mapped, run_batch
-from .processes import forked, ray_is_up
 
 _OPTIONS = set(inspect.signature(Executor).parameters)
 
 
-class Keeper:
+class WarmExecutor:
     """Keeps the latest executor warm from one `Parallel` to the next. An older one ends when its users do."""
 
     def __init__(self, options: dict[str, Any]) -> None:
@@ -33,34 +38,36 @@ class Keeper:
 
     def executor(self, options: dict[str, Any]) -> Executor:
         with self._lock:
-            if not self._latest or self._latest[1]._loop.error or not _same(self._latest[0], options):
+            if not self._latest or self._latest[1]._client.loop.error or not _same(self._latest[0], options):
                 self._latest = options, Executor(**options)
             return self._latest[1]
 
     def cpus(self, address: str | None) -> int:
-        """Ray's, if there is one to ask. Starting one only to ask would take seconds."""
-        if address in (None, "local") and not ray_is_up():
+        """Ray's CPUs, or this machine's if asking would mean starting a private Ray, which takes seconds."""
+        if address in (None, "local") and not is_up():
             return joblib.cpu_count()
         with self._lock:
-            if not ray_is_up():  # an executor with no work has no processes, and keeps the connection
+            if not is_up():  # an executor with no work has no processes, and keeps the connection
                 self._latest = {}, Executor(address=address)
             return cpus()
 
 
-class Backend(ParallelBackendBase):
+class JoblibBackend(ParallelBackendBase):
+    """What joblib builds for a `parallel_config`. It settles the options, and leaves the tasks to a `ParallelRun`."""
+
     supports_retrieve_callback = supports_inner_max_num_threads = True
     default_n_jobs = -1
 
     def __init__(
         self,
-        keeper: Keeper,
+        warm: WarmExecutor,
         nesting_level: int | None = None,
         inner_max_num_threads: int | None = None,
         **options: Any,
     ) -> None:
         super().__init__(nesting_level=nesting_level, inner_max_num_threads=inner_max_num_threads)
         inspect.signature(Executor).bind(**options)
-        self._keeper, self._options = keeper, keeper.options | options
+        self._warm, self._options = warm, warm.options | options
 
     def effective_n_jobs(self, n_jobs: int | None) -> int:
         if n_jobs == 0:
@@ -69,25 +76,23 @@ class Backend(ParallelBackendBase):
             return 1
         if n_jobs is None or n_jobs > 0:
             return n_jobs or 1
-        return max(
-            1,
-            (self._options.get("max_workers") or self._keeper.cpus(self._options.get("address")))
-            + 1
-            + n_jobs,
-        )
+        most = self._options.get("max_workers") or self._warm.cpus(self._options.get("address"))
+        return max(1, most + 1 + n_jobs)
 
-    def apply_async(self, func: Any, callback: Any = None) -> Any:
+    def apply_async(self, func: object, callback: object = None) -> None:
         """Before 1.5, joblib insists on this method."""
         raise RuntimeError("tasks go to the back end that `configure` hands over")
 
-    def configure(self, n_jobs: int = 1, parallel: Any = None, **given: Any) -> int:
-        """One back end serves every `Parallel` in a `parallel_config`, so each is handed a part of its own."""
+    def configure(self, n_jobs: int = 1, parallel: object = None, **given: Any) -> int:
+        """Hands this `Parallel` a back end of its own, by the exception that joblib has for switching back ends.
+
+        Every `Parallel` in a `parallel_config` shares this object, so it cannot hold the state of one of them.
+        """
         n_jobs = self.effective_n_jobs(n_jobs)
         if n_jobs == 1:
             raise FallbackToBackend(SequentialBackend(nesting_level=self.nesting_level))
-        options: dict[str, Any] = (
-            self._options | {name: given[name] for name in _OPTIONS & given.keys()} | {"max_workers": n_jobs}
-        )
+        options = self._options | {name: given[name] for name in _OPTIONS & given.keys()}
+        options["max_workers"] = n_jobs
         if self.inner_max_num_threads:
             limits = dict.fromkeys(self.MAX_NUM_THREADS_VARS, str(self.inner_max_num_threads))
             asked = dict(options.get("ray_options") or {})
@@ -95,7 +100,7 @@ class Backend(ParallelBackendBase):
             runtime["env_vars"] = limits | runtime.get("env_vars", {})
             options["ray_options"] = asked | {"runtime_env": runtime}
         raise FallbackToBackend(
-            ParallelRun(partial(self._keeper.executor, options), n_jobs, self.nesting_level)
+            ParallelRun(partial(self._warm.executor, options), n_jobs, self.nesting_level)
         )
 
 
@@ -106,7 +111,7 @@ class ParallelRun(ParallelBackendBase):
 
     def __init__(self, executor: Callable[[], Executor], n_jobs: int, nesting_level: int | None) -> None:
         super().__init__(nesting_level=nesting_level)
-        self._find, self._n_jobs = executor, n_jobs
+        self._get_executor, self._n_jobs = executor, n_jobs
         self._executor: Executor | None = None
         self.stop_call()
 
@@ -114,27 +119,30 @@ class ParallelRun(ParallelBackendBase):
         return self._n_jobs
 
     def start_call(self) -> None:
-        self._executor = self._find()
+        self._executor = self._get_executor()
         # After an error, joblib keeps the batches that it had cut, and would pass off their results as this call's.
         with contextlib.suppress(AttributeError):
             self.parallel._ready_batches.queue.clear()
 
     def stop_call(self) -> None:
-        self._calls: dict[Hashable, FutureWorkload] = {}
+        self._workloads: dict[Hashable, FutureWorkload] = {}
         self._history: FunctionHistory | None = None
-        self._timed = self._submitted = 0
+        self._largest_timed = 0  # tasks in the largest batch of this call that has finished
+        self._submitted = 0
 
     def terminate(self) -> None:
         self._executor = None
 
     def compute_batch_size(self) -> int:
         """joblib cannot cut a batch short, so each call starts small: its items may be slower than the last's."""
-        return min(self._history.batch, GROWTH * self._timed) if self._history and self._timed else 1
+        return max(1, min(self._history.batch, GROWTH * self._largest_timed)) if self._history else 1
 
     def batch_completed(self, batch_size: int, duration: float) -> None:
-        self._timed = max(self._timed, batch_size)
+        self._largest_timed = max(self._largest_timed, batch_size)
 
-    def submit(self, func: Any, callback: Callable[[Future[Any]], None] | None = None) -> Future[Any]:
+    def submit(
+        self, func: BatchedCalls, callback: Callable[[Future[object]], None] | None = None
+    ) -> Future[object]:
         try:
             future = self._submit(func)
         except Exception as error:  # joblib also calls this from a callback, where an exception would be lost
@@ -146,52 +154,58 @@ class ParallelRun(ParallelBackendBase):
 
     apply_async = submit  # its name before joblib 1.5
 
-    def _submit(self, batch: Any) -> Future[Any]:
-        pool, function = self._executor, batch.items[0][0]
-        if pool is None:
+    def _submit(self, batch: BatchedCalls) -> Future[object]:
+        executor, function = self._executor, batch.items[0][0]
+        if executor is None:
             raise CancelledError
-        pool._life.require_open()
-        entry = pool._catalog.entry(function, pool._terms)
-        if entry.kind not in self._calls:
-            # With the function in it, the parcel makes spares import and build what that needs.
+        client, options = executor._client, executor._options
+        known = client.known(function, options)
+        if known.identity not in self._workloads:
+            # The batch carries its own function. Sending one ahead makes spare processes import what it needs.
             serialized = pack(partial(run_batch, function))
-            self._calls[entry.kind] = pool._new_singles(entry, serialized, "shared", 1)
-        number, self._submitted, self._history = self._submitted, self._submitted + len(batch), entry.history
-        return self._calls[entry.kind].submit(pool._loop, number, batch, len(batch), _MemmapPacker())
+            self._workloads[known.identity] = client.futures(known, options, serialized, "shared", 1)
+        number, self._history = self._submitted, known.history
+        self._submitted += len(batch)
+        return self._workloads[known.identity].submit(client.loop, number, batch, len(batch), _MemmapPacker())
 
-    def retrieve_result_callback(self, out: Future[Any]) -> Any:
+    def retrieve_result_callback(self, out: Future[object]) -> object:
         return out.result()
 
     def abort_everything(self, ensure_ready: bool = True) -> None:
         if self._executor:
-            self._executor._loop.cancel({*self._calls.values()}, CancelledError())
+            self._executor._client.loop.cancel({*self._workloads.values()}, CancelledError())
 
 
 class _MemmapPacker(Packer):
     """joblib's users have tasks write their results to a memory map, so that travels as its file's name."""
 
-    def reduce_instance(self, kind: Any, value: Any) -> Any:
-        if issubclass(kind, np.ndarray) and value.size:
-            whole: Any = value
-            while isinstance(whole.base, np.ndarray):
-                whole = whole.base
-            if (
-                isinstance(whole, np.memmap)
-                and isinstance(whole.base, mmap.mmap)
-                and whole.filename
-                and whole.mode != "c"
-            ):
-                span = str(whole.filename), value.flags.writeable, whole.offset, whole.nbytes
-                start = value.ctypes.data - whole.ctypes.data
-                return mapped, (
-                    span,
-                    isinstance(value, np.memmap),
-                    value.shape,
-                    value.dtype,
-                    start,
-                    value.strides,
-                )
+    def reduce_instance(self, kind: type, value: Any) -> Any:
+        if issubclass(kind, np.ndarray) and value.size and (whole := _shared_file(value)) is not None:
+            span = str(whole.filename), value.flags.writeable, whole.offset, whole.nbytes
+            start = value.ctypes.data - whole.ctypes.data
+            return mapped, (
+                span,
+                isinstance(value, np.memmap),
+                value.shape,
+                value.dtype,
+                start,
+                value.strides,
+            )
         return super().reduce_instance(kind, value)
+
+
+def _shared_file(array: np.ndarray) -> np.memmap | None:
+    """The memory map of which this array is a view, if its writes reach a file that other processes can open."""
+    while isinstance(array.base, np.ndarray):
+        array = array.base
+    if (
+        isinstance(array, np.memmap)
+        and isinstance(array.base, mmap.mmap)
+        and array.filename
+        and array.mode != "c"
+    ):
+        return array
+    return None
 
 
 def _same(one: dict[str, Any], other: dict[str, Any]) -> bool:

@@ -17,6 +17,6 @@ def register_joblib(**options: Any) -> None:
         import joblib
     except ImportError as error:
         raise ImportError("register_joblib needs joblib. Install coded-exec[joblib].") from error
-    from .joblib_backend import Backend, Keeper
+    from .joblib_backend import JoblibBackend, WarmExecutor
 
-    joblib.register_parallel_backend("coded_exec", partial(Backend, Keeper(options)))
+    joblib.register_parallel_backend("coded_exec", partial(JoblibBackend, WarmExecutor(options)))

@@ -1,19 +1,24 @@
-"""What joblib's batches need on a worker."""
+"""What joblib's batches need on a worker. It is apart from the back end, which imports the driver's half."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
 
-def run_batch(_example: Any, batch: Callable[[], list[Any]]) -> list[Any]:
+def run_batch(_example: object, batch: Callable[[], list[object]]) -> list[object]:
+    """`_example` is one of the batch's functions. It is here only so that unpickling this imports its modules."""
     return batch()
 
 
 def mapped(
-    span: tuple[str, bool, int, int], as_map: bool, shape: Any, dtype: Any, start: int, strides: Any
-) -> Any:
-    """A view of part of a file."""
+    span: tuple[str, bool, int, int],
+    as_map: bool,
+    shape: tuple[int, ...],
+    dtype: np.dtype,
+    start: int,
+    strides: tuple[int, ...],
+) -> np.ndarray:
+    """Rebuilds a view of a memory map. `span` is the whole map, and `start` the view's offset in it, in bytes."""
     file, writable, offset, size = span
     whole = np.memmap(file, np.uint8, "r+" if writable else "r", offset, size)
     view = np.ndarray.__new__(np.memmap if as_map else np.ndarray, shape, dtype, whole, start, strides)

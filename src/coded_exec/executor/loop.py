@@ -1,10 +1,7 @@
-"""The thread that runs functions on real processes. It feeds the state machines, and does what they answer.
+"""The thread that drives the Executor's state machines: it tells them what happened, and does what they answer.
 
-    callers' threads ── items, pickled ──→ inbox ──→ the loop ── actor calls ──→ processes
-           ↑                                         │    ↑                          │
-           └────────────── Call.deliver ─────────────┘  events ←── Ray's thread ─────┘
-
-Only the loop touches the state machines, so a Ctrl-C in a caller cannot leave them halfway.
+Only this thread touches them. Callers and Ray's callbacks post functions to its queue of events, so a Ctrl-C in a
+caller cannot leave a state machine halfway through a change. The package's docstring shows the threads.
 """
 
 import contextlib
@@ -13,15 +10,16 @@ import logging
 import math
 import threading
 from collections import deque
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from concurrent.futures import CancelledError
 from concurrent.futures.process import BrokenProcessPool
 from functools import partial
 from operator import itemgetter
 from queue import Empty, SimpleQueue
 from time import perf_counter
-from typing import Any
+from typing import Any, cast
 
+from ..backend.actors import room_for_actors
 from ..backend.nodes import identify
 from ..backend.ray_errors import explain
 from ..backend.session import require_ray
@@ -31,15 +29,17 @@ from ..shipping.functions import SerializedFunction
 from ..shipping.pickling import ATOMS, SplitPickle, disclose, enclose, loads
 from .history import BATCH_SECONDS
 from .pool import KillProcess, PrepareProcess, ProcessPool, SetupFailed, SpawnProcess
-from .processes import MOMENT, Process, Processes
+from .processes import MAX_BLOCKING_SECONDS, Process, Processes
 from .record_builder import RecordBuilder
-from .scheduler import BatchAttempt, BatchEnded, BatchReply, BatchScheduler, RunBatch
+from .scheduler import BatchAttempt, BatchEnded, BatchReply, BatchScheduler, ExecutorAction, RunBatch
 from .workload import Failure, FunctionWorkload, Item
 
-# Seconds between looks at what sends no event: whether Ray is still there, and records that are due.
-ROUND = 0.5
-SURVEY = 2.0  # seconds for which a count of the nodes is good
-_INITIALIZER = "initializer"
+POLL_SECONDS = (
+    0.5  # between checks of what sends no event: whether Ray is still up, and whether a record is due
+)
+RECOUNT_SECONDS = 2.0  # for which a count of Ray's nodes and resources is trusted
+_INITIALIZER = "initializer"  # the key of the setup that runs the user's initializer
+_logger = logging.getLogger("coded_exec")
 
 
 class BrokenPool(CodedExecError, BrokenProcessPool):
@@ -47,7 +47,11 @@ class BrokenPool(CodedExecError, BrokenProcessPool):
 
 
 class FunctionLoop:
-    """Its public methods are for any thread. With `thrifty`, processes end with the last call that keeps no state."""
+    """Runs `slots` batches at a time on processes with these Ray options. Its public methods are for any thread.
+
+    With `release_when_idle`, the processes end with the last map, unless they hold `per_process` objects. That frees
+    the resources that they claim.
+    """
 
     def __init__(
         self,
@@ -57,67 +61,66 @@ class FunctionLoop:
         *,
         initializer: SerializedFunction | None = None,
         max_tasks: float = math.inf,
-        thrifty: bool = False,
+        release_when_idle: bool = False,
     ) -> None:
-        self.error: BaseException | None = None  # why it has stopped
+        self.slots, self._start_timeout = slots, start_timeout
+        self._initializer, self._release_when_idle = initializer, release_when_idle
+        self.error: BaseException | None = None  # why it takes no more work
         self._events: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        # Items bypass the events, so that thousands of them cost one wake-up.
         self._inbox: deque[tuple[FunctionWorkload, Item]] = deque()
-        self._woken = False
+        self._inbox_announced = False
         self._processes = Processes(options, self._events.put, self._died)
         self._pool = ProcessPool(slots, start_timeout, self._processes.claims, max_tasks)
         self._scheduler = BatchScheduler(slots, self._pool)
-        self._start_timeout, self._initializer, self._thrifty = start_timeout, initializer, thrifty
+        self._actions: deque[ExecutorAction] = deque()  # decided, and not yet done
         self._open: dict[
             FunctionWorkload, bool
-        ] = {}  # calls with an end, and whether all their items have come
-        self._examples: dict[Hashable, FunctionWorkload] = {}  # a call for each need
-        self._builders: dict[RecordBuilder, None] = {}  # with something to write
-        self._actions: deque[Any] = deque()
-        self._draining = self._stopped = False
-        self._round = self._surveyed = -math.inf
-        self._last_rites = threading.RLock()
-        self._handlers: dict[type, Callable[[Any], None]] = {
-            RunBatch: self._run,
-            BatchEnded: self._ended,
-            PrepareProcess: self._prepare,
-            SpawnProcess: self._spawn,
-            KillProcess: lambda order: self._processes.kill(order.worker),
-            SetupFailed: self._refused,
-        }
+        ] = {}  # each map under way, and whether all its items have come
+        self._by_setup: dict[Hashable, FunctionWorkload] = {}  # for each setup, a workload to prepare it from
+        self._builders: dict[RecordBuilder, None] = {}  # those with something to write
+        self._draining = False  # the thread is to end once the work is over
+        self._stopped = False  # the thread has ended, so whoever posts an event must run it
+        self._running_late_events = threading.RLock()
+        self._next_poll = self._counted_at = -math.inf
         if initializer:
             self._pool.want(_INITIALIZER, math.inf, 0.0)
         self._thread = threading.Thread(target=self._serve, name="coded-exec functions", daemon=True)
         self._thread.start()
 
+    # For any thread
+
     @property
     def is_current(self) -> bool:
+        """Whether the caller is the loop itself, as it is inside a future's callback."""
         return threading.current_thread() is self._thread
 
-    def open(self, call: FunctionWorkload) -> None:
-        """Announces a call whose items are still to come. `seal` or `cancel` must follow."""
-        self._post(partial(self._opened, call))
+    def open(self, workload: FunctionWorkload) -> None:
+        """Announces a map whose items are still to come. `seal` or `cancel` must follow."""
+        self._post(partial(self._opened, workload))
 
-    def add(self, call: FunctionWorkload, item: Item) -> None:
-        self._inbox.append((call, item))
-        if not self._woken or self._stopped:
-            self._woken = True
-            self._post(self._take)
+    def add(self, workload: FunctionWorkload, item: Item) -> None:
+        self._inbox.append((workload, item))
+        if not self._inbox_announced or self._stopped:
+            self._inbox_announced = True
+            self._post(self._read_inbox)
 
-    def reject(self, call: FunctionWorkload, item: Item, error: BaseException) -> None:
+    def reject(self, workload: FunctionWorkload, item: Item, error: BaseException) -> None:
         """Fails an item that cannot be sent."""
-        self._post(partial(self._deliver, call, [item], [Failure(error)], []))
+        self._post(partial(self._deliver, workload, [item], [Failure(error)], []))
 
-    def seal(self, call: FunctionWorkload) -> None:
-        self._post(partial(self._sealed, call))
+    def seal(self, workload: FunctionWorkload) -> None:
+        """Says that all of a map's items have been added."""
+        self._post(partial(self._sealed, workload))
 
-    def cancel(self, calls: set[FunctionWorkload], error: BaseException) -> None:
+    def cancel(self, workloads: set[FunctionWorkload], error: BaseException) -> None:
         """Stops their items, also those that are running."""
-        self._post(partial(self._cancel, calls, error))
+        self._post(partial(self._cancel, workloads, error))
 
-    def withdraw(self) -> None:
+    def cancel_unstarted(self) -> None:
         """Cancels every item that has not started, and waits until that is done."""
         done = threading.Event()
-        self._post(self._withdraw)
+        self._post(self._cancel_unstarted)
         self._post(done.set)
         self.wait(done)
 
@@ -126,14 +129,14 @@ class FunctionLoop:
         self._post(self._release)
 
     def drain(self) -> None:
-        """Stops once every item is over."""
+        """Has the thread end once every item is over."""
         self._post(partial(setattr, self, "_draining", True))
 
     def abort(self, error: BaseException) -> None:
-        self._post(partial(self._break, error))
+        self._post(partial(self._abort, error))
 
     def wait(self, event: threading.Event) -> None:
-        """Only for a while, since the loop may be in a user's callback that waits for this thread."""
+        """Waits only for a while, since the loop may be in a user's callback that is waiting for this thread."""
         if not self.is_current:
             event.wait(5)
 
@@ -144,28 +147,38 @@ class FunctionLoop:
     def _post(self, event: Callable[[], None]) -> None:
         self._events.put(event)
         if self._stopped:
-            self._mop_up()
+            self._run_late_events()
+
+    def _run_late_events(self) -> None:
+        """Runs what is posted after the thread has ended. Each such event fails its items, so no caller hangs."""
+        with self._running_late_events, contextlib.suppress(Empty):
+            while True:
+                self._events.get_nowait()()
+
+    # The loop's own thread
 
     def _serve(self) -> None:
         try:
-            while not self.error and not (self._draining and self._quiet()):
+            while not self.error and not (self._draining and self._is_idle()):
                 self._turn()
         except BaseException as error:
             if not isinstance(error, CodedExecError):
-                logging.getLogger("coded_exec").exception("the loop that runs functions has failed")
-            self._break(error)
+                _logger.exception("the loop that runs functions has failed")
+            self._abort(error)
         finally:
-            self._break(CodedExecError("the executor has been shut down"))
+            self._abort(CodedExecError("the executor has been shut down"))
             self._stopped = True
-            self._mop_up()
+            self._run_late_events()
 
-    def _quiet(self) -> bool:
+    def _is_idle(self) -> bool:
         return not (self._scheduler.workloads or self._open or self._inbox)
 
+    def _unfinished(self) -> Iterable[FunctionWorkload]:
+        return cast("Iterable[FunctionWorkload]", self._scheduler.workloads)
+
     def _turn(self) -> None:
-        until = min(
-            self._scheduler.next_tick, math.inf if self._quiet() and not self._builders else self._round
-        )
+        poll = self._next_poll if self._builders or not self._is_idle() else math.inf
+        until = min(self._scheduler.next_tick, poll)
         try:
             event = self._events.get(timeout=None if until == math.inf else max(0.0, until - perf_counter()))
         except Empty:
@@ -173,266 +186,277 @@ class FunctionLoop:
         try:
             require_ray()
         except CodedExecError as error:
-            self._break(error)
+            self._abort(error)
         if event:
             event()
-        # A reply that has come is seen before any alarm, so a busy driver makes no straggler.
+        # Replies that have come are read before any timer fires. Otherwise a busy driver would see false stragglers.
         now = perf_counter()
         for _ in range(self._events.qsize()):
             self._events.get()()
         if not self.error:
             self._step(now)
-        if now >= self._round:
-            self._round = now + ROUND
-            busy = {call.builder for call in self._scheduler.workloads} if self._builders else ()  # type: ignore[attr-defined]
-            for builder in [builder for builder in self._builders if builder.ripe(now, builder in busy)]:
+        if now >= self._next_poll:
+            self._next_poll = now + POLL_SECONDS
+            busy = {workload.builder for workload in self._unfinished()}
+            for builder in [builder for builder in self._builders if builder.is_due(now, builder in busy)]:
                 builder.write()
                 del self._builders[builder]
 
     def _step(self, now: float) -> None:
-        """Processes get their next work before results are unpickled, and users' callbacks run."""
-        actions = self._scheduler.step(now)
-        self._actions += (
-            sorted(actions, key=lambda order: type(order) is BatchEnded) if len(actions) > 1 else actions
-        )
+        # Ended batches go last, so that processes have their next work while results are unpickled and delivered.
+        self._actions += sorted(self._scheduler.step(now), key=lambda action: type(action) is BatchEnded)
         while self._actions:
-            order = self._actions.popleft()
-            self._handlers[type(order)](order)
+            match action := self._actions.popleft():
+                case RunBatch():
+                    self._run(action)
+                case BatchEnded():
+                    self._ended(action)
+                case PrepareProcess():
+                    self._prepare(action)
+                case SpawnProcess():
+                    self._processes.spawn(*action, self._started)
+                case KillProcess():
+                    self._processes.kill(action.worker)
+                case SetupFailed() if action.setup == _INITIALIZER:
+                    cause = self._explain(action)
+                    broken = BrokenPool(
+                        f"the initializer failed, so this executor can run nothing: {cause!r}"
+                    )
+                    broken.__cause__ = cause
+                    self._abort(broken)
         self._close_finished()
 
-    def _take(self) -> None:
-        self._woken, now = False, perf_counter()
+    # Work arrives
+
+    def _opened(self, workload: FunctionWorkload) -> None:
+        if self.error:
+            workload.halt(self.error)
+            workload.close()
+        else:
+            self._open[workload] = False
+
+    def _sealed(self, workload: FunctionWorkload) -> None:
+        self._read_inbox()
+        if workload in self._open:
+            self._open[workload] = True
+
+    def _read_inbox(self) -> None:
+        self._inbox_announced, now = False, perf_counter()
         taken = [self._inbox.popleft() for _ in range(len(self._inbox))]
-        for call, pairs in itertools.groupby(taken, itemgetter(0)):
+        for workload, pairs in itertools.groupby(taken, itemgetter(0)):
             items = [item for _, item in pairs]
             if self.error:
-                call.deliver(items, [Failure(self.error, own=False)] * len(items))
-            elif not (call.cancelled or call.closed.is_set()):
-                if call not in self._scheduler.workloads:
-                    self._introduce(call, now)
-                self._scheduler.add(call, items, now)
-        if self._scheduler.workloads and now > self._surveyed + SURVEY and not self.error:
-            self._survey()
+                workload.deliver(items, [Failure(self.error, own=False)] * len(items))
+            elif not (workload.cancelled or workload.closed.is_set()):
+                if workload not in self._scheduler.workloads:
+                    self._register(workload, now)
+                self._scheduler.add(workload, items, now)
+        if self._scheduler.workloads and now > self._counted_at + RECOUNT_SECONDS and not self.error:
+            self._count_room()
 
-    def _introduce(self, call: FunctionWorkload, now: float) -> None:
-        if call.setup is None:
-            serialized = call.serialized
-            # To open a large function takes time, which a map must not count. A submit cannot afford the trip.
-            large = call.token if isinstance(serialized.content, SplitPickle) and call in self._open else None
-            call.setup = call.kind, serialized.driver.code, serialized.residents, call.modules, large
-        if call.setup not in self._examples:
-            self._examples = {setup: old for setup, old in self._examples.items() if self._pool.wants(setup)}
-        self._examples[call.setup] = call
-        if call.builder:
-            call.builder.begin(now)
+    def _register(self, workload: FunctionWorkload, now: float) -> None:
+        """Works out what a process must load for this workload. Those that need the same share a setup."""
+        if workload.setup is None:
+            function = workload.serialized
+            # Unpickling a large function takes time that must not count as an item's, so a map of one gets a setup
+            # to itself. A single submit does not, since the extra round trip would cost it more.
+            own = (
+                workload.token
+                if isinstance(function.content, SplitPickle) and workload in self._open
+                else None
+            )
+            workload.setup = (
+                workload.identity,
+                function.driver.code,
+                function.residents,
+                workload.modules,
+                own,
+            )
+        if workload.setup not in self._by_setup:
+            self._by_setup = {setup: old for setup, old in self._by_setup.items() if self._pool.wants(setup)}
+        self._by_setup[workload.setup] = workload
+        if workload.builder:
+            workload.builder.begin(now)
 
-    def _survey(self) -> None:
-        self._pool.nodes, self._pool.room = self._processes.survey(self._pool.placed)
-        self._surveyed = perf_counter()
+    # Processes
 
-    def _spawn(self, order: SpawnProcess) -> None:
-        self._processes.spawn(*order, self._started)
+    def _count_room(self) -> None:
+        self._pool.nodes, self._pool.room = room_for_actors(self._processes.options, self._pool.placed)
+        self._counted_at = perf_counter()
 
-    def _started(self, process: Process, answer: Any, now: float) -> None:
-        identity = identify(*answer)
+    def _started(self, process: Process, whereabouts: tuple[int, str, str], now: float) -> None:
+        identity = identify(*whereabouts)
         process.node, process.node_id = identity.node, identity.node_id
         self._pool.started(process.number, identity.node_id, now)
-        self._survey()
+        self._count_room()
 
-    def _prepare(self, order: PrepareProcess) -> None:
-        process = self._processes.by_number[order.worker]
-        if order.setup == _INITIALIZER:
-            sent = process.actor.initialize.remote(self._initializer)
-        elif call := self._examples.get(order.setup):
-            place = process.place(call.kind, call.token, call.serialized)
-            sent = process.actor.prepare.remote(*place, sorted(call.modules or ()))
-        else:  # the need has gone since the order
-            sent = process.actor.call.remote(type(None))
-        self._processes.expect(process, sent, self._prepared)
+    def _prepare(self, action: PrepareProcess) -> None:
+        process = self._processes.by_number[action.worker]
+        if action.setup == _INITIALIZER:
+            call = process.actor.initialize.remote(self._initializer)
+        elif workload := self._by_setup.get(action.setup):
+            call = process.actor.prepare.remote(*process.cache_slot(workload), sorted(workload.modules or ()))
+        else:  # the setup is no longer wanted, but the pool still awaits an answer
+            call = process.actor.call.remote(type(None))
+        self._processes.expect(process, call, self._prepared)
 
-    def _prepared(self, process: Process, answer: Any, now: float) -> None:
-        failure = unpack_exception(answer, process.node) if answer else None
-        if failure is not None:
-            logging.getLogger("coded_exec").info(
-                "a process on %s cannot take work: %r", process.node, failure
-            )
-        self._pool.prepared(process.number, now, failure)
+    def _prepared(self, process: Process, packed_error: bytes | None, now: float) -> None:
+        error = unpack_exception(packed_error, process.node) if packed_error else None
+        if error is not None:
+            _logger.info("a process on %s cannot take work: %r", process.node, error)
+        self._pool.prepared(process.number, now, error)
 
     def _died(self, process: Process, error: BaseException, now: float) -> None:
         self._scheduler.died(process.number, now, error)
 
-    def _run(self, order: RunBatch) -> None:
-        attempt = order.attempt
-        call: Any = attempt.batch.workload
-        process, items = self._processes.by_number[attempt.worker], order.items
+    def _release(self) -> None:
+        if self._is_idle() and not self.error:
+            self._pool.dismiss(perf_counter())
+            self._counted_at = -math.inf
+            self._step(perf_counter())
+
+    # Batches
+
+    def _run(self, action: RunBatch) -> None:
+        attempt, items = action
+        workload = cast(FunctionWorkload, attempt.batch.workload)
+        process = self._processes.by_number[attempt.worker]
         attempt.where, attempt.first = process.node, items[0][0]
-        place, serialized = process.place(call.kind, call.token, call.serialized)
+        slot, function = process.cache_slot(workload)
         packed = [item[1] for item in items]
-        message = place, serialized, call.style, math.inf if call.chunk else 2 * BATCH_SECONDS, packed
+        # A batch that we have sized is cut short if it proves slow. One that the user has sized is not.
+        message = slot, function, workload.style, math.inf if workload.chunk else 2 * BATCH_SECONDS, packed
+        plain = function is None and SplitPickle not in map(type, packed)
         try:
-            if call.injected:
-                attempt.due = attempt.start + call.injected(attempt.first, attempt.copy, attempt.worker)
-            sent = process.actor.run.remote(
-                enclose(message, serialized is None and SplitPickle not in map(type, packed))
-            )
-        except Exception as error:  # such as a full object store, which is no reason to stop other calls
-            self.cancel({call}, error)
+            if workload.injected:
+                attempt.due = attempt.start + workload.injected(attempt.first, attempt.copy, attempt.worker)
+            call = process.actor.run.remote(enclose(message, plain))
+        except Exception as error:  # such as a full object store, which is no reason to stop other workloads
+            self.cancel({workload}, error)
+            return
+        nothing_else = len(self._scheduler.attempts) == 1 and not self._actions and self._events.empty()
+        if nothing_else and 0 < workload.history.pace * attempt.size < MAX_BLOCKING_SECONDS / 4:
+            self._processes.expect_soon(process, call, self._replied)
         else:
-            alone = len(self._scheduler.attempts) == 1 and not self._actions and self._events.empty()
-            soon = alone and 0 < call.history.pace * attempt.size < MOMENT / 4
-            (self._processes.expect_soon if soon else self._processes.expect)(process, sent, self._replied)
+            self._processes.expect(process, call, self._replied)
 
-    def _replied(self, process: Process, answer: Any, now: float) -> None:
+    def _replied(self, process: Process, answer: bytes | tuple[object, ...], now: float) -> None:
         results, failed, seconds = disclose(answer)
-        self._scheduler.replied(
-            process.number, BatchReply(len(results), bool(failed), seconds, (results, failed)), now
-        )
+        reply = BatchReply(len(results), bool(failed), seconds, (results, failed))
+        self._scheduler.replied(process.number, reply, now)
 
-    def _ended(self, order: BatchEnded) -> None:
-        call: Any = order.workload
-        if order.outcome == "replied":
-            results = _results(order.cause)
-        elif order.outcome == "dropped":
-            error = self._reason(order.cause) if isinstance(order.cause, SetupFailed) else order.cause
-            results = [Failure(error, own=False)] * len(order.items)
+    def _ended(self, batch: BatchEnded) -> None:
+        workload, cause = cast(FunctionWorkload, batch.workload), batch.cause
+        if isinstance(cause, SetupFailed | BaseException):  # the batch was dropped
+            error = self._explain(cause) if isinstance(cause, SetupFailed) else cause
+            results = [Failure(error, own=False)] * len(batch.items)
+        elif cause and batch.outcome == "replied":
+            results = _results(cause)
         else:
-            results = [Failure(_lost(order)) for _ in order.items]
-        self._deliver(call, order.items, results, order.attempts, counted=order.outcome != "dropped")
+            results = [Failure(_no_result(batch)) for _ in batch.items]
+        self._deliver(workload, batch.items, results, batch.attempts, batch.outcome == "dropped")
 
     def _deliver(
         self,
-        call: FunctionWorkload,
+        workload: FunctionWorkload,
         items: list[Item],
         results: list[Any],
         attempts: list[BatchAttempt],
-        counted: bool = True,
+        dropped: bool = False,
     ) -> None:
-        if builder := call.builder:
-            if builder.full:
-                builder.write()
-            attempts = sorted(attempts, key=lambda t: (t.end, t.outcome == "stopped"))
-            rows = [
-                (t.first, 0, t.worker, t.where, float(t.size), t.start, t.end, t.outcome) for t in attempts
-            ]
-            builder.add(call.weigh(items) if counted or attempts else 0, rows, perf_counter())
+        if builder := workload.builder:
+            # Items that were dropped before they started are not counted.
+            builder.add(0 if dropped and not attempts else workload.weigh(items), attempts, perf_counter())
             self._builders[builder] = None
             if Failure in map(type, results):
-                error = next(result.error for result in results if type(result) is Failure)
-                builder.fail(error, not counted and isinstance(error, CancelledError | KeyboardInterrupt))
-        call.deliver(items, results)
+                builder.fail(next(result.error for result in results if type(result) is Failure), not dropped)
+        workload.deliver(items, results)
 
-    def _reason(self, refusal: SetupFailed) -> BaseException:
-        if refusal.why == "error":
-            return refusal.error
-        if refusal.why == "deaths":
-            doing = "start" if refusal.setup is None else "load the function"
-            return NotEnoughWorkers(f"processes keep dying as they {doing}: {explain(refusal.error)}")
-        if refusal.setup is not None:
+    def _explain(self, failure: SetupFailed) -> BaseException:
+        if failure.error is not None and failure.why == "error":
+            return failure.error
+        if failure.error is not None:
+            doing = "start" if failure.setup is None else "load the function"
+            return NotEnoughWorkers(f"processes keep dying as they {doing}: {explain(failure.error)}")
+        if failure.setup is not None:
             return JobTimeout("no process had loaded the function when its time ran out. Raise timeout=.")
         return NotEnoughWorkers(
             f"no process for the function had started after {self._start_timeout:g} s. See `ray status` for what is "
             "free, and ask for less in ray_options, or give a Cluster a longer start_timeout=."
         )
 
-    def _refused(self, refusal: SetupFailed) -> None:
-        if refusal.setup == _INITIALIZER:
-            cause = self._reason(refusal)
-            broken = BrokenPool(f"the initializer failed, so this executor can run nothing: {cause!r}")
-            broken.__cause__ = cause
-            self._break(broken)
+    # Work ends
 
-    def _opened(self, call: FunctionWorkload) -> None:
-        if self.error:
-            call.halt(self.error)
-            call.close()
-        else:
-            self._open[call] = False
+    def _cancel(self, workloads: set[FunctionWorkload], error: BaseException) -> None:
+        self._read_inbox()
+        self._scheduler.cancel(workloads, perf_counter(), error)
+        for workload in workloads & self._open.keys():
+            self._open[workload] = workload.cancelled = True
+            workload.halt(error)
+            if workload.builder:
+                workload.builder.fail(error, own=False)
 
-    def _sealed(self, call: FunctionWorkload) -> None:
-        self._take()
-        if call in self._open:
-            self._open[call] = True
-
-    def _cancel(self, calls: set[FunctionWorkload], error: BaseException) -> None:
-        self._take()
-        self._scheduler.cancel({*calls}, perf_counter(), error)
-        for call in calls & self._open.keys():
-            self._open[call] = call.cancelled = True
-            call.halt(error)
-            if call.builder:
-                call.builder.fail(error, isinstance(error, CancelledError | KeyboardInterrupt))
-
-    def _withdraw(self) -> None:
-        self._take()
+    def _cancel_unstarted(self) -> None:
+        self._read_inbox()
         self._scheduler.cancel(set(self._scheduler.workloads), perf_counter(), CancelledError(), begun=False)
         if not self.error:
             self._step(perf_counter())
 
     def _close_finished(self) -> None:
-        for call in [
-            call for call, sealed in self._open.items() if sealed and call not in self._scheduler.workloads
-        ]:
-            del self._open[call]
-            if call.builder:
-                call.builder.write(last=True)
-                self._builders.pop(call.builder, None)
-            if self._thrifty and not call.serialized.residents:
+        running = self._scheduler.workloads
+        for workload in [each for each, sealed in self._open.items() if sealed and each not in running]:
+            del self._open[workload]
+            if workload.builder:
+                workload.builder.write(last=True)
+                self._builders.pop(workload.builder, None)
+            if self._release_when_idle and not workload.serialized.residents:
                 self._release()
-            call.close()
+            workload.close()
 
-    def _release(self) -> None:
-        if self._quiet() and not self.error:
-            self._pool.dismiss(perf_counter())
-            self._surveyed = -math.inf
-            self._step(perf_counter())
-
-    def _break(self, error: BaseException) -> None:
-        """Kills the processes, and fails everything."""
+    def _abort(self, error: BaseException) -> None:
+        """Kills the processes and fails all that is unfinished. Results that have already come are delivered."""
         if self.error:
             return
         self.error = error
-        self._processes.close()
-        self._cancel({*self._open, *self._scheduler.workloads}, error)  # type: ignore[arg-type]
+        for number in list(self._processes.by_number):
+            self._processes.kill(number)
+        self._cancel({*self._open, *self._unfinished()}, error)
         actions = [*self._actions, *self._pool.actions]
         self._actions.clear()
-        for order in actions:
-            if type(order) is BatchEnded:
-                self._ended(order)
+        for action in actions:
+            if type(action) is BatchEnded:
+                self._ended(action)
         self._close_finished()
         for builder in self._builders:
             builder.write()
-        self._examples.clear()
-
-    def _mop_up(self) -> None:
-        """Answers what is posted after the end."""
-        with self._last_rites, contextlib.suppress(Empty):
-            while True:
-                self._events.get_nowait()()
+        self._by_setup.clear()
 
 
 def _results(attempt: BatchAttempt) -> list[Any]:
+    """Takes the results out of the attempt, to which a loser that is still running may refer for a while."""
     assert attempt.reply
-    results, failed = attempt.reply.content
-    attempt.reply = attempt.reply._replace(content=None)  # a loser refers to this try for a while
+    results, failed = cast("tuple[list[Any], list[int]]", attempt.reply.content)
+    attempt.reply = attempt.reply._replace(content=None)
     for position in failed:
         results[position] = Failure(unpack_exception(results[position], attempt.where))
     return [result if type(result) in ATOMS else _unpickled(result) for result in results]
 
 
-def _unpickled(result: Any) -> Any:
+def _unpickled(result: bytes | SplitPickle | Failure) -> object:
     try:
-        return result if type(result) is Failure else loads(result)
+        return result if isinstance(result, Failure) else loads(result)
     except BaseException as error:
         error.add_note("The function returned something that cannot be unpickled here.")
         return Failure(error)
 
 
-def _lost(order: BatchEnded) -> BaseException:
-    if order.outcome == "crashed":
+def _no_result(batch: BatchEnded) -> BaseException:
+    """The error of an item that crashed its processes or ran out of time."""
+    if batch.outcome == "crashed":
         return CodedExecError(
-            f"the process running an item died on each try, last on {order.attempts[-1].where}. The function may call "
+            f"the process running an item died on each try, last on {batch.attempts[-1].where}. The function may call "
             "os._exit, crash in native code or run out of memory. If not, raise retries=."
         )
     error = JobTimeout("an item had not finished when its time ran out. Raise timeout=.")
-    error.__cause__ = _results(order.cause)[0].error if order.cause else None
+    error.__cause__ = _results(batch.cause)[0].error if isinstance(batch.cause, BatchAttempt) else None
     return error

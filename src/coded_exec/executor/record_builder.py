@@ -1,81 +1,106 @@
-"""The records of one function's items. A long call is cut into several, so that each is of bounded size."""
+"""Turns one function's finished attempts into records. A long map is cut into several, so that each stays small."""
 
 import math
 import time
-from typing import Any
+from collections.abc import Iterable
+from concurrent.futures import CancelledError
 
-from ..errors import JobTimeout
-from ..records import Attempt, Record, Recorder
+from msgspec.structs import replace
 
-MAX_ATTEMPTS = 5_000
-QUIET = 1.0  # seconds of pause, after which the record of an open-ended call is written
-OLDEST = 60.0  # seconds, after which it is written without one
+from ..errors import JobTimeout, summary
+from ..models.stragglers import Stragglers
+from ..records import Attempt, Recorder, RecordTemplate
+from ..records.record import JobOutcome
+from ..scheduling.policies import Policy
+from .scheduler import BatchAttempt
+
+MAX_ATTEMPTS = 5_000  # in one record
+# Submitted calls and endless streams have no last item, so their record is written by the clock.
+QUIET_SECONDS = 1.0  # It is written once the function has been idle for this long,
+MAX_SECONDS = 60.0  # or once it is this old.
 
 
 class RecordBuilder:
-    """`items` is their number, where that is known. `fields` are those that all its records have in common."""
+    """For the loop's thread alone. `count` is the number of items, or None if there is no telling."""
 
-    def __init__(self, recorder: Recorder, items: int | None, **fields: Any) -> None:
-        self._recorder, self._items, self._fields = recorder, items, fields
-        self._job = 0
-        self._attempts: list[tuple[Any, ...]] = []
-        self._ended = 0
-        self._began, self._latest = math.inf, 0.0
-        self._outcome: tuple[Any, str | None] = "done", None
+    def __init__(
+        self,
+        recorder: Recorder,
+        name: str,
+        slots: int,
+        policy: Policy | None,
+        stragglers: Stragglers | None,
+        count: int | None,
+    ) -> None:
+        self._recorder, self._unrecorded = recorder, count
+        self._template = RecordTemplate(
+            kind="map",
+            run=recorder.run,
+            name=name,
+            transport="ray",
+            n=slots,
+            waited=0.0,
+            policy=policy.describe() if policy else {"name": "never"},
+            stragglers=stragglers and stragglers.description,
+            seed=stragglers and stragglers.seed,
+        )
+        self._number, self._latest = 0, 0.0
+        self._reset()
+
+    def _reset(self) -> None:
+        # Their times are still those of the clock. `write` counts them from the beginning of the record.
+        self._attempts: list[Attempt] = []
+        self._items, self._began = 0, math.inf
+        self._outcome: JobOutcome = "done"
+        self._error: str | None = None
 
     def begin(self, now: float) -> None:
         self._began, self._latest = min(self._began, now), now
 
-    def add(self, items: int, attempts: list[tuple[Any, ...]], now: float) -> None:
-        """Each attempt has an `Attempt`'s fields, with times on the clock of `now`."""
+    def add(self, items: int, attempts: Iterable[BatchAttempt], now: float) -> None:
+        """Notes that this many items are over, after these attempts."""
+        if len(self._attempts) >= MAX_ATTEMPTS:
+            self.write()
         self.begin(now)
-        self._ended += items
-        self._attempts += attempts
+        self._items += items
+        for a in sorted(attempts, key=lambda attempt: (attempt.end, attempt.outcome == "stopped")):
+            self._attempts.append(
+                Attempt(a.first, 0, a.worker, a.where, float(a.size), a.start, a.end, a.outcome)
+            )
 
-    def fail(self, error: BaseException, cancelled: bool = False) -> None:
-        if self._outcome[1] is None or (cancelled and isinstance(error, KeyboardInterrupt)):
-            outcome = "cancelled" if cancelled else "timeout" if isinstance(error, JobTimeout) else "failed"
-            try:
-                self._outcome = outcome, f"{type(error).__name__}: {error}"[:2000]
-            except Exception:
-                self._outcome = outcome, type(error).__name__
+    def fail(self, error: BaseException, own: bool) -> None:
+        """The first error stands, unless a Ctrl-C follows. `own` says that an item raised it."""
+        cancelled = not own and isinstance(error, CancelledError | KeyboardInterrupt)
+        if self._error is None or (cancelled and isinstance(error, KeyboardInterrupt)):
+            self._outcome = (
+                "cancelled" if cancelled else "timeout" if isinstance(error, JobTimeout) else "failed"
+            )
+            self._error = summary(error)[:2000]
 
-    @property
-    def full(self) -> bool:
-        return len(self._attempts) >= MAX_ATTEMPTS
-
-    def ripe(self, now: float, busy: bool) -> bool:
-        return self._items is None and (
-            now > self._began + OLDEST or (not busy and now > self._latest + QUIET)
-        )
+    def is_due(self, now: float, busy: bool) -> bool:
+        idle = not busy and now > self._latest + QUIET_SECONDS
+        return self._unrecorded is None and (idle or now > self._began + MAX_SECONDS)
 
     def write(self, last: bool = False) -> None:
-        items = self._items if last and self._items is not None else self._ended
+        """The `last` record of a map counts all the items that are left, even those that never ran."""
+        items = self._unrecorded if last and self._unrecorded is not None else self._items
         if not (items or self._attempts):
             return
-        began = min([self._began, *(attempt[5] for attempt in self._attempts)])
-        attempts = tuple(Attempt(*a[:5], a[5] - began, a[6] - began, a[7]) for a in self._attempts)  # type: ignore[call-arg]
+        began = min([self._began, *(attempt.start for attempt in self._attempts)])
         self._recorder.write(
-            Record(
-                kind="map",
-                run=self._recorder.run,
-                job=self._job,
+            self._template.record(
+                job=self._number,
                 shape=(items,),
-                transport="ray",
                 k=items,
-                code=None,
                 arrived=time.time() - (time.perf_counter() - began),
-                waited=0.0,
                 elapsed=self._latest - began,
-                outcome=self._outcome[0],
-                error=self._outcome[1],
-                used=tuple(sorted({attempt.worker for attempt in attempts if attempt.outcome == "done"})),
-                drawn=None,
-                limit=None,
-                attempts=attempts,
-                **self._fields,
+                outcome=self._outcome,
+                error=self._error,
+                used=tuple(sorted({a.worker for a in self._attempts if a.outcome == "done"})),
+                attempts=tuple(replace(a, start=a.start - began, end=a.end - began) for a in self._attempts),
             )
         )
-        self._items = None if self._items is None else self._items - items
-        self._job, self._attempts, self._ended = self._job + 1, [], 0
-        self._began, self._outcome = math.inf, ("done", None)
+        if self._unrecorded is not None:
+            self._unrecorded -= items
+        self._number += 1
+        self._reset()

@@ -23,10 +23,11 @@ and then calls `step` to learn what to do. The work for one event does not grow 
 
 import math
 from collections import OrderedDict, deque
-from collections.abc import Hashable, Sequence
+from collections.abc import Container, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, cast
 
+from ..records.record import AttemptOutcome
 from ..scheduling.policies import Policy
 from ..scheduling.timers import Timers
 from .history import FunctionHistory, SpeculationBudget
@@ -36,7 +37,6 @@ OTHER_NODE_SECONDS = 5.0  # A backup waits this long for a process on another no
 SPLIT_SECONDS = 2.0  # A batch is split this long after its backup starts, lest one item hold up the rest.
 SHORT_GRACE_SECONDS = 0.25  # The grace period of an attempt whose batch was cancelled, split or timed out.
 BatchOutcome = Literal["replied", "crashed", "timeout", "dropped", "split"]
-AttemptOutcome = Literal["done", "stopped", "failed"]
 
 
 @dataclass(eq=False)
@@ -173,7 +173,9 @@ class BatchScheduler:
         self._queue[-1].items.extend(items)
         self._queued += len(items)
 
-    def cancel(self, workloads: set[Workload], now: float, cause: EndCause, *, begun: bool = True) -> None:
+    def cancel(
+        self, workloads: Container[Workload], now: float, cause: EndCause, *, begun: bool = True
+    ) -> None:
         """Drops the workloads' items. Unless `begun` is true, it spares those that have been admitted."""
         queue, self._queue = self._queue, deque()
         for queued in queue:

@@ -1,55 +1,83 @@
-"""What a client hands to the function loop."""
+"""What a front end hands to the loop: a function with its options, and its items."""
 
+import math
 import threading
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple, Self
 
+from ..errors import time_limit, whole
+from ..models.stragglers import Stragglers, checked_stragglers
+from ..scheduling.policies import Policy, policy
 from ..shipping.functions import SerializedFunction
 from ..shipping.packing import Packer
+from ..shipping.pickling import SplitPickle
 from .record_builder import RecordBuilder
 from .runner import CallStyle
 from .scheduler import Workload
 
-# Its number, its packed form, the client's own tag, and what must stay alive. A plain tuple, as there are millions.
-Item = tuple[int, Any, Any, Any]
+# One call: its number, its packed argument, a tag for the front end's own use, and whatever must stay alive on the
+# driver until it is over. It is a plain tuple because there may be millions.
+Item = tuple[int, object, Any, object]
+# The least time in seconds that an attempt is to take, from its item's number, whether it is a backup, and its process.
+InjectedTime = Callable[[int, bool, int], float]
 
 
+class CallOptions(NamedTuple):
+    """The public options that `Executor` and `Cluster.map` share."""
+
+    policy: Policy | None  # None starts no backups
+    timeout: float
+    retries: int
+    stragglers: Stragglers | None
+
+    @classmethod
+    def checked(cls, backup: object, timeout: object, retries: object, stragglers: object) -> Self:
+        return cls(
+            None if backup is None else policy(backup),
+            math.inf if timeout is None else time_limit("timeout", timeout),
+            whole("retries", retries, 0),
+            checked_stragglers(stragglers),
+        )
+
+
+@dataclass
 class Failure:
-    """An exception in a result's place. Unless it is the item's `own`, it is why the whole call was stopped."""
+    """An exception in a result's place. If it is not the item's `own`, it is why the whole workload was stopped."""
 
-    def __init__(self, error: BaseException, own: bool = True) -> None:
-        self.error, self.own = error, own
+    error: BaseException
+    own: bool = True
 
 
 @dataclass(eq=False)
 class FunctionWorkload(Workload):
-    """A function and its settings. A client says, by `deliver`, where the results go."""
+    """The scheduler's workload, with what the loop needs to run it. A subclass says where the results go."""
 
     serialized: SerializedFunction
-    kind: Hashable
+    identity: Hashable  # equal for all workloads of the same code, whatever that code captures
     style: CallStyle
-    builder: RecordBuilder | None
-    injected: Callable[[int, bool, int], float] | None  # the least time of a try, by item, copy and worker
-    modules: frozenset[str] | None = None  # that its first item needs
+    builder: RecordBuilder | None  # None if nobody keeps records
+    injected: InjectedTime | None
+    # The modules that its first item needs. Processes import them before any item's clock starts.
+    modules: frozenset[str] | None = None
     cancelled: bool = False
+    # Stands for this workload in caches, which must not keep the function and all that it captures alive.
     token: object = field(default_factory=object)
     closed: threading.Event = field(default_factory=threading.Event)
 
-    def pack(self, value: Any, packer: Packer | None = None) -> tuple[Any, Packer]:
-        packer = packer or Packer()
+    def pack(self, value: object, packer: Packer) -> bytes | SplitPickle:
         packed = packer.pack(value, "an item")
         if self.modules is None:
             self.modules = frozenset(filter(None, packer.modules)) - {"__main__"}
-        return packed, packer
+        return packed
 
     def deliver(self, items: list[Item], results: list[Any]) -> None:
-        """Runs in the loop's thread. A result may be a `Failure`."""
+        """Takes one result for each item, on the loop's thread. A result may be a `Failure`."""
         raise NotImplementedError
 
     def halt(self, error: BaseException) -> None:
-        """No more items will be taken."""
+        """Called when the loop will take no more of its items."""
 
     def close(self) -> None:
-        """All has been delivered and recorded."""
+        """Called once every result has been delivered and recorded."""
         self.closed.set()

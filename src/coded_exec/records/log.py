@@ -1,4 +1,4 @@
-"""The record of a job, and the JSON Lines log that stores it. docs/log.md states the format."""
+"""Writes records to a JSON Lines log, and reads them back. docs/log.md states the format."""
 
 import contextlib
 import hashlib
@@ -16,9 +16,9 @@ import msgspec
 from ..errors import CodedExecError
 from .record import VERSION, Record
 
-LONGEST_LINE = 2**30
-MAX_KEPT = 10_000  # records that a journal holds in memory
-# A trace or a generator can be megabytes, so a writer spells out each such value once and then refers to it.
+MAX_LINE_BYTES = 2**30  # bytes. A longer line is refused, so that a wrong file cannot fill the memory.
+MAX_KEPT = 10_000  # records that a recorder holds in memory
+# A trace or a generator can be megabytes, so a writer writes such a value once, and after that only its digest.
 _BULKY_FIELDS = ("stragglers", "generator")
 _BULKY_BYTES = 2000
 _ENCODER = msgspec.json.Encoder()
@@ -36,10 +36,12 @@ class Log:
                 f"cannot write the log {self._path}: {error.strerror}. Choose another path."
             ) from None
         self._lock = threading.Lock()
-        self._spelled: set[str] = set()
-        self._digests: dict[str, tuple[Any, str | None]] = {}
-        self._failing = False
-        self._torn = False
+        self._written: set[str] = set()  # the digests of the bulky values that are in the file
+        self._digests: dict[
+            str, tuple[object, str | None]
+        ] = {}  # each bulky field's latest value, and its digest
+        self._failing = False  # the last write failed, and the user has been warned
+        self._torn = False  # the file ends in the middle of a line, so the next record must begin a new one
         with contextlib.suppress(OSError):  # empty, or not seekable
             self._file.seek(-1, os.SEEK_END)
             self._torn = self._file.read(1) != b"\n"
@@ -53,7 +55,7 @@ class Log:
                 digests = {
                     field: digest for field in _BULKY_FIELDS if (digest := self._digest(record, field))
                 }
-                known = {f: {"same_as": d} for f, d in digests.items() if d in self._spelled}
+                known = {f: {"same_as": d} for f, d in digests.items() if d in self._written}
             line = b"\n" * self._torn + _encode(replace(record, **known) if known else record) + b"\n"
             written = 0
             try:
@@ -70,7 +72,7 @@ class Log:
                     )
             else:
                 self._torn = self._failing = False
-                self._spelled.update(digests.values())
+                self._written.update(digests.values())
 
     def _digest(self, record: Record, field: str) -> str | None:
         value = getattr(record, field)
@@ -87,7 +89,7 @@ class Recorder:
     """Where the records of one cluster or executor go: the latest stay in memory, and all go to its log."""
 
     def __init__(self, path: str | os.PathLike[str] | None) -> None:
-        self.run = secrets.token_hex(4)
+        self.run = secrets.token_hex(4)  # tells this run's records from others in the same file
         self.records: deque[Record] = deque(maxlen=MAX_KEPT)
         self._log = None if path is None else Log(path)
 
@@ -112,14 +114,14 @@ def _warn(message: str) -> None:
         logging.getLogger("coded_exec").warning(message)
 
 
-def _encode(value: Any) -> bytes:
+def _encode(value: object) -> bytes:
     try:
         return _ENCODER.encode(value)
     except UnicodeEncodeError:
         return _ENCODER.encode(_escaped(msgspec.to_builtins(value)))
 
 
-def _escaped(value: Any) -> Any:
+def _escaped(value: object) -> object:
     """JSON has no place for the lone surrogates in which Python keeps a file name's undecodable bytes."""
     if isinstance(value, dict):
         return {_escaped(key): _escaped(entry) for key, entry in value.items()}
@@ -135,11 +137,11 @@ def _digest_if_bulky(text: bytes) -> str | None:
 def read_log(path: str | os.PathLike[str]) -> list[Record]:
     """The records of a log, in order. A line torn by a crash or a full disk is skipped with a warning."""
     records: list[Record] = []
-    bulky: dict[str, Any] = {}
+    bulky: dict[str, object] = {}  # by digest
     with open(path, "rb") as file:
-        for number, line in enumerate(iter(lambda: file.readline(LONGEST_LINE), b""), 1):
+        for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_BYTES), b""), 1):
             where = f"{os.fspath(path)}, line {number}"
-            if len(line) == LONGEST_LINE:
+            if len(line) == MAX_LINE_BYTES:
                 raise ValueError(
                     f"{where} is longer than the limit of 1 GiB, so this is not a coded-exec log"
                 )
@@ -157,7 +159,7 @@ def read_log(path: str | os.PathLike[str]) -> list[Record]:
     return records
 
 
-def _record(fields: Any, bulky: dict[str, Any], where: str) -> Record:
+def _record(fields: object, bulky: dict[str, Any], where: str) -> Record:
     if not isinstance(fields, dict) or not isinstance(fields.get("version"), int):
         raise ValueError(f"{where} is not a coded-exec record. Give a file written by log= or --log.")
     if fields["version"] != VERSION:
@@ -181,6 +183,6 @@ def _record(fields: Any, bulky: dict[str, Any], where: str) -> Record:
         record = msgspec.convert(fields, Record)
     except msgspec.ValidationError as error:
         raise ValueError(f"{where} is not a valid record: {error}") from None
-    if min(record.n, record.k + (record.kind == "map"), record.chunks) < 1:  # a map may end no item
+    if min(record.n, record.k + (record.kind == "map"), record.chunks) < 1:  # a map's k may be 0
         raise ValueError(f"{where} is not a valid record: n, k and chunks must be at least 1")
     return replace(record, **shared) if shared else record

@@ -1,15 +1,18 @@
-"""The record of a job."""
+"""The record of a job, and of each attempt in it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any, Literal
 
 import msgspec
 
-VERSION = 1
+VERSION = 1  # of the log's format
+
+JobOutcome = Literal["done", "timeout", "failed", "cancelled"]
+AttemptOutcome = Literal["done", "stopped", "failed"]
 
 
 class Attempt(msgspec.Struct, frozen=True, gc=False):
-    """One worker's try at one chunk of one task. Times are seconds from the job's first send.
+    """One worker's attempt at one chunk of one task. Times are seconds from the job's first send.
 
     A "stopped" attempt is censored: `end - start` is only a lower bound on how long it would have taken.
     """
@@ -21,7 +24,7 @@ class Attempt(msgspec.Struct, frozen=True, gc=False):
     size: float
     start: float
     end: float
-    outcome: Literal["done", "stopped", "failed"]
+    outcome: AttemptOutcome
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,7 +52,7 @@ class Record:
     elapsed: float
     decoding: float = 0.0
     error_bound: float | None = None
-    outcome: Literal["done", "timeout", "failed", "cancelled"] = "done"
+    outcome: JobOutcome = "done"
     error: str | None = None
     used: tuple[int, ...]
     drawn: tuple[float, ...] | None
@@ -70,3 +73,16 @@ class Record:
     def response(self) -> float:
         """Time in the queue plus time in service."""
         return self.waited + self.elapsed
+
+
+class RecordTemplate:
+    """The fields that a series of records share. A field that is never given has its default, or else is None."""
+
+    def __init__(self, **shared: object) -> None:
+        self._shared = {field.name: getattr(Record, field.name, None) for field in fields(Record)} | shared
+
+    def record(self, **own: object) -> Record:
+        # This goes round the frozen dataclass's __init__, which would be a thirtieth of a small job's time.
+        record = object.__new__(Record)
+        record.__dict__.update(self._shared, **own)
+        return record

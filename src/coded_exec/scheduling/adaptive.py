@@ -22,8 +22,9 @@ import math
 from collections import Counter
 
 from ..codes.code import Code
+from ..records.record import JobOutcome
 from .forecast import LatencyHistory
-from .job import Job, JobOutcome, Task, WorkerView
+from .job import Job, Task, WorkerView
 
 ADAPTIVE = {"name": "adaptive"}  # this policy, as the log stores it
 LATE_FACTOR = 1.25  # an owner is late after this many times the median share's time

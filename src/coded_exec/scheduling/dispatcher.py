@@ -25,11 +25,12 @@ from typing import NamedTuple
 
 from ..codes.code import Code
 from ..errors import CodedExecError
+from ..records.record import JobOutcome
 from .adaptive import STUCK_AFTER, AdaptiveJob
 from .broadcast import IN_FRAME, MASTER, MIN_RELAYED_BYTES, Broadcast, SharedArgument
 from .fixed import FixedJob
 from .forecast import LatencyHistory
-from .job import Job, JobOutcome, JobSpec, Task, WorkerView
+from .job import Job, JobSpec, Task, WorkerView
 from .policies import Policy
 from .supervisor import WorkerStatus
 
@@ -105,7 +106,7 @@ class Dispatcher:
         self._deadlines: list[tuple[float, int, JobSpec]] = []
         self._delayed_stops: dict[int, Task] = {}  # by worker: a finished job's task, still to be stopped
         self._send_stops_at = math.inf
-        self._patience = stop_timeout
+        self._stop_timeout = stop_timeout
         # For each stopped and unanswered call of a user's function: when to replace its worker. The earliest is first.
         self._replace_at: dict[Task, float] = {}
 
@@ -396,7 +397,7 @@ class Dispatcher:
             if task is window[0]:
                 self._busy_since[worker] = math.nextafter(now, -math.inf)
             if task.job.spec.runs_user_code:
-                self._replace_at[task] = now + self._patience
+                self._replace_at[task] = now + self._stop_timeout
             # A stop can wait only if no other task needs the worker.
             if task.job.outcome and len(window) == 1:
                 self._delayed_stops[worker] = task

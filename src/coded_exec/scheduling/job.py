@@ -23,17 +23,16 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from itertools import islice
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 
 from ..codes.code import Code
 from ..records import Attempt
+from ..records.record import AttemptOutcome, JobOutcome
 from .broadcast import IN_FRAME, SharedArgument
 from .forecast import LatencyHistory
 from .policies import Policy
-
-JobOutcome = Literal["done", "timeout", "failed", "cancelled"]
 
 
 class JobSpec(msgspec.Struct, eq=False):
@@ -298,7 +297,7 @@ class Job:
         self.running[worker] = task = Task(self, worker, first, end, hold, now, first)
         self.starts.append(task)
 
-    def _abandon(self, task: Task, now: float, outcome: Literal["stopped", "failed"]) -> None:
+    def _abandon(self, task: Task, now: float, outcome: AttemptOutcome) -> None:
         """Gives up an unfinished task, and records its time as a lower bound on that of the work which it owed."""
         worker, place, task.live = task.worker, task.next, False
         node, start, began = self._nodes[worker], min(task.start, now), self.began

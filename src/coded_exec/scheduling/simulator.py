@@ -8,7 +8,6 @@ import contextlib
 import gc
 from collections.abc import Iterator, Sequence
 from operator import itemgetter
-from typing import Any
 
 import numpy as np
 
@@ -18,7 +17,7 @@ from ..codes.replicated import ReplicatedParts
 from ..errors import real, whole
 from ..models.service import ServiceModel
 from ..models.stragglers import Stragglers
-from ..records import Record
+from ..records import Record, RecordTemplate
 from .adaptive import ADAPTIVE
 from .dispatcher import new_job
 from .forecast import LatencyHistory
@@ -98,6 +97,13 @@ def _gc_paused() -> Iterator[None]:
             gc.enable()
 
 
+def record_template(code: Code, policy: Policy | LatencyHistory | None, **shared: object) -> RecordTemplate:
+    """What the records of all jobs under this code and policy have in common, on a cluster or in the simulator."""
+    described = policy.describe() if isinstance(policy, Policy) else ADAPTIVE
+    sizes = {"n": code.n, "k": code.k, "chunks": code.chunks}
+    return RecordTemplate(**sizes, code=code.name, generator=code.generator, policy=described, **shared)
+
+
 def simulate(
     model: ServiceModel | Stragglers,
     n: int,
@@ -138,20 +144,16 @@ def simulate(
         gap = 1 / real("arrival_rate", arrival_rate, positive=True)
         stream = np.random.default_rng(np.random.SeedSequence(stragglers.seed, spawn_key=[1]))
         arrivals = stream.exponential(gap, jobs).cumsum().tolist()
-    same: dict[str, Any] = {
-        "kind": "sum" if parts else "product",
-        "shape": (parts,) if parts else None,
-        "name": "simulation",
-        "transport": "simulated",
-        "n": plan.n,
-        "k": plan.k,
-        "chunks": plan.chunks,
-        "code": plan.name,
-        "generator": plan.generator,
-        "policy": ADAPTIVE if isinstance(chosen, LatencyHistory) else chosen.describe(),
-        "stragglers": stragglers.description,
-        "seed": stragglers.seed,
-    }
+    template = record_template(
+        plan,
+        chosen,
+        kind="sum" if parts else "product",
+        shape=(parts,) if parts else None,
+        name="simulation",
+        transport="simulated",
+        stragglers=stragglers.description,
+        seed=stragglers.seed,
+    )
     records, free = [], 0.0  # the workers are free from when the last job ended
     for number in range(jobs):
         with _gc_paused():
@@ -162,7 +164,7 @@ def simulate(
         waited = max(free - arrived, 0.0)
         free = arrived + waited + elapsed
         records.append(
-            Record(
+            template.record(
                 job=number,
                 arrived=arrived,
                 waited=waited,
@@ -171,7 +173,6 @@ def simulate(
                 drawn=drawn,
                 limit=elapsed,
                 attempts=tuple(job.attempts),
-                **same,
             )
         )
     return records

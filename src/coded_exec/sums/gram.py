@@ -1,24 +1,26 @@
-"""XᴴX over scattered rows. It cannot be had from coded shards, but it is a sum over plain parts."""
+"""XᴴX as an operator, where X's rows are scattered. XᴴX·x is the sum of AᴴA·x over the parts A, so it is one job."""
 
 from typing import Any, NoReturn
 
 import numpy as np
 
-from ..data.dataframes import check_labels
+from ..data.dataframes import Labels, check_labels
 from ..data.inputs import check_vector
 from ..engine.resident import Result, unsendable
 from ..engine.scipy_operator import JobOperator
-from . import parts_kernel as sums
+from . import gram_kernel
 
 
 class Gram(JobOperator):
+    """`data` is a `Scattered`. The transpose is the conjugate, which copies its shape and labels from `like`."""
+
     def __init__(self, data: Any, conjugated: bool = False, like: "Gram | None" = None) -> None:
         self._data, self._conjugated = data, conjugated
         if like:
-            self._labels: Any = like._labels
+            self._labels: Labels = like._labels
             super().__init__(like.dtype, like.shape)
             return
-        widths, complexes, labels = zip(*data.map(sums.describe), strict=True)
+        widths, complexes, labels = zip(*data.map(gram_kernel.describe), strict=True)
         for part, (width, its) in enumerate(zip(widths, labels, strict=True)):
             if width != widths[0] or (its and labels[0] and its != labels[0]):
                 raise ValueError(
@@ -32,10 +34,8 @@ class Gram(JobOperator):
         check_labels(self._labels, x)
         x = check_vector(x, self.shape[1])
         x = x.astype(complex if x.dtype.kind == "c" else float, copy=False)
-        if not self._conjugated:
-            return self._data.run(sums.gram, x, timeout=timeout)
-        result = self._data.run(sums.gram, x.conj(), timeout=timeout)
-        return Result(result.value.conj(), result.record)
+        result = self._data.run(gram_kernel.gram, x.conj() if self._conjugated else x, timeout=timeout)
+        return Result(result.value.conj(), result.record) if self._conjugated else result
 
     def __reduce__(self) -> NoReturn:
         unsendable("Gram operator")

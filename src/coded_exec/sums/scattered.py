@@ -1,39 +1,48 @@
-"""`Scattered`: what `Cluster.scatter` returns."""
+"""`Scattered`, which `Cluster.scatter` returns: it places the parts, sends functions, and adds up the replies."""
 
-import contextlib
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future
-from functools import partial
-from typing import TYPE_CHECKING, Any, NoReturn, Self
+from typing import TYPE_CHECKING, Any
 
+from cachetools import LRUCache
+
+from ..buffers import Array
 from ..codes.replicated import ReplicatedParts
 from ..data.parts import Part
 from ..engine.context import Context
-from ..engine.resident import Lease, PreparedJob, ResidentData, Result, unsendable
+from ..engine.resident import DriverOnly, Lease, PreparedJob, ResidentData, Result
 from ..engine.submission import TaskReply
 from ..errors import CodedExecError
 from ..shipping import values
+from ..shipping.identity import kind_of
 from ..shipping.packing import pack
 from .parts_kernel import FunctionRecipe, PartsRecipe
 
 if TYPE_CHECKING:
     from .gram import Gram
 
-PARTS_EACH = 4  # so that a late worker's share is made up for by four others
-MAX_PARTS = 100_000
+PARTS_EACH = 4  # parts in a worker's share, so that up to four others can make up for it at once
+MAX_PARTS = 100_000  # since the master does some work for each part in every job
 MAX_FUNCTIONS = 8  # that stay on the workers, to be called again without being sent
 
 
-class Scattered:
+class Scattered(DriverOnly):
     """Parts of some data that stay on a cluster's workers, each on several. Every call on them is one job.
 
     A function may run twice for a part, so it should have no effect but its result.
     """
 
+    _called = "cluster's scattered data"
+
     def __init__(
-        self, context: Context, parts: list[Part], tolerate: int, load: Callable[[Any], Any] | None, name: str
+        self,
+        context: Context,
+        parts: list[Part],
+        tolerate: int,
+        load: Callable[[Any], object] | None,
+        name: str,
     ) -> None:
         if len(parts) > MAX_PARTS:
             raise ValueError(
@@ -44,8 +53,8 @@ class Scattered:
             len(nodes), len(nodes) - tolerate, parts=len(parts), hosts=tuple(nodes)
         )
         self._resident = resident = ResidentData(context, name, None, "data")
-        self._copy = resident.copy(resident.lease(), code, kind="sum", shape=(len(parts),))
-        self._functions: dict[bytes, Lease] = {}
+        self._layout = resident.copy(resident.lease(), code, kind="sum", shape=(len(parts),))
+        self._functions: LRUCache[bytes, Lease] = LRUCache(MAX_FUNCTIONS)  # by digest
         self._sending = threading.Lock()
         serialized, size = load and pack(load), _bytes_each(code, parts, nodes)
         context.check_fit(size, f"parts do not fit in memory: at tolerate={tolerate}", "Lower tolerate=")
@@ -60,31 +69,31 @@ class Scattered:
                 PartsRecipe(held, [stored[part] for part in held], serialized or None) for held in code.held
             ]
             context.master.load(
-                self._copy.lease.key, recipes, code.decodable_by, context.timeout, "Raise tolerate="
+                self._layout.lease.key, recipes, code.decodable_by, context.timeout, "Raise tolerate="
             )
         except BaseException as error:
             resident.close()
             if load and type(error) is CodedExecError and error.__cause__:
-                raise error.__cause__ from None  # the user's own
+                raise error.__cause__ from None  # what the user's `load` raised
             raise
 
-    def sum(self, function: Callable[..., Any], /, *args: Any) -> Any:
+    def sum(self, function: Callable[..., object], /, *args: object) -> Any:
         """The sum of `function(part, *args)` over the parts, with the same bits whichever workers answer."""
         return self.run(function, *args).value
 
-    def map(self, function: Callable[..., Any], /, *args: Any) -> list[Any]:
+    def map(self, function: Callable[..., object], /, *args: object) -> list[Any]:
         """`[function(part, *args) for part in parts]`."""
-        return self._resident.run(self._call(function, args, adding=False), None).value
+        return self._resident.run(self._prepare(function, args, adding=False), None).value
 
-    def run(self, function: Callable[..., Any], /, *args: Any, timeout: float | None = None) -> Result:
+    def run(self, function: Callable[..., object], /, *args: object, timeout: float | None = None) -> Result:
         """`sum` with its record, as `.value` and `.record`. A `timeout` counts time in the queue too."""
-        return self._resident.run(self._call(function, args), timeout)
+        return self._resident.run(self._prepare(function, args), timeout)
 
     def submit(
-        self, function: Callable[..., Any], /, *args: Any, timeout: float | None = None
+        self, function: Callable[..., object], /, *args: object, timeout: float | None = None
     ) -> Future[Result]:
         """Queues `run` and returns at once. The arguments and what the function captures are copied first."""
-        return self._resident.submit(self._call(function, args), timeout)
+        return self._resident.submit(self._prepare(function, args), timeout)
 
     def gram(self) -> "Gram":
         """XᴴX as a SciPy `LinearOperator`, for the matrix X whose rows the parts are. A product is one job."""
@@ -95,25 +104,16 @@ class Scattered:
     def close(self) -> None:
         """Frees the parts. Unfinished jobs end with an error."""
         self._resident.close()
-        self._functions = {}
+        self._functions = LRUCache(MAX_FUNCTIONS)
 
     def __len__(self) -> int:
         return self._code.parts
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def __reduce__(self) -> NoReturn:
-        unsendable("cluster's scattered data")
 
     def __repr__(self) -> str:
         code = self._code
         return f"<Scattered, {code.parts} parts, each on {code.n - code.k + 1} of {code.n} workers>"
 
-    def _call(self, function: Callable[..., Any], args: tuple[Any, ...], adding: bool = True) -> PreparedJob:
+    def _prepare(self, function: object, args: tuple[object, ...], adding: bool = True) -> PreparedJob:
         self._resident.require_open()
         if not callable(function):
             raise TypeError(f"the first argument must be a function of a part, not {function!r:.60}")
@@ -123,29 +123,29 @@ class Scattered:
             raise type(error)(
                 f"an argument cannot be sent: {error}, or let the function capture it."
             ) from None
-        inner = function
-        while isinstance(inner, partial):
-            inner = inner.func
-        like: Any = getattr(inner, "__code__", type(inner)), payload.size
-        return PreparedJob(
-            self._copy, payload, self._added if adding else self._listed, like, None, self._sent(function)
-        )
+        decode, similar = self._added if adding else self._listed, (kind_of(function)[0], payload.size)
+        return PreparedJob(self._layout, payload, decode, similar, function=self._send(function))
 
-    def _sent(self, function: Callable[..., Any]) -> Lease:
+    def _send(self, function: object) -> Lease:
+        """Gives the workers the function, unless they hold it already with all that it captures unchanged."""
         serialized, master = pack(function), self._resident.context.master
         with self._sending:
-            if (lease := self._functions.pop(serialized.digest, None)) is None:
-                master.share((lease := Lease(master)).key, FunctionRecipe(serialized))
-            self._functions[serialized.digest] = lease
-            if len(self._functions) > MAX_FUNCTIONS:
-                with contextlib.suppress(KeyError):
-                    del self._functions[next(iter(self._functions))]
+            if (lease := self._functions.get(serialized.digest)) is None:
+                lease = self._functions[serialized.digest] = Lease(master)
+                master.share(lease.key, FunctionRecipe(serialized))
         return lease
 
-    def _added(self, replies: Sequence[TaskReply], pieces: Collection[int]) -> tuple[Any, None]:
-        """Adds within each share in the parts' order, and then across the shares, as an owner would have begun to."""
-        code, spare = self._code, {}
-        begun: dict[int, tuple[int, Any]] = {}
+    def _added(self, replies: Sequence[TaskReply], pieces: Collection[int]) -> tuple[object, None]:
+        """Adds within each share in the parts' order, and then across the shares.
+
+        An owner replies with a running total of its share, and other workers with single parts. Going on from the
+        owner's total makes the very additions that the owner would have made, so the bits are the same.
+        """
+        code = self._code
+        spare: dict[int, Array] = {}  # by part
+        begun: dict[
+            int, tuple[int, Array]
+        ] = {}  # by owner: how many parts its longest total covers, and that total
         for task, first, count, packed in replies:
             worker = task.worker
             if task.first or not code.own[worker]:
@@ -154,17 +154,18 @@ class Scattered:
                 begun[worker] = first + count, packed
         total = None
         for worker, share in enumerate(code.shares[: code.parts]):
-            done, packed = begun.get(worker, (0, None))
-            subtotal = None if packed is None else values.unpack(packed)
-            if done and done < len(share):
+            done, subtotal = (
+                (begun[worker][0], values.unpack(begun[worker][1])) if worker in begun else (0, None)
+            )
+            if done and done < len(share):  # more is to be added, so it must be writable
                 subtotal = values.accumulate(None, subtotal, share[0], copy=False)
             for part in share[done:]:
                 subtotal = values.accumulate(subtotal, values.unpack(spare[part]), part, copy=False)
             total = values.accumulate(total, subtotal, share[0], copy=False)
         return total, None
 
-    def _listed(self, replies: Sequence[TaskReply], pieces: Collection[int]) -> tuple[list[Any], None]:
-        results: dict[int, Any] = {}
+    def _listed(self, replies: Sequence[TaskReply], pieces: Collection[int]) -> tuple[list[object], None]:
+        results: dict[int, Array] = {}
         for task, first, count, packed in replies:
             results.update(
                 zip(self._code.held[task.worker][first : first + count], values.unpack(packed), strict=True)
@@ -173,7 +174,7 @@ class Scattered:
 
 
 def _bytes_each(code: ReplicatedParts, parts: list[Part], nodes: list[str]) -> float:
-    """The workers of a node share one copy of a part, in its object store."""
+    """The bytes for each worker on the fullest node. Its workers share one copy of a part, in its object store."""
     held: dict[str, set[int]] = defaultdict(set)
     for node, pieces in zip(nodes, code.held, strict=True):
         held[node].update(pieces)
