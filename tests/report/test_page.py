@@ -9,9 +9,9 @@ import pytest
 import coded_exec as ce
 from coded_exec.records import Attempt
 from coded_exec.report import sweep
-from coded_exec.report.laggards import laggards
+from coded_exec.report.groups import settings_of
 from coded_exec.report.page import page
-from coded_exec.report.settings import settings_of
+from coded_exec.report.standings import laggards
 from coded_exec.report.timeline import timeline
 
 MODEL = ce.Stragglers(ce.ServiceModel(ce.Exponential(1), "data", 1), unit=0.1)

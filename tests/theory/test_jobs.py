@@ -8,7 +8,7 @@ import pytest
 from scipy import integrate, stats
 
 import coded_exec as ce
-from coded_exec.theory.records import predicted
+from coded_exec.theory.prediction import predicted
 
 Model = ce.ServiceModel
 PARITY = np.vstack([np.eye(2), np.ones(2)])

@@ -63,8 +63,8 @@ def plan(
 ) -> None:
     """Choose the redundancy that suits measured task times, without starting Ray."""
     from ..planning import planner
-    from ..planning.explanation import as_text
-    from ..planning.text import json_text
+    from ..planning.formatting import json_text
+    from ..planning.plan_text import as_text
 
     if plot is not None and plot.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise ValueError(f"--plot needs a name that ends in .png, .svg or .pdf, not {plot.name!r}")
@@ -87,6 +87,6 @@ def plan(
     ).as_dict()
     print(json_text(chosen) if as_json else as_text(chosen, details))
     if plot is not None:
-        from ..report.plan import figure
+        from ..report.plan_plot import figure
 
         figure(chosen).savefig(plot, dpi=130)

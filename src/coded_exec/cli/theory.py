@@ -37,7 +37,7 @@ def theory(
     from dataclasses import asdict
 
     from ..models.service import ServiceModel
-    from ..planning.text import json_text, table
+    from ..planning.formatting import json_text, table
     from ..scheduling.policies import After
     from ..theory.jobs import job_time
 

@@ -8,9 +8,9 @@ import numpy as np
 
 from ..models.distributions import Floats
 from ..records import Record
+from .formatting import seconds
 from .lifetables import rounded
 from .measured import setting_of
-from .text import seconds
 
 _EVIDENCE = 9.0  # a log-likelihood ratio, which steady jobs pass in a few logs of a thousand
 _MATTERS = 1.25

@@ -9,11 +9,11 @@ from scipy import special
 
 from ..models.distributions import Floats
 from .changes import changes
-from .comparison import Comparison
+from .comparisons import Comparison
 from .differences import Differences
+from .formatting import seconds
 from .lifetables import lateness, tied_tasks
 from .naming import described, title
-from .text import seconds
 from .timings import Timings
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from ..models.distributions import Floats
-from .text import seconds
+from .formatting import seconds
 
 _FEW_STEPS = 5
 

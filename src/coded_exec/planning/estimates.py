@@ -7,13 +7,13 @@ from functools import cached_property
 import numpy as np
 
 from ..models.service import SCALINGS
-from .crews import Crew
 from .differences import Differences, of_items, of_workers
 from .families import Parametric
 from .fitting import Fit, fits, refit, task_times
-from .laws import TaskTimes, mixture
 from .lifetables import LifeTable, life_tables
+from .task_times import TaskTimes, mixture
 from .timings import Timings
+from .worker_times import Crew
 
 # A difference in score below this is not evidence.
 _CLOSE = 6.0

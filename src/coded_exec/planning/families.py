@@ -12,8 +12,8 @@ import numpy as np
 from scipy import special
 
 from ..models.distributions import BiModal, Distribution, Exponential, Floats, Pareto, Weibull
-from ..theory.laws import stretched
-from ..theory.sums import convolved
+from ..theory.convolution import convolved
+from ..theory.derived import stretched
 
 # The bounds of each family's shape parameters, and values to start from.
 SHAPES: dict[str, tuple[list[float], list[float], list[list[float]]]] = {

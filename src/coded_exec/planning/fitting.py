@@ -9,8 +9,8 @@ from scipy import optimize, special
 
 from ..models.distributions import Floats
 from .families import SHAPES, Parametric
-from .laws import TaskTimes
 from .lifetables import LifeTable
+from .task_times import TaskTimes
 
 MAX_TERMS = 64
 FEWEST_TO_FIT = 20

@@ -12,9 +12,9 @@ from ..codes.layout import layout
 from ..models.distributions import Floats
 from ..records import Record
 from ..scheduling.policies import Immediately, from_description
-from .logs import usual_batch
-from .shares import adaptive
-from .strategies import Option, Setting
+from .candidates import Option, Setting
+from .observations import usual_batch
+from .task_runs import adaptive
 from .timings import Timings
 
 FEWEST_JOBS = 5

@@ -4,8 +4,8 @@ from dataclasses import asdict
 from typing import Any
 
 from ..scheduling.policies import Immediately
-from .strategies import Option, Setting
-from .text import seconds
+from .candidates import Option, Setting
+from .formatting import seconds
 
 
 def described(setting: Setting, workers: int) -> dict[str, Any]:

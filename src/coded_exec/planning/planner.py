@@ -10,17 +10,17 @@ import numpy as np
 from ..errors import real, whole
 from ..models.service import SCALINGS
 from ..scheduling.policies import Policy
+from .candidates import FAMILIES, PRODUCTS, Goal, Option
 from .checks import doubts
-from .comparison import Comparison, gain
-from .crews import Crew
+from .comparisons import Comparison, gain
 from .estimates import estimates
-from .explanation import as_text
-from .logs import latency
 from .naming import described
-from .shares import adaptive, parts
-from .strategies import FAMILIES, PRODUCTS, Goal, Option
+from .observations import latency
+from .plan_text import as_text
 from .summary import summary
+from .task_runs import adaptive, parts
 from .timings import Timings, timings
+from .worker_times import Crew
 
 MAX_WORKERS = 10_000
 _REPLICATES = 200

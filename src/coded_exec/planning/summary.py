@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from .comparison import Comparison, gain, ratio
+from .candidates import Option
+from .comparisons import Comparison, gain, ratio
 from .differences import Differences
 from .estimates import Estimate
 from .families import Parametric
+from .formatting import seconds
 from .lifetables import LifeTable
 from .measured import Measured
 from .naming import described, python
-from .strategies import Option
-from .text import seconds
 
 
 def summary(comparisons: Sequence[Comparison], shown: Sequence[str]) -> dict[str, Any]:

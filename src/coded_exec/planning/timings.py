@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 from ..data.formats.traces import Trace, read_trace
 from ..models.distributions import Floats
 from ..records import Record, read_log
-from . import logs
+from . import observations as logs
 from .clocks import allow_for_clock
-from .shares import slowness
+from .task_runs import slowness
 
 MAX_SIZES = 24
 LONGEST = 1e15  # seconds

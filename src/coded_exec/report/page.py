@@ -10,8 +10,8 @@ import jinja2
 
 from ..records import Record
 from . import plots
-from .laggards import laggards
-from .settings import Setting, redundancy, settings_of
+from .groups import Setting, redundancy, settings_of
+from .standings import laggards
 from .timeline import timeline, work
 
 MAX_SETTINGS = 500

@@ -12,9 +12,9 @@ from matplotlib import ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from ..planning.shares import adaptive
+from ..planning.task_runs import adaptive
 from ..records import Record
-from .settings import Setting
+from .groups import Setting
 
 TAIL_POINTS = 120
 

@@ -8,7 +8,7 @@ import numpy as np
 from scipy.special import stdtrit
 
 from ..records import Record
-from ..theory.records import predicted
+from ..theory.prediction import predicted
 
 
 @dataclass(frozen=True)

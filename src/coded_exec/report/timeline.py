@@ -3,7 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass
 
-from ..planning.shares import adaptive
+from ..planning.task_runs import adaptive
 from ..records import Attempt, Record
 
 MAX_LANES = 64

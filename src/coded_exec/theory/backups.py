@@ -5,10 +5,10 @@ import math
 from ..codes.kinds.repetition import Repetition
 from ..errors import real, whole
 from ..models.distributions import Distribution
-from .decoding import AnyK, rule
+from .derived import stretched
 from .jobs import MAX_WORKERS, JobTime
-from .laws import stretched
 from .queues import Queue
+from .rules import AnyK, rule
 
 
 def backup_queue(

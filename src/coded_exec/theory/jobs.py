@@ -13,9 +13,9 @@ from ..errors import real, whole
 from ..models.distributions import Distribution, Floats
 from ..models.service import ServiceModel
 from ..scheduling.policies import After, Immediately, policy
-from .decoding import Rule, rule
 from .quadrature import Curve, panel_areas, refined
 from .queues import Queue
+from .rules import Rule, rule
 from .tasks import least, task_law
 
 MAX_WORKERS = 10_000_000

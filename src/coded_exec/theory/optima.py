@@ -8,8 +8,8 @@ import numpy as np
 from ..errors import real, whole
 from ..models.distributions import BiModal, Exponential, Pareto
 from ..models.service import ServiceModel
-from .decoding import AnyK
 from .jobs import MAX_WORKERS, JobTime, check_model
+from .rules import AnyK
 from .tasks import task_law
 
 

@@ -9,7 +9,7 @@ from scipy import special
 from ..errors import whole
 from ..models.distributions import BiModal, Distribution, Exponential
 from ..models.service import ServiceModel
-from .laws import Gamma, Steps, stretched
+from .derived import Gamma, Steps, stretched
 
 MAX_TERMS = 2000
 
@@ -48,7 +48,7 @@ def sum_law(law: Distribution, size: float) -> Distribution:
 
 @lru_cache(maxsize=64)
 def _convolved(law: Distribution, count: int) -> Distribution:
-    from .sums import summed  # needs scipy.interpolate, which is slow to import
+    from .convolution import summed  # needs scipy.interpolate, which is slow to import
 
     whole(f"the task size n/k of additive {type(law).__name__} times", count, 1, MAX_TERMS)
     floor = least(law)

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from ..planning.shares import adaptive
+from ..planning.task_runs import adaptive
 from ..records import Record
 from .summary import Summary, summarise
 

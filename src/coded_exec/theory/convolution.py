@@ -12,7 +12,7 @@ from scipy import fft
 from scipy.interpolate import CubicSpline
 
 from ..models.distributions import Distribution, Floats
-from .laws import Steps
+from .derived import Steps
 from .quadrature import panel_areas
 
 _RARE = 1e-8  # below this, the transform's rounding would show in a probability

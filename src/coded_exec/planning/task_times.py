@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ..models.distributions import Distribution, Exponential, Floats
-from ..theory.laws import Steps, stretched
+from ..theory.derived import Steps, stretched
 from ..theory.tasks import MAX_TERMS, sum_law
 
 # Survival at the end of each step: fine where k/n can fall, and geometric into both tails.

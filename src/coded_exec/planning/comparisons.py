@@ -8,9 +8,9 @@ from functools import cached_property
 import numpy as np
 
 from ..scheduling.policies import Immediately
+from .candidates import Goal, Option, options, permitted
 from .estimates import Estimate
 from .measured import Measured, measurements
-from .strategies import Goal, Option, options, permitted
 from .timings import Timings
 
 # What a family must gain over a plain code, or over doing nothing, to be worth its moving parts.

@@ -4,8 +4,8 @@ import math
 import textwrap
 from typing import Any
 
+from .formatting import seconds, table
 from .naming import title
-from .text import seconds, table
 
 _WIDTH = 100
 _MAX_WORKERS = 16

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from ..records import Attempt, Record
-from .shares import adaptive, shares
+from .task_runs import adaptive, shares
 
 
 class Task(NamedTuple):

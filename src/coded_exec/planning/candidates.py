@@ -11,11 +11,11 @@ import numpy as np
 from ..codes.kinds.repetition import Repetition
 from ..models.distributions import Floats
 from ..scheduling.policies import After, Immediately, Policy
-from ..theory.decoding import MAX_HEDGED_TASKS, AnyK, Pieces, Rule, rule
 from ..theory.jobs import JobTime
 from ..theory.queues import mean_wait, response_quantile
-from .crews import Crew, Sample
-from .laws import mixture
+from ..theory.rules import MAX_HEDGED_TASKS, AnyK, Pieces, Rule, rule
+from .task_times import mixture
+from .worker_times import Crew, Sample
 
 PRODUCTS = ("mds", "hedged", "backups", "chunks", "adaptive")
 FAMILIES = (*PRODUCTS, "map", "sum")

@@ -11,7 +11,7 @@ import numpy as np
 from ..models.distributions import Floats
 from ..models.stragglers import Stragglers
 from ..scheduling.simulator import simulate
-from .laws import TaskTimes
+from .task_times import TaskTimes
 
 _NEVER = 1e60  # seconds. A true infinity would make NaN of differences.
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from statistics import NormalDist
 
-from ..planning.shares import adaptive, shares
+from ..planning.task_runs import adaptive, shares
 from ..records import Attempt, Record
 
 FALSE_ALARM = 0.01  # the chance that any of a set of equal workers is called a straggler
