@@ -40,8 +40,8 @@ def curves():
         ("data", 5, (0.05, 0.2, 0.5, 0.6, 0.9), 0.6, (2, 10, 30, 60)),
         ("additive", 0, (0.005, 0.2, 0.6, 0.9), 0.4, (2, 5, 10, 20)),
     ]:
-        laws = [ce.BiModal(10, p) for p in chances] + [ce.BiModal(slow, chance) for slow in slows]
-        cases += [(law, scaling, delta) for law in laws]
+        distributions = [ce.BiModal(10, p) for p in chances] + [ce.BiModal(slow, chance) for slow in slows]
+        cases += [(distribution, scaling, delta) for distribution in distributions]
     return list(dict.fromkeys(ce.ServiceModel(*case) for case in cases))
 
 

@@ -12,7 +12,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from .estimates import MOST_OVERHEAD
+from .estimates import MAX_OVERHEAD
 from .results import Panel, Result, Row
 
 COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#555555"]
@@ -105,8 +105,8 @@ def _draw(panel: Panel, axes: Axes, below: Axes | None, legend: bool) -> None:
     (below or axes).set_xlabel(panel.xlabel)
     if below:
         axes.tick_params(labelbottom=False, which="both")
-        below.axhline(MOST_OVERHEAD, color="grey", linewidth=0.6)
-        below.set_ylim(0, 1.1 * max(MOST_OVERHEAD, *(row.median_overhead or 0 for row in panel.rows)))
+        below.axhline(MAX_OVERHEAD, color="grey", linewidth=0.6)
+        below.set_ylim(0, 1.1 * max(MAX_OVERHEAD, *(row.median_overhead or 0 for row in panel.rows)))
         below.set_ylabel("median\noverhead", fontsize=8)
         below.yaxis.set_major_formatter(ticker.PercentFormatter(1, decimals=0))
 

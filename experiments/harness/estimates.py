@@ -10,8 +10,8 @@ from .lab import Lab, Sample
 from .results import Claim, Row
 from .trials import Point
 
-MOST_OVERHEAD = 0.10
-BATCHES = 10
+MAX_OVERHEAD = 0.10  # the figures claim that the median job is within this share of its drawn limit
+BATCHES = 10  # into which correlated jobs are cut, so that the batches' means are nearly independent
 SLACK = 0.001  # a gap to theory below this share is no miss, however narrow the interval
 # Every figure plots a ratio of two means over jobs: a mean time is its ratio to 1.
 Ratio = Callable[..., tuple[np.ndarray | float, np.ndarray | float]]
@@ -30,14 +30,14 @@ def ratio_of_means(top, bottom=1.0, correlated: bool = False) -> tuple[float, fl
 
 def doubt(point: Point, sample: Sample, queued: bool) -> str:
     """Why an interval from this sample means nothing, if so."""
-    law = point.law()
-    if law.second_moment == math.inf:
+    job = point.job_time()
+    if job.second_moment == math.inf:
         return "the variance is infinite"
     copies = point.n // point.k if point.code == "repetition" else point.n - point.k + 1
     if queued and point.model.distribution.tail_index * copies <= 4:
         return "the variance of the wait is infinite"
-    variance, times = law.second_moment - law.mean**2, (sample.ideal or sample).elapsed
-    if times.var() < variance / 4 and variance / len(times) > (0.01 * law.mean) ** 2:
+    variance, times = job.second_moment - job.mean**2, (sample.ideal or sample).elapsed
+    if times.var() < variance / 4 and variance / len(times) > (0.01 * job.mean) ** 2:
         return "most of the variance lies in jobs too rare for this sample"
     return ""
 
@@ -104,11 +104,11 @@ def _outside(value: float, centre: float, margin: float) -> bool:
 
 
 def overhead_claim(lab: Lab, points: Sequence[Point], where: str = "") -> Claim:
-    text = f"{where}the median overhead above the drawn limit is at most {MOST_OVERHEAD:.0%}"
+    text = f"{where}the median overhead above the drawn limit is at most {MAX_OVERHEAD:.0%}"
     samples = [lab.measured(point) for point in points]
     if not all(samples):
         return Claim(text, None, "not measured")
     shares = np.hstack([sample.overhead for sample in samples])
     extra = np.hstack([1000 * s.unit * (s.elapsed - s.ideal.elapsed) for s in samples])
     evidence = f"{np.median(shares):.1%}, or {np.median(extra):.1f} ms, over {len(shares):,} jobs"
-    return Claim(text, bool(np.median(shares) <= MOST_OVERHEAD), evidence, sampled=True)
+    return Claim(text, bool(np.median(shares) <= MAX_OVERHEAD), evidence, sampled=True)

@@ -33,7 +33,7 @@ class Effort(msgspec.Struct, forbid_unknown_fields=True, frozen=True):
 class Point:
     """A strategy under a model, in the model's own unit of time. `name` labels its records.
 
-    An `adaptive` point is encoded with no k, and tolerates n − k workers. The theory has no law for it.
+    An `adaptive` point is encoded with no k, and tolerates n − k workers. The theory has no formula for it.
     """
 
     name: str
@@ -54,7 +54,7 @@ class Point:
     def backup(self, unit: float = 1.0) -> ce.After | ce.Immediately:
         return ce.After(self.delay * unit) if self.delay else ce.Immediately()
 
-    def law(self):
+    def job_time(self):
         return ce.job_time(self.model, self.n, self.k, self.code, self.backup())
 
     def seed(self, seed: int) -> int:

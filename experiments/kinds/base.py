@@ -11,7 +11,7 @@ from harness.trials import Point
 import coded_exec as ce
 
 Parameters = dict[str, str | float]
-LAWS = {"exponential": ce.Exponential, "pareto": ce.Pareto, "bimodal": ce.BiModal, "weibull": ce.Weibull}
+FAMILIES = {"exponential": ce.Exponential, "pareto": ce.Pareto, "bimodal": ce.BiModal, "weibull": ce.Weibull}
 SYMBOLS = {"delta": "Δ", "mean": "W", "alpha": "α", "minimum": "λ", "slow": "B", "probability": "ε"}
 
 
@@ -32,10 +32,10 @@ class Kind(msgspec.Struct, tag_field="kind", tag=str.lower, forbid_unknown_field
 
 def model_of(parameters: Mapping[str, Any]) -> ce.ServiceModel:
     rest = {key: value for key, value in parameters.items() if key != "label"}
-    law, scaling, delta = rest.pop("law", None), rest.pop("scaling", "server"), rest.pop("delta", 0)
-    if law not in LAWS:
-        raise ValueError(f"law must be one of {', '.join(LAWS)}, not {law!r}")
-    return ce.ServiceModel(LAWS[law](**rest), scaling, delta)
+    family, scaling, delta = rest.pop("law", None), rest.pop("scaling", "server"), rest.pop("delta", 0)
+    if family not in FAMILIES:
+        raise ValueError(f"law must be one of {', '.join(FAMILIES)}, not {family!r}")
+    return ce.ServiceModel(FAMILIES[family](**rest), scaling, delta)
 
 
 def label(parameters: Parameters) -> str:

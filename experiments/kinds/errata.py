@@ -68,18 +68,21 @@ def _peng() -> Iterator[Claim]:
     yield Claim(
         f"psw Table I: bi-modal times go {sweep.order} (server, B = 200)", order == sweep.order, order
     )
-    law = ce.Pareto(1, 4.5)
-    bound, exact = replication_bound(law, 1, 2), ce.expected_time(ce.ServiceModel(law, "additive"), 2, 1)
+    pareto = ce.Pareto(1, 4.5)
+    bound, exact = (
+        replication_bound(pareto, 1, 2),
+        ce.expected_time(ce.ServiceModel(pareto, "additive"), 2, 1),
+    )
     text = "psw Theorem 7: its lower bound is valid at small n too (n = 2, α = 4.5, η = 1)"
     yield Claim(text, bound <= exact, f"it gives {bound:.4g} for a true {exact:.3g}")
 
 
 def _hirai() -> Iterator[Claim]:
-    def queue(law: str, shape: float, m: int, after: float | None):
-        return ce.backup_queue(with_mean(law, shape), 2 * m, 3e7, 3e-8, after)
+    def queue(family: str, shape: float, m: int, after: float | None):
+        return ce.backup_queue(with_mean(family, shape), 2 * m, 3e7, 3e-8, after)
 
-    def gain(law: str, shape: float, m: int) -> float:
-        return queue(law, shape, m, 0).mean_response / queue(law, shape, m, None).mean_response
+    def gain(family: str, shape: float, m: int) -> float:
+        return queue(family, shape, m, 0).mean_response / queue(family, shape, m, None).mean_response
 
     first, last = (gain("weibull", 0.25, m) for m in (1, 10_000))
     evidence = f"W of B over N runs from {first:.2g} at M = 1 to {last:.2g} at M = 10,000"

@@ -10,9 +10,9 @@ import coded_exec as ce
 from .base import Kind
 
 
-def replication_bound(law: ce.Pareto, eta: float, n: int) -> float:
+def replication_bound(distribution: ce.Pareto, eta: float, n: int) -> float:
     """Theorem 7's lower bound on the mean time of replication."""
-    mean, fourth = (law.minimum**p * law.alpha / (law.alpha - p) for p in (1, 4))
+    mean, fourth = (distribution.minimum**p * distribution.alpha / (distribution.alpha - p) for p in (1, 4))
     return n * (mean - eta) * (1 - 21 * fourth / (n**2 * eta**4)) ** n
 
 
@@ -37,14 +37,14 @@ class Growth(Kind):
         return [self.points(n) for n in self.measured]
 
     def result(self, lab: Lab) -> Result:
-        rows, times, law = [], {}, ce.Pareto(self.minimum, self.alpha)
+        rows, times, distribution = [], {}, ce.Pareto(self.minimum, self.alpha)
         for n in sorted({*self.ns, *self.simulated, *self.measured}):
             for series, point in zip(("replication", "splitting"), self.points(n), strict=True):
-                rows.append(theory := Row(series, "theory", n, point.law().mean))
+                rows.append(theory := Row(series, "theory", n, point.job_time().mean))
                 times[series, n] = theory.y
                 if n in self.simulated + self.measured:
                     rows += sampled_rows(lab, theory, [point])
-        bounds = {n: replication_bound(law, self.eta, n) for n in self.ns}
+        bounds = {n: replication_bound(distribution, self.eta, n) for n in self.ns}
         rows += [Row("replication", "asymptote", n, bound) for n, bound in bounds.items()]
         wins = [n for n in self.ns if bounds[n] > times["splitting", n]]
         slack = min(times["replication", n] / bounds[n] for n in self.ns)

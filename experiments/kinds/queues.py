@@ -16,7 +16,7 @@ import coded_exec as ce
 
 from .base import Kind
 
-Law = Literal["weibull", "pareto"]
+Family = Literal["weibull", "pareto"]
 Strategy = Literal["N", "B"] | float  # or the delay ξ of a backup
 SHAPES = {"weibull": "α", "pareto": "β"}
 METRICS = {
@@ -26,8 +26,8 @@ METRICS = {
 }
 
 
-def with_mean(law: Law, shape: float, mean: float = 1.0) -> ce.Weibull | ce.Pareto:
-    if law == "weibull":
+def with_mean(family: Family, shape: float, mean: float = 1.0) -> ce.Weibull | ce.Pareto:
+    if family == "weibull":
         return ce.Weibull(mean / math.gamma(1 + 1 / shape), shape)
     return ce.Pareto(mean * (shape - 1) / shape, shape)
 
@@ -44,12 +44,12 @@ class Queue(msgspec.Struct, forbid_unknown_fields=True, frozen=True):
     m: tuple[int, ...]
     simulated_m: tuple[int, ...]
     measured_m: int
-    measured_shapes: tuple[tuple[Law, float], ...]
+    measured_shapes: tuple[tuple[Family, float], ...]
 
-    def point(self, law: Law, shape: float, m: int, strategy: Strategy) -> Point:
+    def point(self, family: Family, shape: float, m: int, strategy: Strategy) -> Point:
         """Its unit of time is one job's work."""
-        model, n = ce.ServiceModel(with_mean(law, shape, 1 / (2 * m))), 2 * m
-        name = f"queue, {law} {shape:g}, {strategy_name(strategy)}"
+        model, n = ce.ServiceModel(with_mean(family, shape, 1 / (2 * m))), 2 * m
+        name = f"queue, {family} {shape:g}, {strategy_name(strategy)}"
         delay = 0.0 if isinstance(strategy, str) else strategy / m
         return Point(
             name, model, n, n if strategy == "N" else m, "repetition", delay, self.arrival_rate * self.work
@@ -57,9 +57,9 @@ class Queue(msgspec.Struct, forbid_unknown_fields=True, frozen=True):
 
 
 @cache
-def solve(queue: Queue, law: Law, shape: float, m: int, strategy: Strategy):
+def solve(queue: Queue, family: Family, shape: float, m: int, strategy: Strategy):
     after = {"N": None, "B": 0}.get(strategy, strategy)
-    return ce.backup_queue(with_mean(law, shape), 2 * m, queue.work, queue.arrival_rate, after)
+    return ce.backup_queue(with_mean(family, shape), 2 * m, queue.work, queue.arrival_rate, after)
 
 
 class Trend(msgspec.Struct, forbid_unknown_fields=True):
@@ -75,7 +75,7 @@ class Trend(msgspec.Struct, forbid_unknown_fields=True):
 class Backups(Kind):
     queue: Queue
     metric: Literal["T", "W", "P"]
-    law: Law
+    law: Family
     shapes: list[float]
     strategies: list[Strategy]
     over: Strategy | None = None

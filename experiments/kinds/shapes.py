@@ -1,4 +1,4 @@
-"""Weibull and Pareto laws of equal variation: Table 1 and Figure 4 of Hirai and others."""
+"""Weibull and Pareto distributions of equal variation: Table 1 and Figure 4 of Hirai and others."""
 
 import math
 
@@ -12,12 +12,12 @@ from scipy.stats import binomtest
 import coded_exec as ce
 
 from .base import Kind
-from .queues import SHAPES, Law, Queue, with_mean
+from .queues import SHAPES, Family, Queue, with_mean
 
 
-def variation(law: Law, shape: float) -> float:
+def variation(family: Family, shape: float) -> float:
     """The standard deviation over the mean."""
-    return math.sqrt(ce.job_time(ce.ServiceModel(with_mean(law, shape)), 1, 1).second_moment - 1)
+    return math.sqrt(ce.job_time(ce.ServiceModel(with_mean(family, shape)), 1, 1).second_moment - 1)
 
 
 class Variation(Kind):
@@ -46,19 +46,19 @@ class Tails(Kind):
     weibull: list[float]
     pareto: list[float]
 
-    def point(self, law: Law, shape: float) -> Point:
+    def point(self, family: Family, shape: float) -> Point:
         """In Model N no task is stopped, so every worker's time is seen in full."""
-        return self.queue.point(law, shape, self.queue.measured_m, "N")
+        return self.queue.point(family, shape, self.queue.measured_m, "N")
 
     def groups(self) -> list[list[Point]]:
         measured = self.queue.measured_shapes
-        return [[self.point(law, shape)] for law, shape in measured if shape in getattr(self, law)]
+        return [[self.point(family, shape)] for family, shape in measured if shape in getattr(self, family)]
 
     def result(self, lab: Lab) -> Result:
         panels, claims = [], []
-        for law in "weibull", "pareto":
-            rows = [row for shape in getattr(self, law) for row in self._rows(lab, law, shape)]
-            panels.append(Panel(law, "t, in a worker's mean times", "P(a worker's time > t)", rows))
+        for family in "weibull", "pareto":
+            rows = [row for shape in getattr(self, family) for row in self._rows(lab, family, shape)]
+            panels.append(Panel(family, "t, in a worker's mean times", "P(a worker's time > t)", rows))
         far = np.geomspace(1, 1e12, 1201)
         for alpha, beta in zip(self.weibull, self.pareto, strict=True):
             heavier = with_mean("pareto", beta).sf(far) > with_mean("weibull", alpha).sf(far)
@@ -69,8 +69,12 @@ class Tails(Kind):
             claims.append(overhead_claim(lab, measured))
         return Result(panels, claims)
 
-    def _rows(self, lab: Lab, law: Law, shape: float) -> list[Row]:
-        series, sf, point = f"{SHAPES[law]} = {shape:g}", with_mean(law, shape).sf, self.point(law, shape)
+    def _rows(self, lab: Lab, family: Family, shape: float) -> list[Row]:
+        series, sf, point = (
+            f"{SHAPES[family]} = {shape:g}",
+            with_mean(family, shape).sf,
+            self.point(family, shape),
+        )
         rows = [Row(series, "theory", t, float(sf(t))) for t in np.geomspace(0.3, 100, 200) if sf(t) > 1e-5]
         sources = {"simulated": (point.simulate(lab.effort.simulated_jobs, lab.seed), 1.0)}
         if lab.measured(point):

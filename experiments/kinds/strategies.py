@@ -60,7 +60,7 @@ class Strategies(Kind):
                 if point.adaptive:
                     rows += _adaptive_rows(lab, point, text)
                     continue
-                queue = point.law().queue(setting.arrival_rate)
+                queue = point.job_time().queue(setting.arrival_rate)
                 rows.append(
                     theory := Row(series, "theory", queue.total_processing, queue.mean_response, setting=text)
                 )

@@ -54,7 +54,7 @@ class Tradeoff(Kind):
         return Result(panels, claims)
 
     def _rows(self, lab: Lab, series: str, points: list[Point]) -> Iterator[Row]:
-        times = {point: point.law().mean for point in points}
+        times = {point: point.job_time().mean for point in points}
         for point, time in times.items():
             best = len(self.curves) <= 3 and time == min(times.values())  # more labels would overlap
             yield (theory := Row(series, "theory", point.k, time, setting="best" * best))
@@ -66,7 +66,7 @@ class Tradeoff(Kind):
     def _theory_claims(self) -> Iterator[Claim]:
         for index, curve in enumerate(self.curves):
             name, model = label(curve), model_of(self.fixed | curve)
-            times = {point.k: point.law().mean for point in self.points(curve, "gaussian")}
+            times = {point.k: point.job_time().mean for point in self.points(curve, "gaussian")}
             if self.best:
                 yield _least(f"{name}: in theory", self.best[index], times)
             if self.best_in_limit:
