@@ -77,9 +77,10 @@ def test_in_a_browser(report):
     }
 
 
-def test_an_empty_log(tmp_path):
+def test_an_empty_log(command, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     (tmp_path / "run.jsonl").touch()
-    assert cli("report", "run.jsonl", cwd=tmp_path).returncode == 0
+    assert command("report", "run.jsonl").returncode == 0
     assert "holds no jobs" in (tmp_path / "report.html").read_text("utf-8")
 
 
@@ -91,8 +92,9 @@ def test_an_empty_log(tmp_path):
         (["times.csv", "-o", "./times.csv"], "is the log itself"),
     ],
 )
-def test_refusals(tmp_path, arguments, message):
+def test_refusals(command, tmp_path, monkeypatch, arguments, message):
+    monkeypatch.chdir(tmp_path)
     (tmp_path / "times.csv").write_text("a,b\n")
-    run = cli("report", *arguments, cwd=tmp_path)
+    run = command("report", *arguments)
     assert run.returncode == 1 and message in run.stderr and "Traceback" not in run.stderr
     assert [path.read_text() for path in tmp_path.iterdir()] == ["a,b\n"]

@@ -70,7 +70,9 @@ def test_no_k_has_a_row_beside_the_others(run, tmp_path):
 def test_one_product(run, tmp_path):
     path = shared("data/matrices/lp_e226.mtx")
     np.savetxt(tmp_path / "x.txt", x := np.linspace(-1, 1, 472))
-    run(path, "--workers", 2, "--vector", tmp_path / "x.txt", "--out", tmp_path / "y.npy")
+    log = tmp_path / "run.jsonl"
+    run(path, "--workers", 2, "--vector", tmp_path / "x.txt", "--out", tmp_path / "y.npy", "--log", log)
+    assert [record.k for record in ce.read_log(log)] == [1]  # a quarter of the workers, rounded up, are spare
     np.testing.assert_allclose(np.load(tmp_path / "y.npy"), scipy.io.mmread(path) @ x, atol=1e-9)
 
 

@@ -1,7 +1,7 @@
 import json
 
 import pytest
-from support import cli, python
+from support import python
 
 
 def strict(text):
@@ -21,8 +21,8 @@ def test_the_table_names_the_best_k_without_importing_ray():
     assert "ray" not in imported
 
 
-def test_json_stays_valid_where_figures_are_infinite():
-    done = cli(
+def test_json_stays_valid_where_figures_are_infinite(command):
+    done = command(
         "theory", "--delay", "pareto:minimum=1,alpha=1", "--k", "6,12", "--arrival-rate", "0.1", "--json"
     )
     result = strict(done.stdout)
@@ -32,8 +32,8 @@ def test_json_stays_valid_where_figures_are_infinite():
     assert result["best_k"] == 6
 
 
-def test_the_queue_of_backups():
-    done = cli(
+def test_the_queue_of_backups(command):
+    done = command(
         "theory", "--workers", "2", "--work", "2", "--arrival-rate", "0.5", "--backup-after", "1", "--json"
     )
     none, at_once, delayed = strict(done.stdout)["rows"]
@@ -43,7 +43,7 @@ def test_the_queue_of_backups():
     assert 1 < delayed["mean_service"] < 2
 
 
-def test_a_size_that_the_model_cannot_have_is_one_line():
-    done = cli("theory", "--delay", "pareto:minimum=1,alpha=2", "--scaling", "additive", "--k", "5")
+def test_a_size_that_the_model_cannot_have_is_one_line(command):
+    done = command("theory", "--delay", "pareto:minimum=1,alpha=2", "--scaling", "additive", "--k", "5")
     assert done.returncode == 1
     assert done.stderr.startswith("error: additive Pareto times need a whole task size")

@@ -23,11 +23,13 @@ def plan(source, **options):
 
 
 @pytest.mark.parametrize("scaling", ["server", "data", "additive"])
-@pytest.mark.parametrize("law", [ce.Exponential(5), ce.Pareto(1, 3), ce.BiModal(10, 0.4), ce.Weibull(2, 0.6)])
-def test_two_sizes_show_the_family_the_scaling_and_the_best_k(law, scaling):
-    model = Model(law, scaling, delta=1)
+@pytest.mark.parametrize(
+    "distribution", [ce.Exponential(5), ce.Pareto(1, 3), ce.BiModal(10, 0.4), ce.Weibull(2, 0.6)]
+)
+def test_two_sizes_show_the_family_the_scaling_and_the_best_k(distribution, scaling):
+    model = Model(distribution, scaling, delta=1)
     chosen = plan(probe(model))
-    assert (chosen.family, chosen.scaling) == (law.name, scaling)
+    assert (chosen.family, chosen.scaling) == (distribution.name, scaling)
     true = ce.expected_time(model, 12, chosen.k)
     assert true <= 1.05 * ce.expected_time(model, 12, ce.best_k(model, 12))
     assert chosen.time == pytest.approx(true, rel=0.15)
@@ -112,7 +114,7 @@ def test_a_trace_s_sizes_show_the_scaling():
 
 
 @pytest.mark.parametrize("options", [{"chunks": 4}, {"backup": ce.After(2)}, {"code": "repetition"}])
-def test_logs_of_every_strategy_give_the_law_of_whole_tasks(options):
+def test_logs_of_every_strategy_give_the_distribution_of_whole_tasks(options):
     model = Model(ce.Pareto(1, 2))
     chosen = plan(ce.simulate(model, 12, 6, jobs=300, **options), scaling="server")
     assert chosen.time == pytest.approx(ce.expected_time(model, 12, chosen.k), rel=0.05)

@@ -1,4 +1,4 @@
-"""Planning from what a log shows beyond one law: unequal workers, whole jobs' times, and change."""
+"""Planning from what a log shows beyond one distribution: unequal workers, whole jobs' times, and change."""
 
 import math
 from dataclasses import replace
@@ -41,11 +41,13 @@ def said(chosen):
     ("factors", "k", "time"), [([1, 1, 3, 3], 2, 2), ([1, 1, 1, 5], 3, 4 / 3), ([5, 1, 5, 5], 1, 4)]
 )
 def test_each_worker_is_modelled(factors, k, time, noise):
-    chosen = ce.plan(log(speeds(factors, noise), 4, 4, 2))
+    records = log(speeds(factors, noise), 4, 4, 2)
+    chosen = ce.plan(records)
     assert (chosen.workers, chosen.k, chosen.tolerate) == (4, k, None)
     assert chosen.time == pytest.approx(time, rel=0.03)
     assert chosen.gain == pytest.approx(max(factors) / time, rel=0.03)
-    data = chosen.as_dict()
+    # With only splitting to consider, the same figures come without simulating the runners-up.
+    data = plan(records, ks=[4], scaling="server").as_dict()
     found = np.array([row["factor"] for row in data["each_worker"]])
     assert found / found.min() == pytest.approx(factors, rel=0.02)
     assert [row["agrees"] for row in data["measured"]] == [True, True]
@@ -68,7 +70,7 @@ def test_every_strategy_on_unequal_workers_takes_what_the_simulator_shows():
         assert option["busy"] == pytest.approx(np.mean([r.busy for r in records]) / plain, rel=0.07), option
 
 
-def test_a_worker_that_pauses_has_a_law_of_its_own():
+def test_a_worker_that_pauses_has_a_distribution_of_its_own():
     def draw(job, n, size, rng):
         return size * rng.uniform(1, 1.1, n) + (np.arange(n) == 2) * 20 * (rng.random() < 0.3)
 
@@ -98,18 +100,20 @@ def test_a_trace_s_workers_are_modelled_and_keep_their_proportions_on_more():
 
 
 @pytest.mark.parametrize(
-    "law", [ce.Exponential(1), ce.Pareto(1, 1.5), ce.BiModal(10, 0.01), ce.BiModal(10, 0.5)]
+    "distribution", [ce.Exponential(1), ce.Pareto(1, 1.5), ce.BiModal(10, 0.01), ce.BiModal(10, 0.5)]
 )
-def test_equal_steady_workers_raise_no_alarm(law):
+def test_equal_steady_workers_raise_no_alarm(distribution):
     alarms = 0
     for seed in range(15):
-        records = [r for k in (8, 4) for r in ce.simulate(ce.ServiceModel(law), 8, k, 40, 2 * seed + k // 8)]
+        records = [
+            r for k in (8, 4) for r in ce.simulate(ce.ServiceModel(distribution), 8, k, 40, 2 * seed + k // 8)
+        ]
         alarms += bool(of_workers(timings(records, 8)) or list(changes(records)))
     assert alarms <= 1
 
 
 def test_where_the_log_belies_a_prediction_it_is_trusted():
-    """Two of the four are slow in every job, but not the same two, which no law of independent tasks holds."""
+    """Two of the four are slow in every job, but not the same two, which no distribution of independent tasks holds."""
     moving = ce.Stragglers.custom(
         lambda job, n, size, rng: size * rng.permutation([1, 1, 3, 3]) * rng.uniform(1, 1.01, n)
     )
@@ -145,7 +149,7 @@ def test_every_setting_of_a_log_is_shown_beside_its_prediction():
     settings += [{"chunks": 2, "backup": ce.After(2.5)}]
     logs = [log(model, 6, 6, jobs=200), *(log(model, 6, 3, jobs=200, **options) for options in settings)]
     own = log(model, 6, 3, jobs=5, code=ce.LinearCode(np.vander(np.arange(6), 3)))
-    *rows, unknown = plan([record for each in [*logs, own] for record in each]).as_dict()["measured"]
+    *rows, unknown = plan([record for each in [*logs, own] for record in each], ks=[6]).as_dict()["measured"]
     assert [row["measured"] for row in rows] == pytest.approx([mean(each) for each in logs])
     assert [row["predicted"] for row in rows] == pytest.approx([mean(each) for each in logs], rel=0.1)
     assert (unknown["measured"], unknown["predicted"]) == (pytest.approx(mean(own)), None)

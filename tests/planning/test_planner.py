@@ -107,8 +107,8 @@ def test_chunks_are_chosen_when_allowed_unless_their_messages_cost_more():
 
 
 def test_a_map_is_offered_only_backups():
-    def records(law):
-        return [replace(r, kind="map") for r in ce.simulate(ce.ServiceModel(law), 12, 12, jobs=100)]
+    def records(distribution):
+        return [replace(r, kind="map") for r in ce.simulate(ce.ServiceModel(distribution), 12, 12, jobs=100)]
 
     chosen = ce.plan(records(ce.BiModal(30, 0.05)), 12)
     assert 1 < chosen.backup.seconds < 1.1

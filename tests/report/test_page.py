@@ -9,9 +9,9 @@ import pytest
 import coded_exec as ce
 from coded_exec.records import Attempt
 from coded_exec.report import sweep
-from coded_exec.report.groups import settings_of
+from coded_exec.report.groups import JobGroup, job_groups
 from coded_exec.report.page import page
-from coded_exec.report.standings import laggards
+from coded_exec.report.standings import standings
 from coded_exec.report.timeline import timeline
 
 MODEL = ce.Stragglers(ce.ServiceModel(ce.Exponential(1), "data", 1), unit=0.1)
@@ -73,9 +73,9 @@ def test_sums_and_products_with_no_k_are_named_by_their_own_arguments_and_have_n
 
 
 def test_a_run_s_table_has_a_row_for_no_k():
-    runs = {k: ce.simulate(MODEL, 4, k, 20) for k in (3, 4, None)}
+    runs = {k: JobGroup(ce.simulate(MODEL, 4, k, 20)) for k in (3, 4, None)}
     assert list(sweep.table(runs, dict.fromkeys(runs, 0)).columns[0].cells) == ["3", "4", "no k"]
-    means = [np.mean([job.elapsed for job in jobs]) for jobs in runs.values()]
+    means = [np.mean([job.elapsed for job in jobs.records]) for jobs in runs.values()]
     assert f"tolerate=1, jobs took {means[2] / min(means[:2]):.2f}×" in sweep.verdict(runs)
 
 
@@ -85,8 +85,8 @@ def test_a_worker_with_large_batches_is_no_straggler():
         Attempt(i, 0, i % 4, "a", sizes[i % 4], 0, sizes[i % 4] * (1 + i % 7 / 50), "done")
         for i in range(400)
     ]
-    workers, _ = laggards([replace(long_map(10, 2), attempts=tuple(attempts))])
-    assert not any(one.stands_out(4) for one in workers)
+    workers, _ = standings([replace(long_map(10, 2), attempts=tuple(attempts))])
+    assert not any(one.slow for one in workers)
 
 
 def test_like_jobs_are_pooled_and_unlike_ones_are_not():
@@ -102,7 +102,7 @@ def test_like_jobs_are_pooled_and_unlike_ones_are_not():
     }
     others = [replace(job, **{field: value}) for field, value in changes.items()]
     others += [*ce.simulate(MODEL, 4, 2, 1, backup=ce.After(1)), *ce.simulate(MODEL.model, 4, 2, 1)]
-    assert [len(setting.records) for setting in settings_of(alike + others)] == [2] + [1] * len(others)
+    assert [len(group.records) for group in job_groups(alike + others)] == [2] + [1] * len(others)
 
 
 def test_text_from_a_log_stays_text():
@@ -176,5 +176,5 @@ def test_a_crowded_timeline_keeps_the_item_that_held_it_up():
 )
 @pytest.mark.parametrize("factor", [1, 4])
 def test_a_slow_worker_stands_out_and_no_other(strategy, factor):
-    workers, _ = laggards(ce.simulate(slow_worker(factor), 6, jobs=150, **strategy))
-    assert [one.worker for one in workers if one.stands_out(6)] == [4] * (factor > 1)
+    workers, _ = standings(ce.simulate(slow_worker(factor), 6, jobs=150, **strategy))
+    assert [one.worker for one in workers if one.slow] == [4] * (factor > 1)

@@ -71,7 +71,7 @@ def test_pareto_times_match_the_gamma_formula_even_where_the_mean_barely_exists(
     assert ce.expected_time(Model(ce.Pareto(1, alpha), "data"), n, k) == pytest.approx(float(want), rel=1e-9)
 
 
-def test_quantiles_match_the_beta_law():
+def test_quantiles_match_the_beta_distribution():
     for p in 1e-6, 0.5, 0.99, 1 - 1e-9:
         want = 1 + 2 * stats.expon(scale=5).isf(stats.beta(7, 6).ppf(1 - p))
         assert ce.job_time(Model(ce.Exponential(5), delta=1), 12, 6).quantile(p) == pytest.approx(
@@ -85,7 +85,8 @@ def test_quantiles_match_the_beta_law():
 def test_a_sum_of_weibull_times_of_shape_one_is_gamma():
     for k in 1, 4, 6:
         summed, gamma = (
-            ce.job_time(Model(law, "additive"), 12, k) for law in (ce.Weibull(2, 1), ce.Exponential(2))
+            ce.job_time(Model(distribution, "additive"), 12, k)
+            for distribution in (ce.Weibull(2, 1), ce.Exponential(2))
         )
         assert (summed.mean, summed.quantile(0.99)) == pytest.approx(
             (gamma.mean, gamma.quantile(0.99)), rel=1e-6
@@ -93,11 +94,11 @@ def test_a_sum_of_weibull_times_of_shape_one_is_gamma():
 
 
 def test_a_sum_with_a_cusp_matches_direct_convolution():
-    law = stats.weibull_min(0.5)
+    distribution = stats.weibull_min(0.5)
 
     def survival(t):  # both halves of X₁ + X₂ > t, with x = u² to remove the density's pole
         half = integrate.quad(lambda u: math.exp(-u - math.sqrt(t - u * u)), 0, math.sqrt(t / 2))[0]
-        return 2 * half + law.sf(t / 2) ** 2
+        return 2 * half + distribution.sf(t / 2) ** 2
 
     times = [0.01, 1, 10, 100]
     job = ce.job_time(Model(ce.Weibull(1, 0.5), "additive"), 2, 1)

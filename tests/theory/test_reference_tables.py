@@ -13,20 +13,24 @@ def rows(name):
 
 
 def order_statistic(row):
-    law, *columns = {
+    distribution, *columns = {
         "shifted_exp": (ce.Exponential, "w"),
         "pareto": (ce.Pareto, "lam", "alpha"),
         "bimodal": (ce.BiModal, "b", "eps"),
         "weibull": (ce.Weibull, "w", "alpha"),
     }[row["distribution"]]
-    model = ce.ServiceModel(law(*(float(row[c]) for c in columns)), row["scaling"], float(row["delta"]))
+    model = ce.ServiceModel(
+        distribution(*(float(row[c]) for c in columns)), row["scaling"], float(row["delta"])
+    )
     return ce.expected_time(model, int(row["n"]), int(row["k"]))
 
 
 def queue(row):
-    law = {"weibull": ce.Weibull, "pareto": ce.Pareto}[row["distribution"]](1, float(row["shape"]))
+    distribution = {"weibull": ce.Weibull, "pareto": ce.Pareto}[row["distribution"]](1, float(row["shape"]))
     after = float(row["xi"]) if row["xi"] else {"N": None, "B": 0}[row["model"]]
-    return ce.backup_queue(law, 2 * int(row["m"]), float(row["b"]), float(row["arrival_rate"]), after)
+    return ce.backup_queue(
+        distribution, 2 * int(row["m"]), float(row["b"]), float(row["arrival_rate"]), after
+    )
 
 
 def test_every_order_statistic():

@@ -74,9 +74,9 @@ def test_theorem_7_splitting_beats_replication_for_additive_pareto_times():
     assert time(model, n, 1) > bound > time(model, n, n)
 
 
-@pytest.mark.parametrize("law", [ce.Weibull(1, 0.7), ce.BiModal(10, 0.2), ce.Empirical([1, 2, 9])])
-def test_corollary_1_and_for_any_law_with_a_fourth_moment(law):
-    assert time(Model(law, "additive"), 60, 60) < time(Model(law, "additive"), 60, 1)
+@pytest.mark.parametrize("distribution", [ce.Weibull(1, 0.7), ce.BiModal(10, 0.2), ce.Empirical([1, 2, 9])])
+def test_corollary_1_and_for_any_distribution_with_a_fourth_moment(distribution):
+    assert time(Model(distribution, "additive"), 60, 60) < time(Model(distribution, "additive"), 60, 1)
 
 
 @pytest.mark.parametrize("scaling", ["server", "additive"])
@@ -125,7 +125,7 @@ def test_conjecture_1_is_false_both_ways():
 
 
 @pytest.mark.parametrize(
-    ("law", "n", "replication", "splitting"),
+    ("distribution", "n", "replication", "splitting"),
     [
         (ce.BiModal(10, 0.1), 2, 2.3258, 2.71),
         (ce.BiModal(1000, 0.05), 4, 5.183, 186.3),
@@ -134,8 +134,8 @@ def test_conjecture_1_is_false_both_ways():
         (ce.Pareto(1, 1.3), 13, 22.73, 28.58),
     ],
 )
-def test_conjectures_2_and_3_are_false(law, n, replication, splitting):
-    model = Model(law, "additive")
+def test_conjectures_2_and_3_are_false(distribution, n, replication, splitting):
+    model = Model(distribution, "additive")
     assert (time(model, n, 1), time(model, n, n)) == pytest.approx((replication, splitting), rel=5e-4)
     assert best_divisor(model, n) == 1
 

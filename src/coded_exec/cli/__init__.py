@@ -1,8 +1,12 @@
-"""The `coded-exec` command. Each command imports the library when it runs, so that `--help` is quick."""
+"""The `coded-exec` command. Each subcommand has a file, in which it parses, calls the library and prints.
+
+Start at `main`, which turns errors into one line. A subcommand imports the library only when it runs, so that
+`--help` is quick.
+"""
 
 import sys
 import warnings
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -32,7 +36,7 @@ def _options(
     """Coded computation and backup tasks on Ray, so that slow or dead workers do not hold up a job."""
 
 
-def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
     print(f"warning: {message}", file=sys.stderr)
 
 

@@ -1,25 +1,21 @@
 """`coded-exec run`."""
 
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
-import typer
+from typer import Argument, Option
 
-from .options import Delay, Ks, Workers, parse_delay, parse_ks
-
-if TYPE_CHECKING:
-    from ..cluster import Cluster
-
-Option = typer.Option
+from .options import DelayOption, KsOption, WorkersOption, parse_delay, parse_ks
 
 
 def run(
     matrix: Annotated[
-        Path | None, typer.Argument(help="Matrix Market, .npy, .npz, Parquet, .mat, .tar.gz or a table.")
+        Path | None, Argument(help="Matrix Market, .npy, .npz, Parquet, .mat, .tar.gz or a table.")
     ] = None,
-    workers: Workers = 12,
-    k: Ks = None,
-    delay: Delay = None,
+    workers: WorkersOption = 12,
+    k: KsOption = None,
+    delay: DelayOption = None,
     scaling: Annotated[str | None, Option(help="server (the default), data or additive.")] = None,
     delta: Annotated[float | None, Option(help="The fixed part of a task's time. [default: 0]")] = None,
     unit: Annotated[float, Option(help="Seconds in one unit of the model's time.")] = 0.002,
@@ -57,7 +53,8 @@ def run(
     whole("--jobs", jobs, 1, 1_000_000)
     ks = parse_ks(k, workers)
     if vector is not None:
-        ks = ks if k else [workers - workers // 4]
+        if not k:
+            ks = [workers - default_tolerate(workers)] if tolerate is None else []
         if len(ks) > 1 or matrix is None:
             raise ValueError("--vector computes one product, so it needs a matrix and at most one --k")
     if out is not None and (vector is None or not out.parent.is_dir()):
@@ -70,18 +67,20 @@ def run(
         )
     model = None if delay is None else ServiceModel(parse_delay(delay), scaling or "server", delta or 0)
     stragglers = None if model is None else Stragglers(model, unit, seed)
+    # Whatever the library would refuse is refused here, before Ray starts.
     for each in ks:
         size = layout(code, workers, each, chunks).size
         if model:
             model.check_size(size)
-    settings: dict[int | None, dict[str, Any]] = {each: {"chunks": chunks} for each in ks}
+    # The arguments of `Cluster.encode` that differ between the rows of the table, by k.
+    rows: dict[int | None, dict[str, Any]] = {each: {"chunks": chunks} for each in ks}
     if tolerate is not None or not k:
         spare = default_tolerate(workers) if tolerate is None else tolerate
         size = tolerant(code, workers, spare).size
         if model and tolerate is not None:
             model.check_size(size)
         if not model or model.allows(size):
-            settings[None] = {"tolerate": spare}
+            rows[None] = {"tolerate": spare}
     if vector is not None and tolerate is not None and k:
         raise ValueError("--vector computes one product, so it takes --k or --tolerate, not both")
 
@@ -95,50 +94,13 @@ def run(
         x = None if x is None else trial.in_field(x, field, "the vector")
     name = "a generated matrix" if matrix is None else matrix.name
     trial.say(f"{name}, {plain.shape[0]} × {plain.shape[1]}. Starting {workers} workers.")
-    options: dict[str, Any] = {"code": code, "tolerance": tolerance, "name": name}
-    route: Any = transport
+    unchecked: Any = transport  # `Cluster` checks it
     with Cluster(
-        workers, stragglers=stragglers, log=log, address=address, transport=route, timeout=timeout
+        workers, stragglers=stragglers, log=log, address=address, transport=unchecked, timeout=timeout
     ) as cluster:
+        encode = partial(cluster.encode, plain, code=code, tolerance=tolerance, name=name)
+        encoders = {each: partial(encode, each, **arguments) for each, arguments in rows.items()}
         if x is not None:
-            chosen = ks[0] if tolerate is None else None
-            trial.save(cluster.encode(plain, chosen, **settings[chosen], **options).run(x), out)
+            trial.save(encoders[ks[0] if ks else None]().run(x), out)
         else:
-            _sweep(cluster, plain, settings, jobs, rng, options)
-
-
-def _sweep(
-    cluster: "Cluster",
-    plain: Any,
-    settings: dict[int | None, Any],
-    jobs: int,
-    rng: Any,
-    options: dict[str, Any],
-) -> None:
-    from rich.console import Console
-
-    from ..progress import progress
-    from ..report.sweep import table, verdict
-    from .trial import Trial
-
-    trial = Trial(plain, options["code"], rng)
-    runs: dict[int | None, list[Any]] = {}
-    errors: dict[int | None, float] = {}
-    try:
-        for k, setting in settings.items():
-            label = "no k" if k is None else f"k = {k}"
-            with progress(label, jobs) as advance, cluster.encode(plain, k, **setting, **options) as coded:
-                records, worst = [], 0.0
-                for job in range(jobs):
-                    result = coded.run(trial.vector(job))
-                    records.append(result.record)
-                    worst = max(worst, trial.error(job, result.value))
-                    advance()
-            runs[k], errors[k] = records, worst
-    finally:  # an error at one k does not cost the rows before it
-        if runs:
-            Console().print(table(runs, errors))
-    print(verdict(runs))
-    overhead = "Overhead is the mean time above the limit that the injected times set."
-    print(overhead if cluster.stragglers else "Nothing was injected, so there is no theory. --delay injects.")
-    print(f"Error is against the plain product, {trial.measure}.")
+            trial.Trial(plain, code, rng).sweep(encoders, jobs, injected=stragglers is not None)

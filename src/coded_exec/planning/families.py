@@ -1,8 +1,8 @@
-"""The laws that are fitted.
+"""The families of distributions that are fitted.
 
 A task of size s takes fixed + s · per_unit + the excess X, which starts at 0 and is multiplied by s (server
-scaling), left alone (data) or summed s times (additive). That holds every `ServiceModel`, and also times such
-as s · (1 + X) or a cluster's overhead, which none does.
+scaling), left alone (data) or summed s times (additive). That form covers every `ServiceModel`. It also covers
+times that no `ServiceModel` does, such as s · (1 + X), or those with a cluster's overhead.
 """
 
 import math
@@ -14,8 +14,9 @@ from scipy import special
 from ..models.distributions import BiModal, Distribution, Exponential, Floats, Pareto, Weibull
 from ..theory.convolution import convolved
 from ..theory.derived import stretched
+from .task_times import TaskTimes
 
-# The bounds of each family's shape parameters, and values to start from.
+# For each family: the lower and the upper bounds of its shape parameters, and the values to start a fit from.
 SHAPES: dict[str, tuple[list[float], list[float], list[list[float]]]] = {
     "exponential": ([], [], [[]]),
     "pareto": ([0.01], [4.0], [[0.2], [0.5], [1.0]]),  # 1 / alpha
@@ -26,31 +27,35 @@ SHAPES: dict[str, tuple[list[float], list[float], list[list[float]]]] = {
 
 @dataclass(frozen=True)
 class Parametric:
+    """One member of a family, under one scaling."""
+
     family: str
     scaling: str
-    fixed: float
-    per_unit: float
-    scale: float
-    shape: tuple[float, ...]
+    fixed: float  # seconds that every task takes
+    per_unit: float  # seconds for each unit of size
+    scale: float  # the excess's scale, in seconds
+    shape: tuple[float, ...]  # the excess's other parameters, in the forms that `SHAPES` gives
+
+    @property
+    def task_times(self) -> TaskTimes:
+        return TaskTimes(self.excess, self.scaling, self.fixed, self.per_unit)
 
     @property
     def excess(self) -> Distribution:
-        match self.family, self.shape:
-            case "pareto", (power,):
-                return stretched(Pareto(self.scale / power, 1 / power), -self.scale / power)
-            case "weibull", (power,):
-                return Weibull(self.scale, 1 / power)
-            case "bimodal", (odds, _):
-                return BiModal(self.scale, float(special.expit(odds)), 0)
-        return Exponential(self.scale)
+        if self.family == "bimodal":
+            return BiModal(**self.parameters(), fast=0)
+        if self.family == "pareto":
+            pareto = Pareto(**self.parameters())
+            return stretched(pareto, -pareto.minimum)
+        return Weibull(**self.parameters()) if self.family == "weibull" else Exponential(self.scale)
 
     @property
     def jitter(self) -> float:
-        """The relative blur of a bi-modal law's two times, since measured ones never repeat exactly."""
+        """The relative blur of a bi-modal distribution's two times, since measured ones never repeat exactly."""
         return math.exp(self.shape[1]) if self.family == "bimodal" else 0.0
 
     def sf(self, times: Floats, size: float) -> Floats:
-        """P(Y > t), quickly and to a few digits, for the likelihood."""
+        """The chance that a task outlasts each time. The fit calls this often, so it is quick and only approximate."""
         start = self.fixed + size * self.per_unit
         scale = self.scale * (size if self.scaling == "server" else 1)
         terms = size if self.scaling == "additive" else 1
@@ -65,22 +70,25 @@ class Parametric:
         return special.gammaincc(terms, x) if self.family == "exponential" else self._summed(x, int(terms))
 
     def _standard(self, x: Floats) -> Floats:
+        """The survival function of one excess of scale 1."""
         if self.family == "pareto":
             return (1 + self.shape[0] * x) ** (-1 / self.shape[0])
         return np.exp(-(x ** (1 / self.shape[0] if self.shape else 1)))
 
     def _summed(self, x: Floats, terms: int) -> Floats:
+        """The survival function of the sum of several, by convolution on a lattice of 256 cells."""
         survival, middles = np.ones_like(x), np.arange(256) + 0.5
         wanted = x > 0
         while wanted.any():
             step = x[wanted].max() / 255
             lattice = convolved(self._standard(middles * step), terms)
             survival[wanted] = np.interp(x[wanted] / step, np.append(0, middles), np.append(1, lattice))
+            # Points in the first few cells are poorly resolved, so they get a finer lattice.
             wanted &= x < 12 * step
         return survival.clip(0, 1)
 
     def parameters(self) -> dict[str, float]:
-        """Those of the excess, under the names that the distributions use."""
+        """The parameters of the excess, under the names that the distributions use."""
         match self.family, self.shape:
             case "pareto", (power,):
                 return {"minimum": self.scale / power, "alpha": 1 / power}

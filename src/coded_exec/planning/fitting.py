@@ -10,28 +10,25 @@ from scipy import optimize, special
 from ..models.distributions import Floats
 from .families import SHAPES, Parametric
 from .lifetables import LifeTable
-from .task_times import TaskTimes
 
-MAX_TERMS = 64
-FEWEST_TO_FIT = 20
+MAX_FITTED_TERMS = 64  # the largest size for which an additive fit sums excesses by convolution
+# A fit is good only within all of these limits.
+MIN_FINISHED = 20  # tasks
 MIN_P_VALUE = 0.01
 MAX_TAIL_ERROR = 0.15
-MAX_JITTER = 0.02
+MAX_JITTER = 0.02  # with more blur, the bi-modal family is only imitating a continuous distribution
 
 
 @dataclass(frozen=True)
 class Fit:
-    """`score` is the Bayesian information criterion, of which less is better.
-
-    `tail_error` is the model's relative error in the mean of the slowest of n tasks, up to the longest time seen.
-    """
+    """A fitted model, and how well it fits."""
 
     model: Parametric
-    score: float
-    misfit: float  # deviance for each degree of freedom, which is near 1 for the true model
-    p_value: float
-    tail_error: float
-    enough: bool
+    score: float  # the Bayesian information criterion, of which less is better
+    misfit: float  # the deviance for each degree of freedom, which is near 1 for the true model
+    p_value: float  # of the deviance
+    tail_error: float  # the relative error in the mean of the slowest of n tasks, up to the longest time seen
+    enough: bool  # whether enough tasks finished to judge it
 
     @property
     def plausible(self) -> bool:
@@ -42,13 +39,9 @@ class Fit:
         return self.plausible and abs(self.tail_error) <= MAX_TAIL_ERROR
 
 
-def task_times(model: Parametric) -> TaskTimes:
-    return TaskTimes(model.excess, model.scaling, model.fixed, model.per_unit)
-
-
 def fits(tables: Sequence[LifeTable], scaling: str, workers: int) -> list[Fit]:
-    """A fit of each family, the best first."""
-    whole = all(table.size == int(table.size) <= MAX_TERMS for table in tables)
+    """A fit of each family, the best first. Only exponential times can be summed a fractional number of times."""
+    whole = all(table.size == int(table.size) <= MAX_FITTED_TERMS for table in tables)
     families = [name for name in SHAPES if whole or scaling != "additive" or name == "exponential"]
     found = []
     for family in families:
@@ -69,10 +62,10 @@ def refit(start: Parametric, tables: Sequence[LifeTable]) -> Parametric:
     """The likeliest parameters near `start`. One size cannot show a fixed part, so there it stays as it is."""
     unit = float(tables[0].quantile(0.5)) or float(max(table.times[-1] for table in tables)) or 1.0
     low, high, _ = SHAPES[start.family]
-    held = int(len(tables) == 1)
+    held = int(len(tables) == 1)  # how many leading parameters the optimiser does not see
 
     def model(free: Floats) -> Parametric:
-        # Counting from 1 keeps the optimiser's first step, which is as long as this vector, from being tiny.
+        # The two times are offset by 1. The optimiser's first step is as long as this vector, and must not be tiny.
         fixed, per_unit, scale, *shape = [1.0] * held + free.tolist()
         times = (fixed - 1) * unit, (per_unit - 1) * unit, start.scale * math.exp(scale)
         return Parametric(start.family, start.scaling, *times, tuple(shape))
@@ -94,12 +87,14 @@ def refit(start: Parametric, tables: Sequence[LifeTable]) -> Parametric:
 
 
 def _starts(tables: Sequence[LifeTable], family: str, scaling: str) -> Iterator[Parametric]:
+    """Rough models to start a fit from. The likelihood has several maxima, so the best of many is taken."""
     base = tables[0]
     growth = 1 if scaling == "data" else base.size
     for fixed, per_unit in _floors(tables, family):
         start = fixed + base.size * per_unit
         least = 1e-4 * (float(base.times[-1]) or 1.0)
         if family != "bimodal":
+            # The scale is set so that the model matches one measured quantile.
             share = 0.7 * (1 - base.survival[-1])
             excess = max(float(base.quantile(share)) - start, least)
             for shape in SHAPES[family][2]:
@@ -121,6 +116,7 @@ def _modes(table: LifeTable) -> Iterator[tuple[float, float]]:
     seen = np.flatnonzero(table.finished)
     yield 1 - table.survival[-1], 2 * float(table.times[-1])  # every slow task was stopped
     if len(seen) > 1:
+        # The two modes probably lie on either side of one of the widest gaps between times.
         ratios = np.diff(np.log(table.times[seen] + 1e-3 * table.times[seen[-1]]))
         for split in np.argsort(ratios)[-2:]:
             share = 1 - table.survival[seen[split]]
@@ -141,6 +137,7 @@ def _floors(tables: Sequence[LifeTable], family: str) -> Iterator[tuple[float, f
 
 
 def _judged(model: Parametric, tables: Sequence[LifeTable], workers: int) -> Fit:
+    """Scores a model. The tail is compared at the best observed size."""
     deviance = _deviance(model, tables)
     parameters = 2 + (len(tables) > 1) + len(model.shape)
     finished = sum(table.finished.sum() for table in tables)
@@ -150,14 +147,14 @@ def _judged(model: Parametric, tables: Sequence[LifeTable], workers: int) -> Fit
     grid = np.union1d(times, np.geomspace(times[-1] * 1e-3 + 1e-300, times[-1] + 1e-300, 300))
     middles = (grid[:-1] + grid[1:]) / 2
     seen = np.append(1, base.survival)[np.searchsorted(base.times, middles)]
-    fitted, measured = (
-        (1 - (1 - q) ** workers) @ np.diff(grid) for q in (model.sf(middles, base.size), seen)
-    )
+    # The mean of the slowest of n tasks is the integral of 1 − (1 − survival)ⁿ.
+    curves = model.sf(middles, base.size), seen
+    fitted, measured = ((1 - (1 - survival) ** workers) @ np.diff(grid) for survival in curves)
     return Fit(
         model,
         score=deviance + parameters * math.log(finished),
         misfit=deviance / freedom,
         p_value=float(special.chdtrc(freedom, deviance)),
         tail_error=float(fitted / measured - 1) if measured else 0.0,
-        enough=bool(finished >= FEWEST_TO_FIT),
+        enough=bool(finished >= MIN_FINISHED),
     )

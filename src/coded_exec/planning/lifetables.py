@@ -1,7 +1,7 @@
 """Censored times of one task size as counts: the Kaplan–Meier curve, and the likelihood of a model.
 
-Counting in bins lets one likelihood compare discrete and continuous laws, and makes a million tasks cost no
-more to fit than a thousand.
+Counting in bins lets one likelihood compare discrete and continuous distributions, and makes a million tasks
+cost no more to fit than a thousand.
 """
 
 from dataclasses import dataclass, replace
@@ -9,23 +9,23 @@ from functools import cached_property
 from typing import Self
 
 import numpy as np
-from numpy.typing import NDArray
 from scipy import special
 
 from ..models.distributions import Floats
+from .grouping import Ints, Mask, first_rows, group_numbers, rounded
 from .timings import Timings
 
-Ints = NDArray[np.int64]
-
 _SURE = 1e-6  # no model is trusted to rule out an event more firmly than this
-_HAZARDS = special.expit(np.linspace(-14, 14, 561))
+_HAZARDS = special.expit(np.linspace(-14, 14, 561))  # the grid for hazards that have no formula
 
 
 @dataclass(frozen=True, eq=False)
 class Ties:
-    """Jobs that ended on an atom: `done` tasks finished at `time`, and `stopped` might have at that instant.
+    """Jobs that ended on an atom, which is a time that many tasks take exactly. Each array has an entry for each case.
 
-    All that such a job shows is that at least `done` of them take exactly that long.
+    In so many `jobs`, `done` tasks finished at `time`, and `stopped` more were stopped at that instant, when they might
+    have finished too. Counting those as slower would bias the fit. All that such a job shows is that at least `done`
+    of them take exactly that long.
     """
 
     time: Floats
@@ -49,6 +49,7 @@ class LifeTable:
 
     @cached_property
     def _tied(self) -> tuple[Floats, Floats]:
+        """How many of the tied tasks finished, and how many were stopped, at each of `times`."""
         at = np.searchsorted(self.times, self.ties.time)
         ties, count = self.ties, len(self.times)
         return _tally(at, ties.jobs * ties.done, count), _tally(at, ties.jobs * ties.stopped, count)
@@ -59,6 +60,7 @@ class LifeTable:
 
     @cached_property
     def leaving(self) -> Floats:
+        """How many tasks finished or were stopped at each of `times`."""
         return self.finished + self.stopped + self._tied[1]
 
     @property
@@ -67,35 +69,36 @@ class LifeTable:
 
     @property
     def censored(self) -> float:
+        """The share of the tasks that were stopped."""
         return 1 - float(self.finished.sum()) / max(self.count, 1)
 
     @cached_property
     def survival(self) -> Floats:
-        """The Kaplan–Meier estimate of P(Y > t) at each of `times`."""
+        """The Kaplan–Meier estimate of the share of tasks still running after each of `times`."""
         later = self.count - np.cumsum(self.leaving) + self.stopped
         hazards = _best_hazards(self.done, later, self.ties, np.searchsorted(self.times, self.ties.time))
         return np.cumprod(1 - hazards, dtype=np.float64)
 
     def quantile(self, p: float | Floats) -> Floats:
-        """Beyond the share that was seen to finish, this is the last time, a lower bound."""
+        """If fewer than a share p of the tasks were seen to finish, this is the last time, which is a lower bound."""
         return self.times.take(np.searchsorted(1 - self.survival, np.subtract(p, 1e-12)), mode="clip")
 
     def resampled(self, rng: np.random.Generator) -> Self:
-        """A Poisson bootstrap's replicate."""
+        """One replicate of a Poisson bootstrap."""
         ties = replace(self.ties, jobs=rng.poisson(self.ties.jobs))
         table = replace(self, done=rng.poisson(self.done), stopped=rng.poisson(self.stopped), ties=ties)
         return table if table.finished.any() else self
 
     @cached_property
     def edges(self) -> Floats:
-        """Upper ends of bins: equal counts, finer in the tail, and a few more across any gap."""
+        """The bins' upper ends. They hold equal counts, but are finer in the tail, and a few more span any gap."""
         seen = self.finished > 0
         times, ranks = self.times[seen], np.cumsum(self.finished[seen])
         last = [self.times[-1] * 0.999] if self.stopped[-1] and not seen[-1] else []
         if not len(times):
             return np.array(last)
         total = ranks[-1]
-        if len(times) <= min(16, total / 3):  # atoms, which a continuous law must not pass for
+        if len(times) <= min(16, total / 3):  # atoms get narrow bins, so that no continuous model fits them
             return np.unique([*times * 0.998, *times * 1.002, *last])
         step = max(5, total / 20)
         halves = step / 2.0 ** np.arange(1, np.log2(step / 2))
@@ -109,10 +112,15 @@ class LifeTable:
 
     @cached_property
     def _bins(self) -> tuple[Floats, Floats, Ints, Floats, Floats]:
-        """For each bin the tasks that ended in it and that outlived it; the ties' bins; the best fit of all."""
+        """What `residuals` needs, whatever the model.
+
+        That is how many tasks finished in each bin, how many outlived it, the bin of each tie, and each bin's
+        likeliest hazard with its log-likelihood.
+        """
         edges, count = self.edges, len(self.edges)
         at = np.searchsorted(edges, self.times)
         lower, upper = np.append(0, edges)[at], np.append(edges, np.inf)[at]
+        # A task that was stopped within a bin counts as having outlived the part that it saw.
         partly = self.stopped * (self.times - lower) / np.maximum(upper - lower, 1e-300)
         done, leaving, partly = (_tally(at, each, count) for each in (self.done, self.leaving, partly))
         outlived = self.count - np.cumsum(leaving) + partly
@@ -122,7 +130,7 @@ class LifeTable:
 
     @property
     def bins(self) -> int:
-        """The bins that some task reached."""
+        """The number of bins that some task reached."""
         return int((self._bins[4] < 0).sum())
 
     def residuals(self, survival: Floats) -> Floats:
@@ -139,6 +147,7 @@ def _tally(at: Ints, amounts: Floats | Ints, count: int) -> Floats:
 
 
 def _log_likelihood(hazard: Floats, done: Floats, outlived: Floats, ties: Ties, tied: Ints) -> Floats:
+    """That of each bin, given its hazard: the chance that a task which reaches the bin finishes in it."""
     total = done * np.log(hazard) + outlived * np.log1p(-hazard)
     if len(tied):
         total += _tally(tied, ties.log_likelihood(np.append(hazard, 1)[tied]), len(hazard))
@@ -146,6 +155,7 @@ def _log_likelihood(hazard: Floats, done: Floats, outlived: Floats, ties: Ties, 
 
 
 def _best_hazards(done: Floats | Ints, outlived: Floats, ties: Ties, tied: Ints) -> Floats:
+    """The likeliest hazard of each bin. `tied` gives the bin of each tie, and such bins need a search."""
     hazards = done / np.maximum(done + outlived, 1e-300)
     for at in np.unique(tied[tied < len(hazards)]):
         here = Ties(*(column[tied == at] for column in (ties.time, ties.done, ties.stopped, ties.jobs)))
@@ -155,33 +165,26 @@ def _best_hazards(done: Floats | Ints, outlived: Floats, ties: Ties, tied: Ints)
     return hazards
 
 
-def rounded(values: Floats, digits: int) -> Floats:
-    """To so many significant digits."""
-    scale = 10.0 ** (digits - 1 - np.floor(np.log10(np.maximum(values, 1e-30))))
-    # The nudge sends a half the same way whether it was read as 10.005 s or as 10005 ms.
-    return np.round(values * scale * (1 + 1e-14)) / scale
-
-
-def tied_tasks(timings: Timings) -> NDArray[np.bool_]:
-    """The tasks that ended together with a stopped one of their job, at a time that other jobs repeat exactly."""
+def tied_tasks(timings: Timings) -> Mask:
+    """The tasks that `Ties` describes: those of one job that finished or were stopped together, on an atom."""
     if timings.waves is None or not timings.stopped.any():
         return np.zeros(len(timings.seconds), bool)
-    _, size = np.unique(timings.sizes, return_inverse=True)
-    _, value = np.unique(rounded(timings.seconds, 10) + 1j * size, return_inverse=True)
-    _, first, event = np.unique(value + 1j * timings.waves, return_index=True, return_inverse=True)
+    size = group_numbers(timings.sizes)
+    value = group_numbers(rounded(timings.seconds, 10), size)
+    event = group_numbers(value, timings.waves)  # tasks that started together and ended together
     done, stopped = (np.bincount(event, which) > 0 for which in (~timings.stopped, timings.stopped))
-    repeated = np.bincount(value[first], done) > 1
+    repeated = np.bincount(value[first_rows(event)], done) > 1
     # Where most times are atoms, so is one that was seen only once.
     atomic = np.bincount(size, repeated[value]) > np.bincount(size) / 2
     return (done & stopped)[event] & (repeated[value] | atomic[size])
 
 
-def lateness(timings: Timings, stopped: NDArray[np.bool_]) -> Floats:
+def lateness(timings: Timings, stopped: Mask) -> Floats:
     """Each task's log-rank score among those of its size, which has mean 0 even under censoring."""
     scores = np.zeros(len(stopped))
     for size in np.unique(timings.sizes):
         here = timings.sizes == size
-        _, at = np.unique(rounded(timings.seconds[here], 6), return_inverse=True)
+        at = group_numbers(rounded(timings.seconds[here], 6))
         at_risk = np.cumsum(np.bincount(at)[::-1])[::-1]
         scores[here] = np.cumsum(np.bincount(at, ~stopped[here]) / at_risk)[at] - ~stopped[here]
     return scores
@@ -194,16 +197,13 @@ def life_tables(timings: Timings) -> list[LifeTable]:
         here = timings.sizes == size
         times, at = np.unique(seconds[here], return_inverse=True)
         stopped, plain = timings.stopped[here], ~tied[here]
-        done, censored = (
-            np.bincount(at[plain & which], minlength=len(times)) for which in (~stopped, stopped)
-        )
+        done = np.bincount(at[plain & ~stopped], minlength=len(times))
+        censored = np.bincount(at[plain & stopped], minlength=len(times))
         events = np.zeros((0, 3), int)
         if timings.waves is not None and not plain.all():
-            _, first, event = np.unique(
-                (at + 1j * timings.waves[here])[~plain], return_index=True, return_inverse=True
-            )
+            event = group_numbers(at[~plain], timings.waves[here][~plain])
             counts = (np.bincount(event, which[~plain]).astype(int) for which in (~stopped, stopped))
-            events = np.column_stack([at[~plain][first], *counts])
+            events = np.column_stack([at[~plain][first_rows(event)], *counts])
         kinds, jobs = np.unique(events, axis=0, return_counts=True)
         ties = Ties(times[kinds[:, 0]], kinds[:, 1], kinds[:, 2], jobs)
         tables.append(LifeTable(float(size), times, done, censored, ties))

@@ -1,64 +1,52 @@
-"""What a setting is called: as data, in words, and as the line of Python that applies it."""
+"""What a setting on n workers is called: as data, in words, and as the line of Python that applies it."""
 
-from dataclasses import asdict
-from typing import Any
+from dataclasses import astuple
 
-from ..scheduling.policies import Immediately
-from .candidates import Option, Setting
+from ..scheduling.policies import After, Immediately, Speculative
 from .formatting import seconds
+from .strategy import MAP, SUM, Setting
 
 
-def described(setting: Setting, workers: int) -> dict[str, Any]:
-    family, k, backup, chunks = setting
+def described(setting: Setting, n: int) -> dict[str, object]:
+    strategy, k, backup, chunks = setting
     return {
-        "kind": family if family in ("map", "sum") else "product",
-        "strategy": _strategy(setting, workers),
+        "kind": strategy.kind,
+        "strategy": strategy.label(n, k, backup),
         "k": k,
-        "code": "repetition" if family == "backups" else None,
+        "code": strategy.code,
         "backup": backup and backup.describe(),
         "chunks": chunks,
-        "tolerate": workers - k if family in ("adaptive", "sum") else None,
+        "tolerate": n - k if strategy.takes_tolerate else None,
     }
 
 
-def _strategy(setting: Setting, workers: int) -> str:
-    family, k, backup, _ = setting
-    if family in ("map", "backups"):
-        return "no backups" if backup is None else "backups" if backup == Immediately() else "delayed backups"
-    if family == "sum":
-        return "no spare parts" if k == workers else "spare parts"
-    if family == "mds":
-        return "splitting" if k == workers else "replication" if k == 1 else "coding"
-    names = {"hedged": "hedged coding", "chunks": "coding in chunks", "adaptive": "adaptive"}
-    return names.get(family, "a code or policy of your own")
-
-
-def title(option: dict[str, Any]) -> str:
+def title(setting: Setting, n: int) -> str:
     """Such as "hedged coding, k = 9, after 2.5 s"."""
-    words, backup = [option["strategy"]], option["backup"] or {}
-    if option["tolerate"] is not None:
-        words.append(f"tolerate = {option['tolerate']}")
-    elif option["kind"] == "product":
-        words.append(f"k = {option['k']}")
-    if option["chunks"] > 1:
-        words.append(f"chunks = {option['chunks']}")
-    if "seconds" in backup:
-        words.append(f"after {seconds(backup['seconds'])}")
-    elif "multiplier" in backup:
-        words.append(f"after {backup['multiplier']:g}× the median")
+    strategy, k, backup, chunks = setting
+    words = [strategy.label(n, k, backup)]
+    if strategy is not MAP:
+        words.append(f"tolerate = {n - k}" if strategy.takes_tolerate else f"k = {k}")
+    if chunks > 1:
+        words.append(f"chunks = {chunks}")
+    if isinstance(backup, After):
+        words.append(f"after {seconds(backup.seconds)}")
+    elif isinstance(backup, Speculative):
+        words.append(f"after {backup.multiplier:g}× the median")
     return ", ".join(words)
 
 
-def python(option: Option) -> str:
-    backup = "backup=None"
-    if option.backup:
-        values = ", ".join(f"{value:g}" for value in asdict(option.backup).values())
-        backup = f"backup=ce.{type(option.backup).__name__}({values})"
-    if option.family == "map":
-        return f"cluster.map(function, items, {backup})"
-    if option.tolerate is not None:
-        call = "scatter(data" if option.family == "sum" else "encode(matrix"
-        return f"cluster.{call}, tolerate={option.tolerate})"
-    extras = ['code="repetition"'] * (option.family == "backups") + [backup] * option.delayed
-    extras += [f"chunks={option.chunks}"] * (option.chunks > 1)
-    return f"cluster.encode({', '.join(['matrix', f'k={option.k}', *extras])})"
+def python(setting: Setting, n: int) -> str:
+    """Such as "cluster.encode(matrix, k=9, backup=ce.After(2.5))"."""
+    strategy, k, backup, chunks = setting
+    policy = backup and f"ce.{type(backup).__name__}({', '.join(f'{value:g}' for value in astuple(backup))})"
+    if strategy is MAP:
+        return f"cluster.map(function, items, backup={policy})"
+    arguments = {
+        "k": None if strategy.takes_tolerate else k,
+        "tolerate": n - k if strategy.takes_tolerate else None,
+        "code": strategy.code and f'"{strategy.code}"',
+        "backup": None if backup == Immediately() else policy,
+        "chunks": chunks if chunks > 1 else None,
+    }
+    given = ", ".join(f"{name}={value}" for name, value in arguments.items() if value is not None)
+    return f"cluster.scatter(data, {given})" if strategy is SUM else f"cluster.encode(matrix, {given})"

@@ -1,28 +1,15 @@
-"""Which of a log's records to plan from, and the tasks that they hold."""
+"""Which of a log's records to plan from, and the task times that they give the fit."""
 
 import statistics
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 from ..records import Attempt, Record
-from .task_runs import adaptive, shares
+from .task_runs import TaskRun, adaptive, task_runs
 
 
-class Task(NamedTuple):
-    start: float
-    seconds: float
-    stopped: bool
-    size: float
-    worker: int
-    node: str
-    item: int
-
-
-def subject_records(
-    records: Sequence[Record], name: str | None, last: int | None
-) -> tuple[list[Record], list[str]]:
-    """The latest records of one matrix, sum or function, and notes on them."""
+def select(records: Sequence[Record], name: str | None, last: int | None) -> tuple[list[Record], list[str]]:
+    """The latest records of one matrix, sum or function, and notes for the user on that choice."""
     groups: dict[str, list[Record]] = defaultdict(list)
     for record in records:
         groups[_subject(record)].append(record)
@@ -54,6 +41,7 @@ def _subject(record: Record) -> str:
 
 
 def _check(record: Record) -> None:
+    """Refuses a record whose figures would overflow the planner's arithmetic, or make nonsense of it."""
     fault = None
     if not (1 <= record.n <= 1e9 and 1 <= record.chunks <= 1e9):
         fault = f"n = {record.n} and chunks = {record.chunks}"
@@ -69,71 +57,58 @@ def _check(record: Record) -> None:
         raise ValueError(f"the record of job {record.job} has {fault}. No run writes that, so leave it out.")
 
 
-def tasks(records: Sequence[Record], workers: int, pace: float | None) -> list[list[Task]]:
-    """Those of each record. Size 1 is one worker's share of the plain job on `workers`."""
+def observed(
+    records: Sequence[Record], workers: int, pace: float | None
+) -> Iterator[tuple[int, float, TaskRun]]:
+    """Each task, after the index of its record and its size. Size 1 is a share of the job on `workers`."""
     if records[0].kind == "map":
-        return _batches(records)
-    return [
-        list(
-            _shares(r, workers, pace)
-            if adaptive(r)
-            else _chunks(r, workers)
-            if r.chunks > 1
-            else _whole(r, workers)
-        )
-        for r in records
-    ]
+        yield from _batches(records)
+        return
+    for job, record in enumerate(records):
+        size = workers / (record.n if adaptive(record) else record.k)
+        if record.chunks > 1 and not adaptive(record):
+            yield from ((job, size * chunks / record.chunks, run) for chunks, run in _first_chunks(record))
+        else:
+            yield from ((job, size, run) for run in task_runs(record, pace))
 
 
-def _task(attempt: Attempt, seconds: float, size: float) -> Task:
-    stopped = attempt.outcome != "done"
-    return Task(attempt.start, max(seconds, 0), stopped, size, attempt.worker, attempt.node, attempt.task)
+def _first_chunks(record: Record) -> Iterator[tuple[int, TaskRun]]:
+    """The first few chunks of each task, after their number.
 
-
-def _whole(record: Record, workers: int) -> Iterator[Task]:
-    return (_task(attempt, attempt.end - attempt.start, workers / record.k) for attempt in record.attempts)
-
-
-def _shares(record: Record, workers: int, pace: float | None) -> Iterator[Task]:
-    for share in shares(record, pace):
-        yield _task(share.first, share.seconds, workers / record.n)._replace(stopped=share.bound)
-
-
-def _chunks(record: Record, workers: int) -> Iterator[Task]:
-    """A task's first j chunks are a smaller task. The first and the middle give two sizes, seldom censored."""
-    starts: dict[int, float] = {}
-    middle = max(1, record.chunks // 2 - 1)
+    They are a smaller task, and are seldom stopped. Each task gives two sizes: one chunk, and about half of them.
+    """
+    firsts: dict[int, Attempt] = {}
     for attempt in sorted(record.attempts, key=lambda attempt: attempt.start):
         if attempt.chunk == 0:
-            starts[attempt.task] = attempt.start
-        for chunk in 0, middle:
-            if attempt.chunk == chunk or (attempt.chunk < chunk and attempt.outcome != "done"):
-                start, size = starts.get(attempt.task, attempt.start), workers / record.k
-                yield _task(attempt, attempt.end - start, size * (chunk + 1) / record.chunks)._replace(
-                    start=start
-                )
+            firsts[attempt.task] = attempt
+        first, stopped = firsts.get(attempt.task, attempt), attempt.outcome != "done"
+        for chunks in 1, max(2, record.chunks // 2):
+            if attempt.chunk + 1 == chunks or (attempt.chunk + 1 < chunks and stopped):
+                yield chunks, TaskRun(first, attempt, attempt.end - first.start, stopped)
 
 
 def usual_batch(records: Sequence[Record]) -> float:
+    """The median number of items in a map's batches."""
     return statistics.median_low(max(attempt.size, 1) for record in records for attempt in record.attempts)
 
 
-def _batches(records: Sequence[Record]) -> list[list[Task]]:
-    """A batch is backed up whole, so it is the task. Each is brought to the usual size, and keeps any stall."""
-    attempts = [attempt for record in records for attempt in record.attempts]
+def _batches(records: Sequence[Record]) -> Iterator[tuple[int, float, TaskRun]]:
+    """A map's tasks are its batches, since a batch is backed up whole. Each is brought to the usual size.
+
+    The usual time is added or taken off for each item, so that a stall keeps its length and is not scaled.
+    """
     usual = usual_batch(records)
-    done = [(a.end - a.start) / max(a.size, 1) for a in attempts if a.outcome == "done"]
-    each = statistics.median(done or [0])
-
-    def seconds(attempt: Attempt) -> float:
-        took, size = attempt.end - attempt.start, max(attempt.size, 1)
-        return max(took + (usual - size) * each, took * min(usual / size, 1))
-
-    return [[_task(attempt, seconds(attempt), 1.0) for attempt in record.attempts] for record in records]
+    done = [(a.end - a.start) / max(a.size, 1) for r in records for a in r.attempts if a.outcome == "done"]
+    per_item = statistics.median(done or [0])
+    for job, record in enumerate(records):
+        for run in task_runs(record):
+            size = max(run.last.size, 1)
+            seconds = max(run.seconds + (usual - size) * per_item, run.seconds * min(usual / size, 1))
+            yield job, 1.0, run._replace(seconds=seconds)
 
 
 def latency(records: Sequence[Record]) -> float:
-    """What a job usually takes after its last task has ended, as in decoding."""
+    """The seconds that a job usually takes after its last task has ended, as in decoding."""
     done = [r for r in records if r.kind != "map" and r.outcome == "done" and r.attempts]
     extras = [r.elapsed - max(attempt.end for attempt in r.attempts) for r in done]
     return max(statistics.median(extras or [0.0]), 0.0)

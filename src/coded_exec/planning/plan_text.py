@@ -1,145 +1,143 @@
-"""A plan in words."""
+"""A plan in words. Each private function gives one paragraph or table, or "" if it has nothing to show."""
 
 import math
 import textwrap
-from typing import Any
+from collections.abc import Sequence
 
+from .candidates import Candidate
+from .comparisons import Comparison
 from .formatting import seconds, table
-from .naming import title
+from .naming import python, title
+from .strategy import ADAPTIVE, MAP
+from .summary import Summary
 
-_WIDTH = 100
-_MAX_WORKERS = 16
+_WIDTH = 100  # characters
+_MAX_WORKER_ROWS = 16
 
 
-def as_text(plan: dict[str, Any], details: bool = False) -> str:
-    parts = [_choice(plan), _measured(plan)]
+def as_text(summary: Summary, interval: tuple[float, float], warnings: Sequence[str], details: bool) -> str:
+    parts = [_choice(summary, interval), _measured(summary)]
     if details:
-        parts += [_rivals(plan), _scalings(plan), _fits(plan), _workers(plan)]
-    notes = [note for note in plan["notes"] if details or note in plan["assumptions"]]
-    for heading, lines in ("Warnings", plan["warnings"]), ("Notes", notes):
+        runners_up = [_row("Runners-up", "", each, summary.main) for each in summary.runners_up]
+        parts += [table(runners_up), _scalings(summary), _fits(summary.main), _workers(summary)]
+    for heading, lines in (
+        ("Warnings", warnings),
+        ("Notes", summary.notes if details else summary.assumptions),
+    ):
         wrapped = [textwrap.fill(line, _WIDTH, initial_indent="- ", subsequent_indent="  ") for line in lines]
         parts.append("\n".join([f"{heading}:", *wrapped]) if lines else "")
     return "\n\n".join(filter(None, parts))
 
 
-def _times(factor: float) -> str:
+def _multiple(factor: float) -> str:
     return "infinite" if factor == math.inf else f"{factor:.2f}×" if factor < 10 else f"{factor:.0f}×"
 
 
-def _choice(plan: dict[str, Any]) -> str:
-    plain, kind = plan["splitting"], plan["kind"]
-    aim = f"{plan['aim']}: {seconds(plan['time'])}" + ", as measured" * plan["trusts_log"]
-    if plan["python"] == plain["python"]:
+def _choice(summary: Summary, interval: tuple[float, float]) -> str:
+    main, n = summary.main, summary.main.goal.workers
+    choice, splitting, kind = main.choice, main.splitting, main.choice.strategy.kind
+    aim = f"{main.goal.aim}: {seconds(choice.time)}{'' if choice.measured is None else ', as measured'}"
+    if choice.splitting:
         verb = {"product": "code", "map": "back up", "sum": "copy the parts"}[kind]
-        head = f"Do not {verb}: {title(plan)} is best on {plan['workers']} workers."
+        head = f"Do not {verb}: {title(choice.setting, n)} is best on {n} workers."
         lines = [aim, "gain: none, since redundancy would cost more than it saves"]
     else:
-        low, high = map(_times, plan["interval"])
-        head = f"Use {title(plan)}, on {plan['workers']} workers."
+        low, high = map(_multiple, interval)
+        head = f"Use {title(choice.setting, n)}, on {n} workers."
         lines = [
-            f"{aim}, against {seconds(plain['time'])} with {plain['strategy']}",
-            f"gain: {_times(plan['gain'])} (95% interval {low} to {high})",
+            f"{aim}, against {seconds(splitting.time)} with {splitting.strategy.label(n, n, None)}",
+            f"gain: {_multiple(main.gain(choice))} (95% interval {low} to {high})",
         ]
-        costs = [f"{_times(plan['busy'])} the busy time"]
-        if plan["silent"] and plain["time"] == math.inf:
+        costs = [f"{_multiple(main.relative_busy(choice))} the busy time"]
+        if summary.silent and splitting.time == math.inf:
             lines, costs = [aim, "gain: unknown, since some workers never finished a task"], []
-        if kind != "map":
-            costs.append(
-                f"{_times(plan['storage'])} the storage; any {plan['survives']} of the workers may fail"
-            )
+        if choice.strategy is not MAP:
+            failures = f"any {choice.survives} of the workers may fail"
+            costs.append(f"{_multiple(choice.storage)} the storage; {failures}")
         lines.append(f"cost: {' and '.join(costs)}")
-    lines.append({"product": "A = ", "sum": "data = ", "map": ""}[kind] + plan["python"])
-    for other in plan["runners_up"]:
-        if other["strategy"] == "adaptive" != plan["strategy"]:
-            figures = f"{seconds(other['time'])} at {_times(other['storage'])} the storage"
+    lines.append({"product": "A = ", "sum": "data = ", "map": ""}[kind] + python(choice.setting, n))
+    for other in summary.runners_up:
+        if other.strategy is ADAPTIVE and choice.strategy is not ADAPTIVE:
+            figures = f"{seconds(other.time)} at {_multiple(other.storage)} the storage"
             lines.append(f"adaptive, if slow workers make steady progress: {figures}")
-            lines.append(f"  A = {other['python']}")
+            lines.append(f"  A = {python(other.setting, n)}")
     return "\n  ".join([head, *lines])
 
 
-def _measured(plan: dict[str, Any]) -> str:
-    rows = [
+def _measured(summary: Summary) -> str:
+    goal = summary.main.goal
+    return table(
         {
-            "In the log": title(row) + f", on {row['workers']} workers" * (row["workers"] != plan["workers"]),
-            "jobs": f"{row['jobs']:,}" + f" ({row['timeouts']:,} timed out)" * bool(row["timeouts"]),
-            f"measured {row['figure']}": seconds(row["measured"]),
-            "predicted": "–" if row["predicted"] is None else seconds(row["predicted"]),
-            "agree": {True: "yes", False: "NO", None: "–"}[row["agrees"]],
+            "In the log": title(row.setting, row.workers)
+            + (f", on {row.workers} workers" if row.workers != goal.workers else ""),
+            "jobs": f"{len(row.seconds):,}" + (f" ({row.timeouts:,} timed out)" if row.timeouts else ""),
+            f"measured {summary.logged_figure}": seconds(row.figure(goal.quantile)),
+            "predicted": "–" if row.predicted_figure is None else seconds(row.predicted_figure),
+            "agree": {True: "yes", False: "NO", None: "–"}[row.agrees],
         }
-        for row in plan["measured"]
-    ]
-    return table(rows) if rows else ""
-
-
-def _workers(plan: dict[str, Any]) -> str:
-    slowest = sorted(plan["each_worker"], key=lambda row: -row["factor"])
-    rows = [
-        {
-            "Worker": repr(row["worker"]),
-            "time over the usual worker's": "never finished"
-            if row["factor"] == math.inf
-            else _times(row["factor"]),
-            "law": "its own" if row["own_law"] else "the common one",
-        }
-        for row in slowest[:_MAX_WORKERS]
-    ]
-    more = f"\nThese are the slowest of {len(slowest):,}." * (len(slowest) > len(rows))
-    return table(rows) + more if rows else ""
-
-
-def _row(first: dict[str, str], option: dict[str, Any], aim: str) -> dict[str, Any]:
-    figures = {name: _times(option[name]) for name in ("gain", "busy", "storage")}
-    if option["kind"] == "map":
-        del figures["storage"]
-    return first | {aim: seconds(option["time"])} | figures
-
-
-def _rivals(plan: dict[str, Any]) -> str:
-    rows = [_row({"Runners-up": title(option)}, option, plan["aim"]) for option in plan["runners_up"]]
-    return table(rows) if rows else ""
-
-
-def _scalings(plan: dict[str, Any]) -> str:
-    if not plan["other_scalings"]:
-        return ""
-    every = [plan, *plan["other_scalings"]]
-    rows = [
-        _row({"If the scaling is": f"{option['scaling'] + ':':9} {title(option)}"}, option, plan["aim"])
-        for option in every
-        if "error" not in option
-    ]
-    return "\n".join([table(rows), *(f"{o['scaling']}: {o['error']}" for o in every if "error" in o)])
-
-
-def _fits(plan: dict[str, Any]) -> str:
-    def parameters(fit: dict[str, Any]) -> str:
-        excess = fit["excess"]
-        shapes = [
-            f"{name} {excess[name]:.3g}" for name in ("alpha", "shape", "probability") if name in excess
-        ]
-        scales = [f"{name} {seconds(excess[name])}" for name in ("mean", "scale", "slow") if name in excess]
-        return ", ".join(shapes + scales)
-
-    rows = [
-        {
-            "Fit": fit["family"],
-            "least time": seconds(fit["fixed"] + fit["per_unit"]),
-            "excess": parameters(fit),
-            "tail error": f"{fit['tail_error']:+z.0%}",
-            "p-value": f"{fit['p_value']:.2f}",
-            "verdict": "used" if fit["family"] == plan["family"] else "fits" if fit["good"] else "poor",
-        }
-        for fit in plan["fits"]
-    ]
-    sizes = len(plan["sizes"])
-    law = (
-        "No model fits well, so the plan uses the measured times themselves"
-        if plan["family"] == "empirical"
-        else f"The plan uses the {plan['family']} fit"
+        for row in summary.main.measured
     )
+
+
+def _workers(summary: Summary) -> str:
+    slowest = sorted(summary.worker_factors.items(), key=lambda pair: -pair[1])
+    text = table(
+        {
+            "Worker": repr(name),
+            "time over the usual worker's": "never finished" if factor == math.inf else _multiple(factor),
+            "law": "its own" if name in summary.with_own_distribution else "the common one",
+        }
+        for name, factor in slowest[:_MAX_WORKER_ROWS]
+    )
+    return f"{text}\nThese are the slowest of {len(slowest):,}." if len(slowest) > _MAX_WORKER_ROWS else text
+
+
+def _row(heading: str, prefix: str, candidate: Candidate, comparison: Comparison) -> dict[str, str]:
+    """A candidate's row in a table whose first column has this heading."""
+    return {
+        heading: prefix + title(candidate.setting, comparison.goal.workers),
+        comparison.goal.aim: seconds(candidate.time),
+        "gain": _multiple(comparison.gain(candidate)),
+        "busy": _multiple(comparison.relative_busy(candidate)),
+    } | ({} if candidate.strategy is MAP else {"storage": _multiple(candidate.storage)})
+
+
+def _scalings(summary: Summary) -> str:
+    rows, errors = [], []
+    for comparison in summary.main, *summary.other_scalings:
+        prefix = f"{comparison.estimate.scaling}:"
+        try:
+            rows.append(_row("If the scaling is", f"{prefix:10}", comparison.choice, comparison))
+        except ValueError as error:  # the caps cannot be met under this scaling
+            errors.append(f"{prefix} {error}")
+    return "\n".join([table(rows), *errors]) if summary.other_scalings else ""
+
+
+def _parameters(values: dict[str, float]) -> str:
+    shapes = [f"{name} {values[name]:.3g}" for name in ("alpha", "shape", "probability") if name in values]
+    scales = [f"{name} {seconds(values[name])}" for name in ("mean", "scale", "slow") if name in values]
+    return ", ".join(shapes + scales)
+
+
+def _fits(main: Comparison) -> str:
+    estimate, sizes = main.estimate, len(main.estimate.tables)
+    fits = table(
+        {
+            "Fit": fit.model.family,
+            "least time": seconds(fit.model.fixed + fit.model.per_unit),
+            "excess": _parameters(fit.model.parameters()),
+            "tail error": f"{fit.tail_error:+z.0%}",
+            "p-value": f"{fit.p_value:.2f}",
+            "verdict": "used" if fit.model.family == estimate.family else "fits" if fit.good else "poor",
+        }
+        for fit in estimate.fits
+    )
+    used = f"The plan uses the {estimate.family} fit"
+    if not estimate.parametric:
+        used = "No model fits well, so the plan uses the measured times themselves"
     text = (
-        f"{plan['tasks']:,} tasks of {sizes} size{'s' * (sizes > 1)}, {plan['stopped']:,} of them stopped. {law}, "
-        f"under {plan['scaling']} scaling. Tail error is a fit's error in the mean of the slowest of "
-        f"{plan['workers']} tasks."
+        f"{len(main.timings.seconds):,} tasks of {sizes} size{'s' * (sizes > 1)}, {main.timings.stopped.sum():,} of "
+        f"them stopped. {used}, under {estimate.scaling} scaling. Tail error is a fit's error in the mean of the "
+        f"slowest of {main.goal.workers} tasks."
     )
-    return f"{table(rows)}\n{textwrap.fill(text, _WIDTH)}"
+    return f"{fits}\n{textwrap.fill(text, _WIDTH)}"

@@ -1,4 +1,4 @@
-"""From measured task times to the right redundancy."""
+"""`plan`, which turns measured task times into the right redundancy, and the `Plan` that it returns."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
@@ -10,22 +10,23 @@ import numpy as np
 from ..errors import real, whole
 from ..models.service import SCALINGS
 from ..scheduling.policies import Policy
-from .candidates import FAMILIES, PRODUCTS, Goal, Option
+from .candidates import Candidate, Goal
 from .checks import doubts
-from .comparisons import Comparison, gain
+from .comparisons import Comparison, ratio
 from .estimates import estimates
-from .naming import described
 from .observations import latency
 from .plan_text import as_text
-from .summary import summary
+from .strategy import ADAPTIVE, CHUNKS, MAP, PRODUCTS, STRATEGIES, SUM, Strategy
+from .summary import Summary
 from .task_runs import adaptive, parts
 from .timings import Timings, timings
-from .worker_times import Crew
+from .worker_times import WorkerTimes
 
 MAX_WORKERS = 10_000
+# The number of bootstrap replicates behind the gain's interval. The more that one costs, the fewer there are.
 _REPLICATES = 200
-_SLOW_REPLICATES = 80  # where each is fitted or drawn anew
-_SIMULATED_REPLICATES = 40
+_SLOW_REPLICATES = 80  # where each needs a new fit or newly drawn jobs
+_SIMULATED_REPLICATES = 40  # where each needs the simulator
 
 
 class Plan:
@@ -35,22 +36,22 @@ class Plan:
     is for a sum, `tolerate` is the only argument, and k is `workers` − `tolerate`. Elsewhere `tolerate` is None.
 
     `time` is the figure that was minimised, and `gain` is splitting's divided by it. `family` and `scaling` name the
-    law of task times. `str(plan)` gives the choice, `details` explains it, and `as_dict()` is the same as data.
+    distribution of task times. `str(plan)` gives the choice, `details` explains it, and `as_dict()` holds it as data.
     """
 
     def __init__(self, comparisons: Sequence[Comparison], shown: Sequence[str], seed: int) -> None:
+        """`comparisons` has one for each possible scaling, the assumed one first. `shown` names strategies."""
         self._comparisons, self._shown, self._seed = comparisons, shown, seed
         choice, estimate = comparisons[0].choice, comparisons[0].estimate
-        names = described(choice.setting, choice.goal.workers)
         self.workers: int = choice.goal.workers
-        self.strategy: str = names["strategy"]
-        self.tolerate: int | None = choice.tolerate
+        self.strategy: str = choice.strategy.label(self.workers, choice.k, choice.backup)
+        self.tolerate: int | None = self.workers - choice.k if choice.strategy.takes_tolerate else None
         self.k: int = choice.k
-        self.code: str | None = names["code"]
+        self.code: str | None = choice.strategy.code
         self.backup: Policy | None = choice.backup
         self.chunks: int = choice.chunks
         self.time: float = choice.time
-        self.gain: float = gain(comparisons[0].splitting, choice)
+        self.gain: float = comparisons[0].gain(choice)
         self.family: str = estimate.family
         self.scaling: str = estimate.scaling
 
@@ -58,19 +59,21 @@ class Plan:
     def interval(self) -> tuple[float, float]:
         """A 95% bootstrap interval of the gain."""
         main = self._comparisons[0]
-        if main.choice.splitting or main.splitting.silent:
+        if main.choice.splitting or main.splitting.may_hang:
             return self.gain, self.gain
         rng, gains = np.random.default_rng(self._seed), []
         slow = main.estimate.parametric or main.estimate.differences
         count = _SIMULATED_REPLICATES if main.choice.simulated else _SLOW_REPLICATES if slow else _REPLICATES
+        cheaper = replace(main.goal, effort=0.25)
 
-        def again(option: Option, crew: Crew) -> Option:
-            measured = None if option.measured is None else rng.choice(option.measured, len(option.measured))
-            return replace(option, goal=replace(option.goal, effort=0.25), crew=crew, measured=measured)
+        def replicated_time(candidate: Candidate, times: WorkerTimes) -> float:
+            logged = candidate.measured
+            measured = None if logged is None else rng.choice(logged, len(logged))
+            return replace(candidate, goal=cheaper, worker_times=times, measured=measured).time
 
         for _ in range(count):
-            crew = main.estimate.resampled(rng)
-            gains.append(gain(again(main.splitting, crew), again(main.choice, crew)))
+            times = main.estimate.resampled(rng)
+            gains.append(ratio(replicated_time(main.splitting, times), replicated_time(main.choice, times)))
         low, high = np.quantile(gains, [0.025, 0.975], method="nearest").tolist()
         return min(low, self.gain), max(high, self.gain)
 
@@ -82,15 +85,17 @@ class Plan:
     @property
     def details(self) -> str:
         """The plan in words, with the runners-up and the fits."""
-        return as_text(self.as_dict(), details=True)
+        return as_text(self._summary(), self.interval, self.warnings, details=True)
 
     def as_dict(self) -> dict[str, Any]:
         """The choice, its rivals, the fits and the warnings, as `coded-exec plan --json` prints them."""
-        data = summary(self._comparisons, self._shown)
-        return data | {"interval": list(self.interval), "warnings": list(self.warnings)}
+        return self._summary().as_dict() | {"interval": list(self.interval), "warnings": list(self.warnings)}
+
+    def _summary(self) -> Summary:
+        return Summary(self._comparisons, [STRATEGIES[name] for name in self._shown])
 
     def __str__(self) -> str:
-        return as_text(self.as_dict())
+        return as_text(self._summary(), self.interval, self.warnings, details=False)
 
     def __repr__(self) -> str:
         if self.tolerate is not None:
@@ -99,7 +104,7 @@ class Plan:
 
 
 def plan(
-    durations_or_records: Any,
+    durations_or_records: object,
     workers: int | None = None,
     *,
     scaling: str | None = None,
@@ -116,7 +121,7 @@ def plan(
     name: str | None = None,
     last: int | None = None,
 ) -> Plan:
-    """Fits a law to measured task times, and chooses the strategy that ends a job on `workers` soonest.
+    """Fits a distribution to measured task times, and chooses the strategy that ends a job on `workers` soonest.
 
     The times are durations in seconds, each of one worker's share of a job; or records; or the path of a log
     or a trace. `column` picks a trace's column, and `name` a log's matrix, sum or function. `last` keeps only
@@ -157,32 +162,34 @@ def plan(
     if goal.ks == ():
         raise ValueError("ks must hold at least one k to choose from")
     seed = whole("seed", seed, 0)
-    chosen, shown = _families(strategies, found)
-    if "map" in chosen:  # a copy is the same size as its original, so scaling plays no part
+    chosen, shown = _strategies(strategies, found)
+    if MAP in chosen:  # a backup is the same size as its original, so scaling plays no part
         if tolerate:
             raise ValueError("tolerate is for coded jobs. A map retries the items of a failed worker anyway.")
         scaling = scaling or "server"
-    scaling = scaling or found.scaling or ("server" if "sum" in chosen else None)
-    return Plan(
-        [Comparison(estimate, goal, chosen, found) for estimate in estimates(found, scaling)], shown, seed
-    )
+    scaling = scaling or found.scaling or ("server" if SUM in chosen else None)
+    comparisons = [Comparison(estimate, goal, chosen, found) for estimate in estimates(found, scaling)]
+    return Plan(comparisons, [strategy.name for strategy in shown], seed)
 
 
-def _families(strategies: Collection[str] | None, found: Timings) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """Those to choose from, and those to show."""
+def _strategies(
+    asked: Collection[str] | None, found: Timings
+) -> tuple[Sequence[Strategy], Sequence[Strategy]]:
+    """The strategies to choose from, and those to show."""
     kind = found.records[0].kind if found.records else "product"
-    if strategies is None and kind not in ("map", "sum"):
-        # Whole tasks' times cannot show that a slow worker makes steady progress, which pieces depend on. And a
-        # program that applies `plan.k` would not get the adaptive strategy.
-        used = {"adaptive" if adaptive(r) else "chunks" for r in found.records if adaptive(r) or r.chunks > 1}
-        return tuple(family for family in PRODUCTS if family in {*PRODUCTS[:3], *used}), PRODUCTS
-    names = {kind} if strategies is None else {strategies} if isinstance(strategies, str) else set(strategies)
-    if not names or not names <= set(FAMILIES):
-        raise ValueError(f"strategies must be some of {', '.join(FAMILIES)}, not {strategies!r}")
-    for alone in "map", "sum":
-        if names != {alone} and (alone in names or kind == alone):
+    if asked is None and kind not in (MAP.kind, SUM.kind):
+        # Whole tasks' times cannot show that a slow worker makes steady progress, and a program that applies `plan.k`
+        # would not get the adaptive strategy. So the strategies that need progress are chosen only if the log has them.
+        used = {ADAPTIVE if adaptive(r) else CHUNKS for r in found.records if adaptive(r) or r.chunks > 1}
+        return [each for each in PRODUCTS if not each.needs_progress or each in used], PRODUCTS
+    names = {kind} if asked is None else {asked} if isinstance(asked, str) else set(asked)
+    if not names or not names <= set(STRATEGIES):
+        raise ValueError(f"strategies must be some of {', '.join(STRATEGIES)}, not {asked!r}")
+    chosen = [strategy for name, strategy in STRATEGIES.items() if name in names]
+    for alone in MAP, SUM:
+        if chosen != [alone] and (alone in chosen or kind == alone.kind):
             raise ValueError(
-                f"the work of a {alone} cannot be cut or coded, so its only strategy is {alone!r}"
+                f"the work of a {alone.kind} cannot be cut or coded, so its only strategy is {alone.name!r}"
             )
-    chosen = tuple(family for family in FAMILIES if family in names)
-    return chosen, tuple(dict.fromkeys([*chosen, *["adaptive"] * (chosen[0] in PRODUCTS)]))
+    # Beside any strategy for a product, the adaptive one is shown too.
+    return chosen, [*chosen, ADAPTIVE] if chosen[-1] in PRODUCTS and ADAPTIVE not in chosen else chosen

@@ -12,48 +12,56 @@ from numpy.typing import NDArray
 from ..data.formats.traces import Trace, read_trace
 from ..models.distributions import Floats
 from ..records import Record, read_log
-from . import observations as logs
+from . import observations
 from .clocks import allow_for_clock
-from .task_runs import slowness
+from .grouping import Ints, Mask, group_numbers
+from .task_runs import scaling_shown
 
-MAX_SIZES = 24
-LONGEST = 1e15  # seconds
-SHORTEST = 1e-15  # that the longest time may be
-WIDEST = 1e12  # the greatest size over the least
+MAX_SIZES = 24  # each size gets a life table of its own, so more than this many are merged into bands
+# The fits stay within float64 if the longest time is between these, in seconds, and the sizes within this factor.
+SHORTEST, LONGEST = 1e-15, 1e15
+MAX_SIZE_RATIO = 1e12
 
 
 @dataclass(frozen=True, eq=False)
 class Timings:
-    """One entry a task in each array. A task of size 1 is one worker's share of a job that is only split."""
+    """A table of tasks: each array has an entry for each. An array that the source cannot supply is None."""
 
-    n: int  # the workers to plan for
+    n: int  # the number of workers to plan for
     seconds: Floats
-    stopped: NDArray[np.bool_]
-    sizes: Floats
-    workers: NDArray[Any] | None = None
-    nodes: NDArray[Any] | None = None
-    jobs: NDArray[np.int64] | None = None
-    waves: NDArray[np.int64] | None = None  # the same for tasks of one job that started together
-    numbers: NDArray[np.int64] | None = None  # of the items, in a map
-    items: int | None = None  # the usual number of items, if the tasks are those of a map
+    stopped: Mask  # a stopped task's time is only a lower bound
+    sizes: Floats  # in units of one worker's share under splitting
+    workers: NDArray[np.int64 | np.str_] | None = None  # numbers in a log, and names in a trace
+    nodes: NDArray[np.str_] | None = None
+    jobs: Ints | None = None  # indexes into `records`
+    waves: Ints | None = None  # a number that is the same for the tasks of one job that started together
+    numbers: Ints | None = None  # each task's number in its job, which in a map is its first item's
+    items: int | None = None  # the usual number of tasks in a call, if these are a map's
     records: Sequence[Record] = ()
     scaling: str | None = None  # what the pieces of tasks show, where all tasks have one size
-    notes: tuple[str, ...] = ()
-    warnings: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()  # for the user: what was assumed in reading the times
+    warnings: tuple[str, ...] = ()  # for the user: reasons to doubt them
 
-    def only(self, which: NDArray[np.bool_] | slice) -> Self:
+    @property
+    def log_seconds(self) -> Floats:
+        """The logarithms of the times, kept finite where a time is 0."""
+        return np.log(np.maximum(self.seconds, 1e-9 * self.seconds.max() + 1e-300))
+
+    def only(self, which: Mask | slice) -> Self:
+        """The same table with only these rows."""
         columns = ((field.name, getattr(self, field.name)) for field in fields(self))
         chosen: dict[str, Any] = {name: each[which] for name, each in columns if isinstance(each, np.ndarray)}
         return replace(self, **chosen)
 
 
 def timings(
-    source: Any,
+    source: object,
     workers: int | None,
     column: str | None = None,
     name: str | None = None,
     last: int | None = None,
 ) -> Timings:
+    """Reads what was given to `plan`, which explains the arguments."""
     if isinstance(source, str | os.PathLike):
         with open(source, "rb") as file:
             is_log = file.read(4096).removeprefix(b"\xef\xbb\xbf").lstrip().startswith(b"{")
@@ -66,7 +74,7 @@ def timings(
     if isinstance(source, Iterator):
         source = list(source)
     if isinstance(source, Sequence) and source and all(isinstance(item, Record) for item in source):
-        return _checked(_from_records(*logs.subject_records(source, name, last), workers))
+        return _checked(_from_records(*observations.select(source, name, last), workers))
     if name is not None:
         raise ValueError("name chooses among the records of a log, and these times are not records")
     trace = source if isinstance(source, Trace) else Trace(_durations(source))
@@ -85,16 +93,17 @@ def _checked(found: Timings) -> Timings:
             f"the longest time must be above 0, from {SHORTEST:g} to {LONGEST:g} s, not {found.seconds.max():g}. "
             "Give the tasks' durations in seconds."
         )
-    if found.sizes.max() / WIDEST > found.sizes.min():
+    if found.sizes.max() / MAX_SIZE_RATIO > found.sizes.min():
         raise ValueError(
             f"the sizes run from {found.sizes.min():g} to {found.sizes.max():g}, and no one law fits sizes over "
-            f"{WIDEST:g} times apart. Keep the tasks of like size, or leave the sizes out."
+            f"{MAX_SIZE_RATIO:g} times apart. Keep the tasks of like size, or leave the sizes out."
         )
     return found
 
 
-def _durations(source: Any) -> Floats:
-    if isinstance(source, list | tuple):  # as iterating over a masked array gives
+def _durations(source: object) -> Floats:
+    """Plain numbers or NumPy's timedeltas as an array of seconds, without those that are masked."""
+    if isinstance(source, list | tuple):  # it may have been made from a masked array
         source = [time for time in source if time is not np.ma.masked]
     values = np.asarray(source)
     if values.dtype.kind == "m":
@@ -105,7 +114,7 @@ def _durations(source: Any) -> Floats:
         )
     if values.ndim != 1 or not values.size:
         raise ValueError(f"plan needs a flat, non-empty list of times; this has shape {values.shape}")
-    kept = ~np.ma.getmaskarray(source if np.ma.isMaskedArray(source) else values)
+    kept = ~np.ma.getmaskarray(source if isinstance(source, np.ma.MaskedArray) else values)
     if not kept.any():
         raise ValueError("every one of these times is masked, so there is nothing to plan from")
     if (bad := np.flatnonzero(kept & (~np.isfinite(values) | (values < 0)))).size:
@@ -131,7 +140,7 @@ def _from_trace(trace: Trace, workers: int, last: int | None) -> Timings:
 
 
 def _banded(found: Timings) -> Timings:
-    """Many sizes become a few bands. Within a band, time is taken to be proportional to size."""
+    """Merges many sizes into eight bands with equal numbers of tasks. In a band, time is scaled with size."""
     if len(np.unique(found.sizes)) <= MAX_SIZES:
         return found
     bands = np.searchsorted(np.quantile(found.sizes, np.arange(1, 8) / 8), found.sizes)
@@ -145,17 +154,18 @@ def _from_records(records: list[Record], notes: list[str], workers: int | None) 
     n = workers or records[-1].n
     if workers is None and any(record.n != n for record in records):
         notes.append(f"The log holds jobs on several numbers of workers. This plan is for the latest, {n:,}.")
-    scaling, pace = slowness(records)
-    each = logs.tasks(records, n, pace)
-    if not any(each):
+    scaling, pace = scaling_shown(records)
+    rows = [
+        (job, size, seconds, stopped, first.start, last.worker, last.node, first.task)
+        for job, size, (first, last, seconds, stopped, _) in observations.observed(records, n, pace)
+    ]
+    if not rows:
         raise ValueError("these records hold no work, so there is nothing to plan from")
-    jobs = np.repeat(np.arange(len(each)), [len(tasks) for tasks in each])
-    rows = [task for tasks in each for task in tasks]
-    starts, seconds, stopped, sizes, worker, node, numbers = map(np.array, zip(*rows, strict=True))
-    waves = np.unique(jobs + 1j * starts, return_inverse=True)[1]
+    jobs, sizes, seconds, stopped, starts, worker, node, numbers = map(np.array, zip(*rows, strict=True))
+    seconds, waves = np.maximum(seconds, 0), group_numbers(jobs, starts)
     items = None
     if records[0].kind == "map":
         items = Counter(len(record.started) for record in records if record.attempts).most_common(1)[0][0]
-    scaling = None if np.ptp(sizes) else scaling  # two sizes show it better
+    scaling = None if np.ptp(sizes) else scaling  # the fits tell it better from two sizes
     found = Timings(n, seconds, stopped, sizes, worker, node, jobs, waves, numbers, items, records, scaling)
     return _banded(replace(found, notes=tuple(notes)))

@@ -1,4 +1,4 @@
-"""The workers of a plan, each with its law, and jobs drawn from them where the theory has no formula."""
+"""How long each worker's tasks take, and jobs drawn from that where the theory has no formula."""
 
 import math
 from collections.abc import Mapping
@@ -13,11 +13,13 @@ from ..models.stragglers import Stragglers
 from ..scheduling.simulator import simulate
 from .task_times import TaskTimes
 
-_NEVER = 1e60  # seconds. A true infinity would make NaN of differences.
+_NEVER = (
+    1e60  # the seconds that a worker takes if it never finishes. Differences of true infinities would be NaN.
+)
 
 
 class Sample(NamedTuple):
-    """Jobs' times, and their mean busy time and number of replies."""
+    """Drawn jobs: the time of each, and the workers' busy time and the number of replies in the mean job."""
 
     seconds: Floats
     busy: float
@@ -26,19 +28,22 @@ class Sample(NamedTuple):
 
 @lru_cache(maxsize=4)
 def _luck(jobs: int, count: int) -> Floats:
-    """A Latin hypercube. Every strategy gets the same one, so that their differences are precise."""
+    """Uniform numbers for `count` tasks in each of `jobs` jobs, as a Latin hypercube.
+
+    Every candidate gets the same ones, so that the differences between candidates are precise.
+    """
     rng = np.random.default_rng(0)
-    # Each worker gets one level from each of `jobs` bands, and no two get the same, so few jobs still have a tail.
+    # Each worker gets one number from each of `jobs` bands, and no two are equal, so a few jobs still reach the tail.
     levels = (np.arange(jobs * count).reshape(jobs, count) + 0.5) / (jobs * count)
     return rng.permuted(rng.permuted(levels, axis=1), axis=0)
 
 
 @dataclass(frozen=True, eq=False)
-class Crew:
+class WorkerTimes:
     """Worker i takes `factors[i]` times a draw from `own[i]`, or else from `times`. With no factors all are alike.
 
-    In a map the factors are the `items`', and a copy has its original's. There a factor above 1 adds to the usual
-    time and leaves the luck as it is, since a long item's jitter is seldom longer in proportion.
+    If `items` is set, the factors belong to a map's items, and a backup has its original's. There a factor above 1 adds
+    to the usual time and does not scale the draw, since a long item's jitter is seldom longer in proportion.
     """
 
     times: TaskTimes
@@ -48,17 +53,17 @@ class Crew:
 
     @property
     def silent(self) -> int:
-        """How many never finish."""
+        """How many workers never finish a task."""
         return 0 if self.factors is None else int(np.isinf(self.factors).sum())
 
     @property
-    def steps(self) -> list[int]:
-        """The numbers of fastest workers after which the next is slower by the most."""
+    def speed_gaps(self) -> list[int]:
+        """Up to eight values of k at which the fastest k workers are furthest ahead of the next one."""
         ordered = np.sort(np.minimum([] if self.factors is None else self.factors, _NEVER))
         return list((np.argsort(ordered[1:] / ordered[:-1])[-8:] + 1).tolist())
 
     def outlived_by(self, shares: Floats, size: float) -> Floats:
-        """The times that these shares of all tasks exceed."""
+        """The times at which these shares of all tasks of this size are still running."""
         if self.factors is None:
             return self.times.at(size).isf(shares)
         drawn = self.ends(max(20, 10_000 // len(self.factors)), len(self.factors), size, 1)
@@ -84,9 +89,10 @@ class Crew:
     def sample(
         self, jobs: int, n: int, k: int, size: float, chunks: int, delay: float, copies: bool
     ) -> Sample:
-        """Jobs whose last n − k tasks start after `delay`, and are parity or else copies."""
+        """Jobs whose last n − k tasks start after `delay`. They are parity, unless they are `copies` of the others."""
         starts = np.where(np.arange(n) < k, 0, delay)
         ends = self.ends(jobs, n, size, chunks) + starts[:, None]
+        # `needed` is the time until which each task is needed, after which it is stopped.
         if copies:
             padded = np.pad(ends[:, :, -1], [(0, 0), (0, -n % k)], constant_values=math.inf)
             needed = padded.reshape(jobs, -1, k).min(axis=1)[:, np.arange(n) % k]
@@ -96,17 +102,19 @@ class Crew:
         return Sample(needed.max(axis=1), float(busy))
 
     def simulated(self, jobs: int, n: int, size: float | None, **options: Any) -> Sample:
-        """Jobs under a policy that reacts to what it sees. `size` replaces the one that k implies."""
-        records = simulate(_Drawn(self, jobs, size), n, jobs=jobs, **options)
+        """Jobs from `simulate`, which is given the options. `size` replaces the task size that k implies."""
+        records = simulate(_DrawnStragglers(self, jobs, size), n, jobs=jobs, **options)
         replies = sum(attempt.outcome == "done" for record in records for attempt in record.attempts)
         busy = sum(record.busy for record in records)
         return Sample(np.array([record.elapsed for record in records]), busy / jobs, replies / jobs)
 
 
-class _Drawn(Stragglers):
-    def __init__(self, crew: Crew, jobs: int, size: float | None) -> None:
+class _DrawnStragglers(Stragglers):
+    """Feeds the simulator the same draws that the other candidates get."""
+
+    def __init__(self, times: WorkerTimes, jobs: int, size: float | None) -> None:
         self.model, self.unit, self.seed, self.description = None, 1.0, 0, {"kind": "custom", "name": "plan"}
-        self._ends = lru_cache(lambda n, asked, chunks: crew.ends(jobs, n, size or asked, chunks))
+        self._ends = lru_cache(lambda n, asked, chunks: times.ends(jobs, n, size or asked, chunks))
 
     def times(self, job: int, n: int, size: float, chunks: int = 1) -> Floats:
         return self._ends(n, size, chunks)[job].copy()

@@ -1,10 +1,12 @@
-"""The report's plots, each as the address of an SVG image. They hold numbers and our own words alone."""
+"""The page's plots, each as a data: URL of an SVG image, or None if there is nothing to draw.
+
+They hold only numbers and our own words, never text from the log.
+"""
 
 import base64
 import io
 import math
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import matplotlib
 import numpy as np
@@ -12,11 +14,11 @@ from matplotlib import ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from ..planning.task_runs import adaptive
+from ..planning.task_runs import adaptive, attempts_by_task
 from ..records import Record
-from .groups import Setting
+from .groups import JobGroup
 
-TAIL_POINTS = 120
+TAIL_POINTS = 120  # a tail's curve has this many points spread evenly, and as many crowded towards its end
 
 
 def _axes(xlabel: str, ylabel: str) -> Axes:
@@ -28,6 +30,7 @@ def _axes(xlabel: str, ylabel: str) -> Axes:
 
 
 def _image(axes: Axes) -> str:
+    """Finishes a plot. Log scales get ordinary numbers, and the same data always give the same bytes."""
     for axis in axes.xaxis, axes.yaxis:
         if axis.get_scale() == "log":
             low, high = axis.get_view_interval()
@@ -44,35 +47,32 @@ def _image(axes: Axes) -> str:
     return "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode()
 
 
-def against_theory(settings: Sequence[Setting]) -> str | None:
-    rows = [row for setting in settings if (row := setting.summary)]
-    points = [(r.theory, r.mean, r.margin) for r in rows if r.theory and r.theory < math.inf and r.mean > 0]
+def against_theory(groups: Sequence[JobGroup]) -> str | None:
+    """Each group's measured mean against the theory's."""
+    done = [group for group in groups if group.done]
+    points = [(g.theory, g.mean, g.margin) for g in done if g.theory and g.theory < math.inf and g.mean > 0]
     if not points:
         return None
     theory, mean, margin = 1000 * np.array(points).T
     axes = _axes("theory's mean, ms", "measured mean, ms")
     ends = min(*theory, *mean) / 1.3, max(*theory, *mean) * 1.3
     axes.loglog(ends, ends, color="grey", linewidth=1, label="measured = theory")
-    axes.errorbar(
-        theory, mean, _finite(margin), fmt="o", ms=4, linewidth=0.8, label="a setting, 95% interval"
-    )
+    label = "a setting, 95% interval"
+    axes.errorbar(theory, mean, _finite(margin), fmt="o", ms=4, linewidth=0.8, label=label)
     axes.set(xlim=ends, ylim=ends)
     return _image(axes)
 
 
-def against_k(family: Sequence[Setting]) -> str:
-    """Settings with different units of time can be compared only in the model's own."""
-    mixed = len({setting.unit for setting in family}) > 1
+def against_k(sweep: Sequence[JobGroup]) -> str:
+    """The mean time against k. If the groups injected different units of time, it is given in the model's unit."""
+    mixed = len({group.unit for group in sweep}) > 1
     rows = [
-        [setting.first.k, *np.array([r.mean, r.margin, r.theory, r.limit], float) * scale]
-        for setting in sorted(family, key=lambda setting: setting.first.k)
-        if (r := setting.summary) and (scale := 1 / setting.unit if mixed else 1000)
+        [g.first.k, *np.array([g.mean, g.margin, g.theory, g.limit], float) * (1 / g.unit if mixed else 1000)]
+        for g in sorted(sweep, key=lambda group: group.first.k)
     ]
     k, mean, margin, theory, limit = np.array(rows).T
-    axes = _axes(
-        "n − tolerate" if adaptive(family[0].first) else "k",
-        "mean job time, " + ("in the model's unit" if mixed else "ms"),
-    )
+    unit = "in the model's unit" if mixed else "ms"
+    axes = _axes("n − tolerate" if adaptive(sweep[0].first) else "k", f"mean job time, {unit}")
     if np.isfinite(theory).any():
         axes.plot(k, _finite(theory), color="black", linewidth=1, label="theory")
     if np.isfinite(limit).any():
@@ -83,42 +83,40 @@ def against_k(family: Sequence[Setting]) -> str:
     return _image(axes)
 
 
-def job_tails(settings: Sequence[Setting]) -> str | None:
-    times = {s.number: [record.elapsed for record in s.records] for s in settings}
-    return _tails(times, "job time, ms", "share of jobs that take at least this")
+def job_tails(groups: Sequence[JobGroup]) -> str | None:
+    return _tails(groups, lambda record: [record.elapsed], "job time", "jobs")
 
 
-def item_tails(settings: Sequence[Setting]) -> str | None:
-    """A map call is one job, so the tail that matters lies within it."""
-    maps = [setting for setting in settings if setting.first.kind == "map"]
-    times = {s.number: [time for record in s.records for time in _item_times(record)] for s in maps}
-    return _tails(
-        times, "a map item's time from its first start, ms", "share of items that take at least this"
-    )
+def item_tails(groups: Sequence[JobGroup]) -> str | None:
+    """The tail of the items' times in these groups of maps. A whole call is one job, so its tail lies within it."""
+    return _tails(groups, _item_times, "a map item's time from its first start", "items")
 
 
 def _item_times(record: Record) -> list[float]:
     """A batch counts once, with the mean of its items."""
-    tries = defaultdict(list)
-    for attempt in record.attempts:
-        tries[attempt.task].append(attempt)
     return [
         (max(a.end for a in each) - min(a.start for a in each)) / max(each[0].size, 1)
-        for each in tries.values()
+        for each in attempts_by_task(record).values()
     ]
 
 
-def _tails(times: dict[int, list[float]], xlabel: str, ylabel: str) -> str | None:
-    axes = _axes(xlabel, ylabel)
-    for number, seconds in times.items():
-        longest = 1000 * np.sort(seconds)[::-1]
+def _tails(
+    groups: Sequence[JobGroup], times: Callable[[Record], list[float]], xlabel: str, noun: str
+) -> str | None:
+    """A survival curve for each group, of the `times` of its records."""
+    axes = _axes(f"{xlabel}, ms", f"share of {noun} that take at least this")
+    for group in groups:
+        longest = 1000 * np.sort([time for record in group.records for time in times(record)])[::-1]
         if count := int((longest > 0).sum()):
             ranks = np.unique(np.geomspace(1, count, TAIL_POINTS).round().astype(int))
             ranks = np.union1d(ranks, np.linspace(1, count, TAIL_POINTS).astype(int))
             style = {"marker": "o", "markersize": 3, "markevery": slice(5)}
-            axes.loglog(longest[ranks - 1], ranks / len(longest), "", label=f"setting {number}", **style)
+            axes.loglog(
+                longest[ranks - 1], ranks / len(longest), "", label=f"setting {group.number}", **style
+            )
     return _image(axes) if axes.lines else None
 
 
 def _finite(values: np.ndarray) -> np.ndarray:
+    """Turns infinities into NaN, which Matplotlib leaves out."""
     return np.where(np.isfinite(values), values, np.nan)

@@ -1,100 +1,55 @@
-"""Which workers straggle. A stopped task's time is unknown, so tasks are ranked within their job."""
+"""The report's tables of who straggles: each worker's and each node's tasks, and their mean rank."""
 
 import math
-from bisect import bisect_left, bisect_right
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
-from statistics import NormalDist
+from collections.abc import Sequence
+from typing import NamedTuple
 
-from ..planning.task_runs import adaptive, shares
-from ..records import Attempt, Record
+import numpy as np
 
-FALSE_ALARM = 0.01  # the chance that any of a set of equal workers is called a straggler
-MIN_RANK = 0.55  # over many jobs, a difference too small to matter would pass the test
+from ..planning.slow_workers import RankTest
+from ..planning.task_runs import TaskRun, adaptive, task_runs
+from ..records import Record
+
+_FAILED = 1e100  # the seconds that a failed task counts as, so that it ranks last
 
 
-@dataclass
-class Laggard:
-    """A worker's or a node's tasks. A rank is the share of a job's other tasks that were faster."""
+class Standing(NamedTuple):
+    """A worker's row, or a node's, where `run` is empty and `worker` is None."""
 
     node: str
-    run: str = ""
-    worker: int | None = None
-    outcomes: Counter[str] = field(default_factory=Counter)
-    ranks: list[float] = field(default_factory=list)
-    variance: float = 0.0  # of the sum of the ranks, were all workers equal
-
-    @property
-    def rank(self) -> float | None:
-        return sum(self.ranks) / len(self.ranks) if self.ranks else None
-
-    def stands_out(self, among: int) -> bool:
-        if self.rank is None or self.rank < MIN_RANK:
-            return False
-        excess = (self.rank - 0.5) * len(self.ranks)
-        return excess > -NormalDist().inv_cdf(FALSE_ALARM / among) * math.sqrt(self.variance)
+    run: str
+    worker: int | None
+    outcomes: Counter[str]  # how many of its tasks ended in each way
+    rank: float | None  # the mean share of a job's other tasks that were faster, if any task could be ranked
+    slow: bool  # whether that is more than chance explains
 
 
-def laggards(records: Iterable[Record]) -> tuple[list[Laggard], list[Laggard]]:
+def standings(records: Sequence[Record]) -> tuple[list[Standing], list[Standing]]:
     """The workers and the nodes, each with the slowest first. Every run has workers of its own."""
-    workers: dict[tuple[str, str, int], Laggard] = {}
-    nodes: dict[str, Laggard] = {}
-    for record in records:
-        ranked = list(_ranked(record))
-        squares = [(rank - 0.5) ** 2 for _, rank in ranked if rank is not None]
-        variance = sum(squares) / max(1, len(squares))
-        for last, rank in ranked:
-            if (key := (last.node, record.run, last.worker)) not in workers:
-                workers[key] = Laggard(*key)
-                nodes.setdefault(last.node, Laggard(last.node))
-            for laggard in workers[key], nodes[last.node]:
-                laggard.outcomes[last.outcome] += 1
-                if rank is not None:
-                    laggard.ranks.append(rank)
-                    laggard.variance += variance
-    return _slowest_first(list(workers.values())), _slowest_first(list(nodes.values()))
+    tasks = [(job, record, task) for job, record in enumerate(records) for task in task_runs(record)]
+    if not tasks:
+        return [], []
+    speeds = [(job, *_speed(record, task)) for job, record, task in tasks]
+    test = RankTest(*map(np.array, zip(*speeds, strict=True)))
+
+    def table(owners: list[tuple[str, str, int | None]]) -> list[Standing]:
+        outcomes: dict[tuple[str, str, int | None], Counter[str]] = defaultdict(Counter)
+        for owner, (_, _, task) in zip(owners, tasks, strict=True):
+            outcomes[owner][task.last.outcome] += 1
+        numbers = {owner: number for number, owner in enumerate(outcomes)}
+        means, slow = test.judge(np.array([numbers[owner] for owner in owners]))
+        ranks = [None if math.isnan(mean) else mean for mean in means.tolist()]
+        rows = [Standing(*owner, outcomes[owner], ranks[i], slow[i]) for owner, i in numbers.items()]
+        return sorted(rows, key=lambda row: (row.slow, row.rank or 0), reverse=True)
+
+    workers = table([(task.last.node, record.run, task.last.worker) for _, record, task in tasks])
+    return workers, table([(task.last.node, "", None) for _, _, task in tasks])
 
 
-def _slowest_first(everyone: Sequence[Laggard]) -> list[Laggard]:
-    return sorted(everyone, key=lambda one: (one.stands_out(len(everyone)), one.rank or 0), reverse=True)
-
-
-def _tasks(record: Record) -> list[tuple[Attempt, float]]:
-    """Each task's last attempt and its time. For a batch, that is the time for each item."""
-    tries: defaultdict[tuple[int, int], list[list[Attempt]]] = defaultdict(list)
-    for attempt in record.attempts:
-        earlier = tries[attempt.worker, attempt.task]
-        if attempt.chunk and earlier:
-            earlier[-1].append(attempt)
-        else:
-            earlier.append([attempt])
-    return [
-        (last, (last.end - chunks[0].start) / (max(last.size, 1) if record.kind == "map" else 1))
-        for each in tries.values()
-        for chunks in each
-        for last in chunks[-1:]
-    ]
-
-
-def _ranked(record: Record) -> Iterator[tuple[Attempt, float | None]]:
-    """Each task's last attempt, and its rank if that can be told."""
-    tasks = [(share.last, share.seconds) for share in shares(record)] if adaptive(record) else _tasks(record)
-    done = sorted(time for last, time in tasks if last.outcome == "done")
-    usual = done[len(done) // 2] if done else 0.0
-
-    def slowness(last: Attempt, time: float) -> tuple[float, ...] | None:
-        # A late backup, stopped before it could show its speed.
-        if last.outcome == "stopped" and time < usual:
-            return None
-        if last.outcome == "failed":
-            return (math.inf,)
-        return float(f"{time:.9g}"), last.outcome == "stopped", 0 if adaptive(record) else -last.chunk
-
-    keys = [slowness(*task) for task in tasks]
-    order = sorted(key for key in keys if key)
-    for (last, _), key in zip(tasks, keys, strict=True):
-        if key and len(order) > 1:
-            yield last, (bisect_left(order, key) + bisect_right(order, key) - 1) / 2 / (len(order) - 1)
-        else:
-            yield last, None
+def _speed(record: Record, task: TaskRun) -> tuple[float, bool, int]:
+    """What a task is ranked by: its time, whether it was cut short, and its last chunk. A batch is timed per item."""
+    if task.last.outcome == "failed":
+        return _FAILED, True, 0
+    items = max(task.last.size, 1) if record.kind == "map" else 1
+    return task.seconds / items, task.last.outcome == "stopped", 0 if adaptive(record) else task.last.chunk

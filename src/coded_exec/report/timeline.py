@@ -1,18 +1,19 @@
 """A job's attempts as bars, a lane for each worker. A job of any size gives a bounded number of them."""
 
 from collections import defaultdict
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from ..planning.task_runs import adaptive
 from ..records import Attempt, Record
 
-MAX_LANES = 64
-MAX_OWN_BARS = 150  # the longest attempts. The others are merged where they nearly touch.
+MAX_LANES = 64  # workers
+MAX_OWN_BARS = (
+    150  # so many of the longest attempts get a bar each. The others are merged where they nearly touch.
+)
 
 
-@dataclass(frozen=True)
-class Bar:
-    """`attempt` is None for a run of short ones."""
+class Bar(NamedTuple):
+    """Times are seconds from the job's start. `attempt` is None where several short attempts were merged."""
 
     start: float
     end: float
@@ -20,22 +21,18 @@ class Bar:
     attempt: Attempt | None = None
 
 
-@dataclass(frozen=True)
-class Timeline:
-    span: float
-    lanes: dict[int, list[Bar]]
-    nodes: dict[int, str]
-    hidden: int
+class Timeline(NamedTuple):
+    span: float  # the seconds that the whole width stands for
+    lanes: dict[int, list[Bar]]  # by worker
+    nodes: dict[int, str]  # each worker's node
+    hidden: int  # how many workers have no lane
 
 
 def work(attempt: Attempt, record: Record) -> str:
     """What an attempt ran, in words."""
     if record.kind == "map":
-        return (
-            f"item {attempt.task}"
-            if attempt.size <= 1
-            else f"{attempt.size:,.0f} items from item {attempt.task}"
-        )
+        first = f"item {attempt.task}"
+        return first if attempt.size <= 1 else f"{attempt.size:,.0f} items from {first}"
     if adaptive(record):
         return f"{attempt.size:.3g} of a worker's share"
     return f"task {attempt.task}" + f", chunk {attempt.chunk}" * (record.chunks > 1)

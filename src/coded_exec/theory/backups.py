@@ -8,7 +8,7 @@ from ..models.distributions import Distribution
 from .derived import stretched
 from .jobs import MAX_WORKERS, JobTime
 from .queues import Queue
-from .rules import AnyK, rule
+from .rules import rule
 
 
 def backup_queue(
@@ -28,7 +28,7 @@ def backup_queue(
     workers = whole("workers", workers, 1, MAX_WORKERS)
     if backup_after is not None and workers % 2:
         raise ValueError(f"backups pair the workers, so their number must be even, not {workers}")
-    mean = JobTime([stretched(distribution, 0)], AnyK(1, 1)).mean
+    mean = JobTime([stretched(distribution, 0)]).mean
     if not 0 < mean < math.inf:
         raise ValueError(
             f"{distribution} has mean {mean:g}, so it cannot be scaled to a given amount of work"

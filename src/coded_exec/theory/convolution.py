@@ -1,7 +1,7 @@
-"""The law of X₁ + … + X_s where it has no closed form, by convolution on lattices.
+"""The distribution of X₁ + … + X_s where it has no closed form, by convolution on lattices.
 
 No one lattice resolves both the bulk and a heavy tail, so each stretch (top/4, top] of the axis gets its own.
-Cutting X off at `top` leaves the sum's law below `top` unchanged.
+Cutting X off at `top` leaves the sum's distribution below `top` unchanged.
 """
 
 from dataclasses import dataclass
@@ -13,11 +13,11 @@ from scipy.interpolate import CubicSpline
 
 from ..models.distributions import Distribution, Floats
 from .derived import Steps
-from .quadrature import panel_areas
+from .quadrature import cell_areas
 
 _RARE = 1e-8  # below this, the transform's rounding would show in a probability
-_MAX_CELLS = 400_000
-_MAX_STRETCHES = 60
+_MAX_CELLS = 400_000  # in one lattice
+_MAX_STRETCHES = 60  # each spans a factor of 4, so these cover 36 orders of magnitude
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,7 +25,7 @@ class _Tabulated(Distribution):
     """A spline through log P(X > x) against log x, and a power law beyond its last point."""
 
     spline: CubicSpline
-    index: float
+    index: float  # the tail index. If it is infinite, the spline's last slope is continued.
 
     def sf(self, x: ArrayLike) -> Floats:
         first, last = self.spline.x[[0, -1]]
@@ -48,32 +48,34 @@ class _Tabulated(Distribution):
         return self.index
 
 
-def summed(law: Distribution, count: int) -> Distribution:
-    """The sum of `count` independent draws from a law that begins at 0."""
-    return _smooth(law, count) if law.atoms is None else _discrete(law, count)
+def summed(distribution: Distribution, count: int) -> Distribution:
+    """The sum of `count` independent draws from a distribution that begins at 0."""
+    atoms = distribution.atoms
+    return _smooth(distribution, count) if atoms is None else _discrete(distribution, atoms, count)
 
 
-def _smooth(law: Distribution, count: int) -> Distribution:
-    top = 2 * count * float(law.isf(np.array(0.5)))
-    parts = [_stretch(law, count, top)]
+def _smooth(distribution: Distribution, count: int) -> Distribution:
+    """The sum of continuous draws. Stretches are added upwards until it is rare, and downwards until it is sure."""
+    top = 2 * count * float(distribution.isf(np.array(0.5)))
+    parts = [_stretch(distribution, count, top)]
     while parts[-1][1][-1] > _RARE and len(parts) < _MAX_STRETCHES:
-        parts.append(_stretch(law, count, top * 4.0 ** len(parts)))
+        parts.append(_stretch(distribution, count, top * 4.0 ** len(parts)))
     for down in range(1, _MAX_STRETCHES):
         if parts[0][1][0] > 1 - 1e-10:
             break
-        parts.insert(0, _stretch(law, count, top / 4.0**down))
+        parts.insert(0, _stretch(distribution, count, top / 4.0**down))
     times, survival = np.hstack(parts)
     kept = np.minimum.accumulate(survival) > _RARE
-    return _Tabulated(CubicSpline(np.log(times[kept]), np.log(survival[kept])), law.tail_index)
+    return _Tabulated(CubicSpline(np.log(times[kept]), np.log(survival[kept])), distribution.tail_index)
 
 
-def _stretch(law: Distribution, count: int, top: float) -> Floats:
-    """Times in (top/4, top], and the sum's survival at them."""
+def _stretch(distribution: Distribution, count: int, top: float) -> Floats:
+    """Times in (top/4, top], and the sum's survival at them. The lattice is refined until the values settle."""
     cells, previous = 128, None
-    coarse = convolved(_cell_means(law, top, cells), count)
+    coarse = convolved(_cell_means(distribution, top, cells), count)
     while True:
         # A cell's midpoint is also that of its middle third, so the error of order h² can be cancelled.
-        fine = convolved(_cell_means(law, top, 3 * cells), count)
+        fine = convolved(_cell_means(distribution, top, 3 * cells), count)
         better = (9 * fine[1::3] - coarse) / 8
         settled = previous is not None and np.allclose(
             better[1::3][cells // 12 :], previous[cells // 12 :], rtol=1e-5, atol=1e-10
@@ -83,16 +85,15 @@ def _stretch(law: Distribution, count: int, top: float) -> Floats:
         cells, coarse, previous = 3 * cells, fine, better
 
 
-def _cell_means(law: Distribution, top: float, cells: int) -> Floats:
-    """P(X > jh) on a lattice of step h = top / cells that keeps X's mean."""
+def _cell_means(distribution: Distribution, top: float, cells: int) -> Floats:
+    """The mean of X's survival in each cell up to `top`. That is the survival of a lattice variable with X's mean."""
     step = top / cells
-    lattice = np.arange(cells + 1) * step
-    edges: Floats = np.union1d(lattice, np.geomspace(step * 2.0**-50, step * 31.5, 300))
-    return np.add.reduceat(panel_areas(law.sf, edges, 3), np.searchsorted(edges, lattice[:-1])) / step
+    near_zero = np.geomspace(step * 2.0**-50, step * 31.5, 300)  # the density may have a pole at 0
+    return cell_areas(distribution.sf, step, cells, near_zero, 3) / step
 
 
 def convolved(survival: Floats, count: int) -> Floats:
-    """The survival of the sum of `count` draws from a lattice law, on the same cells."""
+    """The survival of the sum of `count` draws from a lattice distribution, on the same cells."""
     cells = len(survival)
     damping = 1e-3 ** (np.arange(cells) / cells)  # what wraps around the transform is damped by 1e-12
     length = fft.next_fast_len(4 * cells, real=True)
@@ -100,9 +101,10 @@ def convolved(survival: Floats, count: int) -> Floats:
     return 1 - np.cumsum(fft.irfft(spectrum**count, length)[:cells] / damping)
 
 
-def _discrete(law: Distribution, count: int) -> Distribution:
-    values = np.append(0.0, law.atoms)  # type: ignore[arg-type]
-    areas = np.append(0, np.cumsum(np.diff(values) * law.sf(values[:-1])))
+def _discrete(distribution: Distribution, atoms: Floats, count: int) -> Distribution:
+    """The sum of discrete draws. Stretches are added downwards from its greatest value."""
+    values = np.append(0.0, atoms)
+    areas = np.append(0, np.cumsum(np.diff(values) * distribution.sf(values[:-1])))
     cells = 4096 * max(1, count // 16)
     top, parts = 1.01 * count * values[-1], []
     while True:
@@ -116,4 +118,4 @@ def _discrete(law: Distribution, count: int) -> Distribution:
         top /= 4
     times, survival = np.hstack(parts[::-1])
     survival = np.minimum.accumulate(np.where(survival < 1e-11, 0, np.minimum(survival, 1)))
-    return Steps(times, np.append(survival[:-1], 0), law.tail_index)
+    return Steps(times, np.append(survival[:-1], 0), distribution.tail_index)

@@ -1,4 +1,4 @@
-"""The laws that the theory builds from the users' own: steps, gamma, and any law shifted and scaled."""
+"""The distributions that the theory derives from the user's: steps, gamma, and any one shifted and scaled."""
 
 import math
 from dataclasses import dataclass
@@ -12,9 +12,9 @@ from ..models.distributions import Distribution, Floats
 
 @dataclass(frozen=True, eq=False)
 class Steps(Distribution):
-    """A discrete law, with P(X > values[i]) = survival[i]. The last survival is 0.
+    """A discrete distribution with P(X > values[i]) = survival[i]. The last survival is 0.
 
-    Where it stands in for a law with a power tail, `index` keeps that law's infinite moments infinite.
+    Where it approximates one with a power tail, `index` is that tail's index, which keeps infinite moments infinite.
     """
 
     values: Floats
@@ -38,6 +38,8 @@ class Steps(Distribution):
 
 @dataclass(frozen=True)
 class Gamma(Distribution):
+    """The sum of `shape` exponential times of mean `scale`. `shape` need not be whole."""
+
     shape: float
     scale: float
 
@@ -50,25 +52,26 @@ class Gamma(Distribution):
 
 @dataclass(frozen=True)
 class Stretched(Distribution):
-    """shift + factor · X."""
+    """The distribution of shift + factor · X, for a continuous X."""
 
-    law: Distribution
+    distribution: Distribution
     shift: float
     factor: float = 1.0
 
     def sf(self, x: ArrayLike) -> Floats:
-        return self.law.sf((np.asarray(x) - self.shift) / self.factor)
+        return self.distribution.sf((np.asarray(x) - self.shift) / self.factor)
 
     def isf(self, q: Floats) -> Floats:
-        return self.shift + self.factor * self.law.isf(q)
+        return self.shift + self.factor * self.distribution.isf(q)
 
     @property
     def tail_index(self) -> float:
-        return self.law.tail_index
+        return self.distribution.tail_index
 
 
-def stretched(law: Distribution, shift: float, factor: float = 1.0) -> Distribution:
-    if (atoms := law.atoms) is None:
-        return Stretched(law, shift, factor)
-    # Moving the atoms, where Stretched moves the argument, keeps rounding from losing a step.
-    return Steps(shift + factor * atoms, law.sf(atoms), law.tail_index)
+def stretched(distribution: Distribution, shift: float, factor: float = 1.0) -> Distribution:
+    """The distribution of shift + factor · X, for any X."""
+    if (atoms := distribution.atoms) is None:
+        return Stretched(distribution, shift, factor)
+    # `Stretched` would transform the argument of `sf`, and rounding could then put it on the wrong side of an atom.
+    return Steps(shift + factor * atoms, distribution.sf(atoms), distribution.tail_index)

@@ -1,31 +1,36 @@
-"""The law of a job's time, and what follows from it."""
+"""The distribution of a job's time, and what follows from it."""
 
 import math
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ..codes.layout import layout
+from ..codes.layout import LinearCode, layout
 from ..errors import real, whole
 from ..models.distributions import Distribution, Floats
 from ..models.service import ServiceModel
-from ..scheduling.policies import After, Immediately, policy
+from ..scheduling.policies import After, Immediately, Policy, policy
 from .quadrature import Curve, panel_areas, refined
 from .queues import Queue
-from .rules import Rule, rule
-from .tasks import least, task_law
+from .rules import AnyK, Rule, rule
+from .tasks import minimum, task_distribution
 
 MAX_WORKERS = 10_000_000
+_ONE_TASK = AnyK(1, 1)
 
 
 class JobTime:
-    """The law of a job's time, with no overhead. `job_time` makes one. An infinite figure is `inf`."""
+    """The distribution of a job's time, with no overhead. `job_time` makes one. An infinite figure is `inf`."""
 
-    def __init__(self, stages: Sequence[Distribution], decoding: Rule, delay: float = 0.0) -> None:
-        """`stages` are the laws of the times at which a task ends each of its chunks."""
+    def __init__(
+        self, stages: Sequence[Distribution], decoding: Rule = _ONE_TASK, delay: float = 0.0
+    ) -> None:
+        """`stages` are the distributions of the times at which a task ends each of its chunks.
+
+        `decoding` says which results end the job, and `delay` is when the redundant tasks start.
+        """
         self._stages, self._task, self._rule, self._delay = stages, stages[-1], decoding, delay
 
     @cached_property
@@ -58,7 +63,7 @@ class JobTime:
         if self._task.atoms is not None:
             # The slack keeps rounding from stepping over an atom whose probability is exactly p.
             return float(edges[(self._steps > (1 - p) * (1 + 1e-12)).sum()])
-        for _ in range(13):
+        for _ in range(13):  # each round narrows the interval 16 times, so these reach float64's precision
             first = np.clip((self._survival(edges) > 1 - p).sum(), 1, len(edges) - 1)
             edges = np.linspace(edges[first - 1], edges[first], 17)
         return float(edges[-1])
@@ -71,6 +76,7 @@ class JobTime:
         return f"JobTime(mean={self.mean:.6g}, busy={self.busy:.6g})"
 
     def _tasks(self, t: Floats) -> tuple[Floats, Floats]:
+        """The chances that an original task, and that a redundant one, has not ended by t."""
         original = np.array([stage.sf(t) for stage in self._stages]) if self._stages[1:] else self._task.sf(t)
         return original, self._task.sf(t - self._delay) if self._delay else original
 
@@ -86,13 +92,13 @@ class JobTime:
         else:
             with np.errstate(over="ignore"):
                 median, rare, rarest = task.isf(np.array([0.5, 1e-22, 1e-200]))
-            # A power tail is followed until it is pure, since the rest is added in closed form.
+            # A power tail is followed until shifts no longer matter. `_integral` adds the rest in closed form.
             top = rarest if task.tail_index == math.inf else max(rare, 1e14 * (median + delay))
             top = min(top, 1e100 * median, 1e150)
             if not top or task.sf(top) > 1e-12:
                 raise ValueError("these times span more than float64 can hold. Use a lighter tail.")
-            kinks = np.array([least(stage) for stage in self._stages])
-            # A kink may be a cusp.
+            kinks = np.array([minimum(stage) for stage in self._stages])
+            # The survival may be infinitely steep just after a task's least time, so the panels shrink towards it.
             steps = np.append(0, top / 4.0 ** np.arange(math.log(top / median, 4) + 60))
         edges = np.union1d([0, delay], np.add.outer(np.append(kinks, kinks + delay), steps))
         return refined(self._survival, edges) if task.atoms is None else edges
@@ -109,6 +115,7 @@ class JobTime:
 
     def _integral(self, curve: Curve, order: int) -> float:
         """The integral over all times of a curve that falls as t^(order − 1) times the survival."""
+        # A job outlasts t only if `distance` of its tasks do, so its tail index is that multiple of a task's.
         decay = self._task.tail_index * self._rule.distance - order
         if decay <= 1e-12:
             return math.inf
@@ -118,9 +125,14 @@ class JobTime:
 
 
 def job_time(
-    model: ServiceModel, n: int, k: int, code: Any = None, backup: Any = None, chunks: int = 1
+    model: ServiceModel,
+    n: int,
+    k: int,
+    code: str | LinearCode | None = None,
+    backup: Policy | None = None,
+    chunks: int = 1,
 ) -> JobTime:
-    """The law of the time of a job cut into k tasks and coded onto n workers.
+    """The distribution of the time of a job cut into k tasks and coded onto n workers.
 
     `code` and `chunks` are as for `Cluster.encode`. `backup` is `Immediately()` or `After(t)`, with t in the
     model's unit.
@@ -139,16 +151,22 @@ def job_time(
     if chunks > 1 and not model.allows(chosen.size / chunks):
         raise ValueError("theory needs each chunk of an additive task to be whole units. Use simulate().")
     decoding = rule(chosen, delayed=delay > 0)
-    return JobTime([task_law(model, n * j / (k * chunks)) for j in range(1, chunks + 1)], decoding, delay)
+    stages = [task_distribution(model, n * chunk / (k * chunks)) for chunk in range(1, chunks + 1)]
+    return JobTime(stages, decoding, delay)
 
 
 def expected_time(
-    model: ServiceModel, n: int, k: int, code: Any = None, backup: Any = None, chunks: int = 1
+    model: ServiceModel,
+    n: int,
+    k: int,
+    code: str | LinearCode | None = None,
+    backup: Policy | None = None,
+    chunks: int = 1,
 ) -> float:
     """The mean of `job_time`. By default, that of the k-th smallest of n task times."""
     return job_time(model, n, k, code, backup, chunks).mean
 
 
-def check_model(model: Any) -> None:
+def check_model(model: object) -> None:
     if not isinstance(model, ServiceModel):
         raise TypeError(f"theory needs a ServiceModel, such as ServiceModel(Exponential(5)), not {model!r}")

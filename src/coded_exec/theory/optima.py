@@ -10,7 +10,7 @@ from ..models.distributions import BiModal, Exponential, Pareto
 from ..models.service import ServiceModel
 from .jobs import MAX_WORKERS, JobTime, check_model
 from .rules import AnyK
-from .tasks import task_law
+from .tasks import task_distribution
 
 
 def best_k(model: ServiceModel, n: int, divisors_only: bool = False) -> int:
@@ -23,21 +23,22 @@ def best_k(model: ServiceModel, n: int, divisors_only: bool = False) -> int:
     ks = range(1, n + 1) if model.allows(0.5) and not divisors_only else _divisors(n)
 
     def bound(low: int, high: int) -> float:
-        """No k from ks[low] to ks[high] beats waiting for the fewest results of the smallest tasks."""
-        return JobTime([task_law(model, n / ks[high])], AnyK(n, ks[low])).mean
+        """A lower bound on the time of each k from ks[low] to ks[high]: the fewest results, of the smallest tasks."""
+        return JobTime([task_distribution(model, n / ks[high])], AnyK(n, ks[low])).mean
 
+    # Branch and bound: the span of k with the lowest bound is halved, until none can beat the best so far.
     last = len(ks) - 1
-    best, least = n, bound(last, last)
+    best, best_time = n, bound(last, last)
     spans = [(bound(0, last), 0, last)]
-    while spans and spans[0][0] < least * (1 - 1e-11):
+    while spans and spans[0][0] < best_time * (1 - 1e-11):
         time, low, high = heapq.heappop(spans)
         if low == high:
-            best, least = ks[low], time
+            best, best_time = ks[low], time
             continue
         middle = (low + high) // 2
         for span in (low, middle), (middle + 1, high):
             heapq.heappush(spans, (bound(*span), *span))
-    if least == math.inf:
+    if best_time == math.inf:
         raise ValueError(f"the expected time is infinite at every k: {n} workers are too few for this tail")
     return best
 
@@ -77,7 +78,7 @@ def closed_form_k(model: ServiceModel, n: int) -> float:
 def large_n_time(model: ServiceModel, rate: float) -> float:
     """The limit of `expected_time` as n grows with k/n = `rate`: that quantile of a task's time."""
     check_model(model)
-    task = task_law(model, 1 / real("rate", rate, positive=True, most=1))
+    task = task_distribution(model, 1 / real("rate", rate, positive=True, most=1))
     if rate == 1 and task.atoms is None:
         return math.inf
     # Where the rate is exactly the share of fast tasks, half of the jobs wait for a slow one.

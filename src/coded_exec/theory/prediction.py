@@ -21,7 +21,8 @@ def predicted(record: Record) -> float | None:
         return None
     seconds = record.policy.get("seconds", 0)
     job = injected, record.n, record.k, record.code, record.generator, seconds, record.chunks
-    return _predicted(msgspec.json.encode(job))  # bytes, as the cache's key: a log repeats few settings
+    # A log repeats a few settings many times. Encoding them gives the cache a hashable key.
+    return _predicted(msgspec.json.encode(job))
 
 
 @lru_cache(maxsize=256)
@@ -32,4 +33,4 @@ def _predicted(job: bytes) -> float | None:
         chosen = code if generator is None else LinearCode(generator)
         return unit * expected_time(model, n, k, chosen, After(seconds / unit), chunks)
     except (ValueError, TypeError, KeyError, ArithmeticError):
-        return None  # past the theory's limits, or of a later release
+        return None  # the job is past the theory's limits, or a later release wrote its record

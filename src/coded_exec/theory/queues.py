@@ -6,13 +6,16 @@ from typing import Self
 
 import numpy as np
 
-from ..models.distributions import Floats
-from .quadrature import Curve, panel_areas
+from .quadrature import Curve, cell_areas
 
 
 @dataclass(frozen=True)
 class Queue:
-    """Figures per job. `mean_response` is waiting plus service, and is `inf` if the queue is unstable."""
+    """Figures for each job. `mean_response` is waiting plus service, and is `inf` if the queue is unstable.
+
+    `second_moment` is that of the time in service, `throughput` is the most jobs that can be served in a unit of
+    time, and `total_processing` is the workers' total busy time.
+    """
 
     mean_service: float
     second_moment: float
@@ -27,7 +30,7 @@ class Queue:
 
 
 def mean_wait(mean: float, second_moment: float, arrival_rate: float) -> float:
-    """The Pollaczek–Khinchine formula."""
+    """The mean time in the queue, by the Pollaczek–Khinchine formula."""
     if not arrival_rate:
         return 0.0
     idle = 1 - arrival_rate * mean
@@ -35,16 +38,18 @@ def mean_wait(mean: float, second_moment: float, arrival_rate: float) -> float:
 
 
 def response_quantile(survival: Curve, mean: float, arrival_rate: float, p: float) -> float:
-    """A quantile of waiting plus service in a stable queue, to about 1%, from the transform of the formula."""
+    """The p-quantile of waiting plus service in a stable queue, to about 1%.
+
+    `survival` and `mean` describe the time in service. The Pollaczek–Khinchine transform is inverted by FFT, on a
+    lattice that is widened until it holds the quantile.
+    """
     cells, load = 4096, arrival_rate * mean
-    damping = 1e-3 ** (np.arange(cells) / cells)
+    damping = 1e-3 ** (np.arange(cells) / cells)  # suppresses what wraps around the transform
     top = 2 * mean
     while 0 < top < 1e150:
         step = top / cells
         # The first cell may hold most jobs, so it is cut finer.
-        lattice = np.arange(cells + 1) * step
-        edges: Floats = np.union1d(lattice, step / 1.1 ** np.arange(200))
-        areas = np.add.reduceat(panel_areas(survival, edges, 1), np.searchsorted(edges, lattice[:-1]))
+        areas = cell_areas(survival, step, cells, step / 1.1 ** np.arange(200), 1)
         service = -np.diff(areas / step, prepend=1)
         remaining = (areas + np.append(0, areas[:-1])) / (2 * mean)  # what is left of a job in service
         first, second = np.fft.rfft(np.array([service, remaining]) * damping, 4 * cells)

@@ -1,7 +1,7 @@
 """The chance that a job has not ended, from the chance that each of its tasks has not.
 
-Which sets end a job is the code's to say: by its groups and their quota, or else set by set. Each rule takes two
-arrays: the survival of an original task, and that of a redundant one, which may have started later.
+A rule stands for a code, and knows which sets of results decode. Its methods take two arrays with an entry for each
+time: the chance that an original task has not ended, and the same for a redundant one, which may have started later.
 """
 
 import math
@@ -16,9 +16,10 @@ from scipy import special
 from ..codes.code import Code
 from ..models.distributions import Floats
 
-MAX_SETS = 300_000
-MAX_HEDGED_TASKS = 2000
-MAX_CHUNK_STEPS = 100_000
+# Past these limits a formula would take more than seconds.
+MAX_SETS = 300_000  # the sets of results that are tried for a `LinearCode`
+MAX_HEDGED_TASKS = 2000  # the lesser of k and n − k, in a delayed code
+MAX_CHUNK_STEPS = 100_000  # for `AnyChunks.steps`
 
 
 class Rule(Protocol):
@@ -46,13 +47,13 @@ def rule(code: Code, delayed: bool = False) -> Rule:
             )
         return Enumerated.of(code)
     if code.chunks > 1:
-        pieces = Pieces(n, k, code.chunks)
-        if delayed or pieces.steps > MAX_CHUNK_STEPS:
+        chunked = AnyChunks(n, k, code.chunks)
+        if delayed or chunked.steps > MAX_CHUNK_STEPS:
             raise ValueError(
                 f"theory of chunks needs tasks started at once, and chunks² · n · (n − k) up to about "
                 f"{MAX_CHUNK_STEPS:,}. Use simulate()."
             )
-        return pieces
+        return chunked
     if delayed and min(code.quota, max(code.group_sizes) - code.quota) > MAX_HEDGED_TASKS:
         raise ValueError(
             f"theory of a delayed code needs k or n − k up to {MAX_HEDGED_TASKS:,}. Use simulate()."
@@ -71,7 +72,7 @@ def _binomial(count: int, q: Floats, values: np.ndarray | None = None) -> Floats
     values = np.arange(count + 1) if values is None else values
     j = np.clip(values, 0, count)
     ways = np.where(j == values, -math.log(count + 1) - special.betaln(j + 1, count - j + 1), -np.inf)
-    with np.errstate(divide="ignore"):  # a finite log 0 makes 0 · log 0 zero
+    with np.errstate(divide="ignore"):  # log 0 is kept finite, so that 0 · log 0 is 0
         logs = np.maximum([np.log(q), np.log1p(-q)], -1e200)
     return np.exp(ways[:, None] + np.outer(j, logs[0]) + np.outer(count - j, logs[1]))
 
@@ -90,7 +91,7 @@ def _missing(least: int, first: int, first_q: Floats, second: int, second_q: Flo
 
 @dataclass(frozen=True)
 class AnyK:
-    """One group, of which any k will do."""
+    """n tasks of which any k will do: an MDS code, or the copies of one task."""
 
     n: int
     k: int
@@ -104,6 +105,7 @@ class AnyK:
 
     def running(self, original: Floats, redundant: Floats) -> tuple[Floats, Floats]:
         k, spare = self.k, self.n - self.k
+        # A task is still wanted if it has not ended, and at least n − k of the others have not either.
         return (
             k * original * _missing(spare, k - 1, original, spare, redundant),
             spare * redundant * _missing(spare, k, original, max(spare - 1, 0), redundant),
@@ -111,7 +113,7 @@ class AnyK:
 
 
 @dataclass(frozen=True)
-class Pieces:
+class AnyChunks:
     """An MDS code over chunks, started at once. Row j of `original` is the chance that chunk j is missing."""
 
     n: int
@@ -124,11 +126,11 @@ class Pieces:
 
     @property
     def steps(self) -> int:
-        """The work at each time."""
+        """The number of operations that the rule takes for each time."""
         return self.n * self.chunks**2 * self.distance
 
     def _stuck(self, original: Floats) -> Floats:
-        """Row j: the chance that one task lacks exactly j chunks, and the job more than it can spare."""
+        """Row j is the chance that a given task lacks exactly j chunks, and the job lacks more than it can spare."""
         lacks = np.maximum(-np.diff(original[::-1], axis=0, prepend=1, append=0), 0)
         spare = self.chunks * (self.n - self.k)
         # tails[chunks + m] is the chance that the other tasks so far lack more than m chunks.
@@ -148,30 +150,30 @@ class Pieces:
 
 @dataclass(frozen=True)
 class Groups:
-    """Several groups, all of which must finish: so many of each kind."""
+    """Several groups of tasks, all of which must finish, as in a repetition code."""
 
-    kinds: tuple[tuple[int, AnyK], ...]
+    kinds: tuple[tuple[int, AnyK], ...]  # for each kind of group, how many there are and its rule
 
     @property
     def distance(self) -> int:
         return min(group.distance for _, group in self.kinds)
 
     def unfinished(self, original: Floats, redundant: Floats) -> Floats:
-        chances = [
-            (count, np.minimum(group.unfinished(original, redundant), 1)) for count, group in self.kinds
-        ]
-        return -np.expm1(sum(special.xlog1py(count, -q) for count, q in chances))
+        chances = [(count, group.unfinished(original, redundant)) for count, group in self.kinds]
+        return -np.expm1(sum(special.xlog1py(count, -np.minimum(q, 1)) for count, q in chances))
 
     def running(self, original: Floats, redundant: Floats) -> tuple[Floats, Floats]:
-        first, second = np.sum(
-            [count * np.array(g.running(original, redundant)) for count, g in self.kinds], 0
-        )
+        each = [count * np.array(group.running(original, redundant)) for count, group in self.kinds]
+        first, second = np.sum(each, axis=0)
         return first, second
 
 
 @dataclass(frozen=True, eq=False)
 class Enumerated:
-    """Any code. With i originals and j others missing, a share stuck[i, j] of the sets is too few."""
+    """Any code, by trying every set of results.
+
+    `stuck[i, j]` is the share of the sets that do not decode, among those that lack i originals and j redundant tasks.
+    """
 
     stuck: Floats
 
@@ -200,8 +202,7 @@ class Enumerated:
         return self._weighted(self.stuck, original, redundant)
 
     def running(self, original: Floats, redundant: Floats) -> tuple[Floats, Floats]:
-        first, second = (
-            self._weighted(self.stuck * missing, original, redundant)
-            for missing in np.indices(self.stuck.shape)
-        )
-        return first, second
+        first, second = self.stuck * np.indices(
+            self.stuck.shape
+        )  # weighted by the number missing of each kind
+        return self._weighted(first, original, redundant), self._weighted(second, original, redundant)
