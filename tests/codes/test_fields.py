@@ -14,7 +14,7 @@ from coded_exec.codes.fields.prime import PrimeField
 @pytest.mark.parametrize("terms", [1, 37, 3_000_000])
 def test_the_longest_sums_of_the_largest_elements_reduce_exactly(p, terms):
     field, rows = PrimeField(p), np.full((5, terms), p - 1, np.uint32)
-    assert (field.block(rows).times(0, 5, rows[:3]) == terms % p).all()
+    assert (field.block(rows).multiply(0, 5, rows[:3]) == terms % p).all()
 
 
 @pytest.mark.parametrize("p", [2, 3, 65537, 2**31 - 1, 2**32 - 5])
@@ -102,7 +102,7 @@ def slow_field(p, m):
 def test_other_fields_agree_with_galois(p, m, monkeypatch):
     field, order = slow_field(p, m), p**m
     ours = general.GeneralField(field)
-    monkeypatch.setattr(general, "_AT_ONCE", 6 * m * m)  # so that these take several blocks
+    monkeypatch.setattr(general, "MAX_DIGITS", 6 * m * m)  # so that these take several blocks
     for rows, terms, columns in (1, 1, 1), (2, 7, 9), (9, 7, 2):
         a, b = field.Random((rows, terms), seed=1), field.Random((terms, columns), seed=2)
         a[0, 0] = b[0, 0] = order - 1

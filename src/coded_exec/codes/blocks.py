@@ -11,12 +11,12 @@ from ..data.inputs import Matrix
 from .code import Code
 from .long_sums import real_size, sparse_runs
 from .scaling import STRIP
-from .shard import Block, Shard, Sparse
+from .shard import Block, Shard, SparseBlock
 from .survey import Survey
 
 
 @dataclass(frozen=True)
-class Cut:
+class BlockPartition:
     """Each part becomes `blocks` blocks, padded with rows of zeros. A piece stacks one block of each part.
 
     A block is a run of rows or, if `interleaved`, every `blocks`-th row, which evens out a sparse matrix.
@@ -76,10 +76,10 @@ class Cut:
         total = 0
         for part in surveys:
             height = self.height(part.shape[0])
-            if part.stored is None:
+            if part.nnz is None:
                 total += height * self.columns * entry_bytes
             else:
-                entries = min(part.stored * weight // self.blocks, height * self.columns)
+                entries = min(part.nnz * weight // self.blocks, height * self.columns)
                 total += entries * (entry_bytes + 4) + 4 * height
         return total
 
@@ -92,19 +92,19 @@ def sparse_blocks(piece: Matrix) -> list[Block]:
     return [_strip(piece[start:stop]) for start, stop in pairwise(bounds)]
 
 
-def _strip(rows: Matrix) -> Sparse:
+def _strip(rows: Matrix) -> SparseBlock:
     if (cut := sparse_runs(rows.indptr, real_size(rows.data))) is None:
-        return Sparse(rows)
+        return SparseBlock(rows)
     starts, firsts = cut
     count = len(starts) - 1
     runs = sparse.csr_array((rows.data, rows.indices, starts), (count, rows.shape[1]))
     ones = np.ones(count, np.result_type(rows.dtype, float))
-    return Sparse(
+    return SparseBlock(
         runs, sparse.csr_array((ones, np.arange(count, dtype=firsts.dtype), firsts), (rows.shape[0], count))
     )
 
 
-def strip_rows(strip: Sparse) -> Matrix:
+def strip_rows(strip: SparseBlock) -> Matrix:
     """The rows that the strip was made from."""
     runs, adder = strip.rows, strip.adder
     if adder is None:

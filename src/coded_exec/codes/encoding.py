@@ -9,13 +9,13 @@ import numpy as np
 
 from ..data.inputs import Matrix, check_matrix
 from ..errors import AccuracyError, real
-from .blocks import Cut
+from .blocks import BlockPartition
 from .code import Code
 from .finite import field_scheme
 from .kinds.reed_solomon import ReedSolomon
 from .real import real_scheme
 from .shard import Shard
-from .striped import MANY_ROWS, StripedCode, dealings
+from .striped import MANY_ROWS, StripedCode, striped_codes
 from .survey import Survey, survey, symmetry
 
 __all__ = ["Codec", "Matrix", "Query", "Scheme", "Survey", "check_matrix", "scheme", "survey", "symmetry"]
@@ -121,26 +121,28 @@ def scheme(
         _refuse(f"code={kind.name!r}, whose accuracy is set by precision=", dtype=dtype)
     else:
         _refuse(f"the {kind.name} code. For fixed point, use code='reed-solomon'", precision=precision)
-    heights, sparse = tuple(part.shape[0] for part in surveys), [part.stored is not None for part in surveys]
+    heights, sparse = tuple(part.shape[0] for part in surveys), [part.nnz is not None for part in surveys]
 
     def fitted(code: Code) -> Scheme:
         if code.stripe[0] > MAX_PIECES:
             raise ValueError(
                 f"workers × chunks must be at most {MAX_PIECES:,}, not {code.n} × {code.chunks}. Use fewer."
             )
-        cut = Cut(heights, columns, code.blocks, code.interleaved and all(sparse) and not code.exact)
+        partition = BlockPartition(
+            heights, columns, code.blocks, code.interleaved and all(sparse) and not code.exact
+        )
         if field is not None:
-            return field_scheme(code, surveys, cut)
+            return field_scheme(code, surveys, partition)
         if code.exact:
             from .integers import integer_scheme  # imports Numba
 
-            return integer_scheme(code, surveys, cut, tolerance, precision)
-        return real_scheme(code, surveys, cut, _working_dtype(surveys, dtype), tolerance)
+            return integer_scheme(code, surveys, partition, tolerance, precision)
+        return real_scheme(code, surveys, partition, _working_dtype(surveys, dtype), tolerance)
 
     if not isinstance(code, StripedCode):
         return fitted(code if type(code) is kind else kind(code.n, code.k, code.chunks))
     rows = heights if sum(heights) * columns > TINY else [MANY_ROWS]
-    *better, last = dealings(
+    *better, last = striped_codes(
         kind, code.n, code.n - code.k, rows, field.order if field else math.inf, any(sparse)
     )
     for choice in better:

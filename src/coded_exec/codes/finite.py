@@ -12,7 +12,7 @@ import numpy as np
 from scipy import sparse
 
 from ..data.inputs import Matrix, check_vector
-from .blocks import Cut, shards
+from .blocks import BlockPartition, shards
 from .code import Code
 from .fields.general import GeneralField
 from .recovery import Recovery, arrange, by_stripe, cached
@@ -45,11 +45,11 @@ class Field(Protocol):
 
 
 @dataclass(frozen=True)
-class Encoder:
-    """The pieces of a code over a field, for the blocks of `cut`."""
+class FieldEncoder:
+    """The pieces of a code over a field, for the blocks of `partition`."""
 
     field: Field
-    cut: Cut
+    partition: BlockPartition
     code: Code
 
     @property
@@ -59,11 +59,11 @@ class Encoder:
 
     def encode(self, part: Matrix) -> Iterator[Block]:
         """Each piece of a part whose entries are elements of the field."""
-        k, height = self.code.stripe[1], self.cut.height(part.shape[0])
+        k, height = self.code.stripe[1], self.partition.height(part.shape[0])
         if sparse.issparse(part):
             return self._encode_sparse(part, k, height)
-        if len(part) < self.cut.blocks * height:
-            rows = np.zeros((self.cut.blocks * height, part.shape[1]), self.field.dtype)
+        if len(part) < self.partition.blocks * height:
+            rows = np.zeros((self.partition.blocks * height, part.shape[1]), self.field.dtype)
             rows[: len(part)] = part
         else:
             rows = np.ascontiguousarray(part, self.field.dtype)
@@ -72,15 +72,17 @@ class Encoder:
             weights = self.field.interpolation(list(range(k)), pieces)
             return self.field.mix(weights, stripe.reshape(k, -1)).reshape(len(pieces), height, -1)
 
-        return map(self.field.block, self.cut.dense_pieces(rows, self.copies, k, mix))
+        return map(self.field.block, self.partition.dense_pieces(rows, self.copies, k, mix))
 
     def _encode_sparse(self, part: Matrix, k: int, height: int) -> Iterator[Block]:
         """Only prime fields come here, by way of the integers. A stripe's mixtures share one pattern of entries."""
         from .fields.prime import SparseResidues
 
         p, copies, columns = self.field.order, self.copies, part.indices.astype(np.uint32)
-        starts = np.pad(part.indptr.astype(np.int64), (0, self.cut.blocks * height - part.shape[0]), "edge")
-        for first in range(0, self.cut.blocks * height, k * height):
+        starts = np.pad(
+            part.indptr.astype(np.int64), (0, self.partition.blocks * height - part.shape[0]), "edge"
+        )
+        for first in range(0, self.partition.blocks * height, k * height):
             bounds = starts[first : first + k * height + 1]
             indices, data = columns[bounds[0] : bounds[-1]], part.data[bounds[0] : bounds[-1]]
             bounds = bounds - bounds[0]
@@ -107,9 +109,9 @@ def _recover(field: Field, copies: list[int], k: int, pieces: frozenset[int]) ->
     return Recovery(sources, [], missing, field.interpolation(sources, missing) if missing else np.empty(0))
 
 
-class Decoder:
-    def __init__(self, encoder: Encoder) -> None:
-        self._field, self._cut, self._code = encoder.field, encoder.cut, encoder.code
+class FieldDecoder:
+    def __init__(self, encoder: FieldEncoder) -> None:
+        self._field, self._partition, self._code = encoder.field, encoder.partition, encoder.code
         k = encoder.code.stripe[1]
         self._recovery = cached(_recover, k, encoder.field, encoder.copies, k)
 
@@ -122,7 +124,7 @@ class Decoder:
             if recovery.missing:
                 flat = stripes[-1].reshape(len(stripes[-1]), -1)
                 flat[recovery.missing] = self._field.mix(recovery.weights, flat)
-        return self._cut.join(stripes[0] if len(stripes) == 1 else np.concatenate(stripes))
+        return self._partition.join(stripes[0] if len(stripes) == 1 else np.concatenate(stripes))
 
 
 @dataclass(frozen=True)
@@ -130,7 +132,7 @@ class FieldScheme:
     """A galois array, coded over its own field."""
 
     code: Code
-    encoder: Encoder
+    encoder: FieldEncoder
     home: Any  # the user's galois class
     shard_bytes: int
 
@@ -147,10 +149,10 @@ class FieldQuery(NamedTuple):
 
 
 class FieldCodec:
-    def __init__(self, encoder: Encoder, field: Any) -> None:
-        self.shape, self.field = encoder.cut.shape, field
+    def __init__(self, encoder: FieldEncoder, field: Any) -> None:
+        self.shape, self.field = encoder.partition.shape, field
         self.dtype = np.dtype(field.dtypes[0])
-        self._arithmetic, self._decoder = encoder.field, Decoder(encoder)
+        self._arithmetic, self._decoder = encoder.field, FieldDecoder(encoder)
 
     def prepare(self, x: object) -> FieldQuery:
         array = check_vector(x, self.shape[1], self.field)
@@ -177,13 +179,13 @@ def _arithmetic(field: Any) -> Field:
     return GeneralField(field)
 
 
-def field_scheme(code: Code, surveys: Sequence[Survey], cut: Cut) -> FieldScheme:
+def field_scheme(code: Code, surveys: Sequence[Survey], partition: BlockPartition) -> FieldScheme:
     home = surveys[0].field
-    encoder = Encoder(_arithmetic(home), cut, code)
+    encoder = FieldEncoder(_arithmetic(home), partition, code)
     if code.stripe[0] > home.order and -1 in encoder.copies:
         raise ValueError(
             f"a Reed–Solomon code over {home.name} has at most {home.order} pieces, and workers × chunks is "
             f"{code.stripe[0]}. Use fewer, a larger field, code='repetition', or no k."
         )
     entry_bytes = 48 if encoder.field.dtype.kind == "O" else encoder.field.dtype.itemsize
-    return FieldScheme(code, encoder, home, cut.shard_bytes(code, surveys, entry_bytes, 1))
+    return FieldScheme(code, encoder, home, partition.shard_bytes(code, surveys, entry_bytes, 1))

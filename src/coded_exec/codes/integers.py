@@ -15,12 +15,12 @@ from scipy import sparse
 
 from ..data.inputs import Matrix, check_vector
 from ..errors import AccuracyError, whole
-from .blocks import Cut, shards
+from .blocks import BlockPartition, shards
 from .code import Code
 from .fields.prime import PrimeField
-from .finite import Decoder, Encoder
-from .scaling import exponents_of, scale_back, scaled, strips
-from .shard import Shard, Stacked
+from .finite import FieldDecoder, FieldEncoder
+from .scaling import row_exponents, scale_back, scaled, strips
+from .shard import ResidueStack, Shard
 from .survey import Survey
 
 PRIMES = (2147483647, 2147483629, 2147483587, 2147483579)  # the largest below 2³¹
@@ -77,7 +77,7 @@ def _exact_sum(terms: list[tuple[np.ndarray, int]], largest: float) -> np.ndarra
 @dataclass(frozen=True)
 class IntegerScheme:
     code: Code
-    encoders: tuple[Encoder, ...]  # one for each prime
+    encoders: tuple[FieldEncoder, ...]  # one for each prime
     dtype: np.dtype  # int64 for a matrix that is held exactly; else the matrix is in fixed point
     precision: int
     gain: float  # log₂ of the largest ‖row‖₁, or more
@@ -90,9 +90,11 @@ class IntegerScheme:
         self, part: Matrix, norms: np.ndarray | None = None
     ) -> tuple[np.ndarray | None, Iterator[Shard]]:
         """The notes are the rows' exponents, if they are in fixed point."""
-        exponents = None if self.dtype.kind == "i" else exponents_of(part, norms=norms)
+        exponents = None if self.dtype.kind == "i" else row_exponents(part, norms=norms)
         by_prime = [each.encode(self._residues(part, exponents, each.field.order)) for each in self.encoders]
-        return exponents, shards(([Stacked(blocks)] for blocks in zip(*by_prime, strict=True)), self.code)
+        return exponents, shards(
+            ([ResidueStack(blocks)] for blocks in zip(*by_prime, strict=True)), self.code
+        )
 
     def codec(self, notes: Sequence[np.ndarray | None]) -> "IntegerCodec":
         exponents = [part for part in notes if part is not None]
@@ -129,9 +131,9 @@ class IntegerCodec:
     field = None
 
     def __init__(self, scheme: IntegerScheme, exponents: np.ndarray | None) -> None:
-        self.shape, self.dtype = scheme.encoders[0].cut.shape, scheme.dtype
+        self.shape, self.dtype = scheme.encoders[0].partition.shape, scheme.dtype
         self._scheme, self._exponents = scheme, exponents
-        self._decoders = [Decoder(encoder) for encoder in scheme.encoders]
+        self._decoders = [FieldDecoder(encoder) for encoder in scheme.encoders]
 
     def prepare(self, x: object) -> IntegerQuery:
         scheme, array = self._scheme, check_vector(x, self.shape[1])
@@ -141,7 +143,7 @@ class IntegerCodec:
             rows = rows.astype(np.uint64 if array.dtype.kind == "u" else np.int64, copy=False)
         else:
             _require_tolerance(scheme)
-            exponents = exponents_of(rows, "x")
+            exponents = row_exponents(rows, "x")
             rows = _fixed(rows.astype(complex if paired else float, copy=False), exponents, scheme.precision)
             if paired:
                 rows, exponents = self._unpaired(rows), exponents.repeat(2)
@@ -198,12 +200,16 @@ def _require_tolerance(scheme: IntegerScheme) -> None:
 
 
 def integer_scheme(
-    code: Code, surveys: Sequence[Survey], cut: Cut, tolerance: float | None, precision: int | None
+    code: Code,
+    surveys: Sequence[Survey],
+    partition: BlockPartition,
+    tolerance: float | None,
+    precision: int | None,
 ) -> IntegerScheme:
     kinds = {part.dtype.kind for part in surveys}
     dtype = np.dtype(complex if "c" in kinds else float if "f" in kinds else np.int64)
-    if cut.columns >= 2**30:
-        raise ValueError(f"code='reed-solomon' takes fewer than 2³⁰ columns, not {cut.columns:,}")
+    if partition.columns >= 2**30:
+        raise ValueError(f"code='reed-solomon' takes fewer than 2³⁰ columns, not {partition.columns:,}")
     # Rounding moves each of a row's terms, and x's, by up to 2^−precision of the norm: √2 of it if complex.
     spread = math.sqrt(2 * max(1, *(part.terms for part in surveys)))
 
@@ -218,7 +224,7 @@ def integer_scheme(
     else:  # the most bits that the fewest primes hold
         precision = next((bits for bits in (30, PRECISION) if bound(bits) <= tolerance), MAX_PRECISION)
     capacities = [math.log2(math.prod(PRIMES[:count]) / 2) - 0.01 for count in range(1, len(PRIMES) + 1)]
-    gain = max(0, *(part.largest for part in surveys)) + math.log2(spread)
+    gain = max(0, *(part.max_log_norm for part in surveys)) + math.log2(spread)
     # In fixed point, Cauchy–Schwarz bounds the result, and x needs no limbs.
     needed = gain + MIN_LIMB if dtype.kind == "i" else 2 * math.log2(2.0**precision + spread / 2)
     primes = next(count for count, capacity in enumerate(capacities, 1) if capacity > needed)
@@ -226,14 +232,14 @@ def integer_scheme(
     weight = code.stripe[1] if code.n > code.k else 1
     chosen = IntegerScheme(
         code,
-        tuple(Encoder(PrimeField(p), cut, code) for p in PRIMES[:primes]),
+        tuple(FieldEncoder(PrimeField(p), partition, code) for p in PRIMES[:primes]),
         dtype,
         precision,
         gain,
         limb=min(62, int(capacities[primes - 1] - gain)) if dtype.kind == "i" else 62,
         bound=bound(precision),
         tolerance=math.inf if tolerance is None else tolerance,
-        shard_bytes=layers * cut.shard_bytes(code, surveys, 4, weight),
+        shard_bytes=layers * partition.shard_bytes(code, surveys, 4, weight),
     )
     if dtype.kind != "i":
         _require_tolerance(chosen)

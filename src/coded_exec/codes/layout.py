@@ -8,7 +8,7 @@ from ..errors import whole
 from . import kinds
 from .code import Code
 from .linear import Linear, LinearCode
-from .striped import StripedCode, dealings
+from .striped import StripedCode, striped_codes
 
 __all__ = ["LinearCode", "default_tolerate", "kind_of", "layout", "tolerant"]
 
@@ -57,4 +57,4 @@ def tolerant(code: Any, n: int, tolerate: int, chunks: int = 1, backup: Any = No
         if given:
             raise ValueError(f"{what} needs a k. With no k, the pieces and their start are chosen for you.")
     n = whole("the number of workers", n)
-    return dealings(kind_of(code), n, whole("tolerate", tolerate, 0, n - 1))[0]
+    return striped_codes(kind_of(code), n, whole("tolerate", tolerate, 0, n - 1))[0]

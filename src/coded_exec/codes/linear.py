@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from .code import Code
-from .generators import normalised
+from .generators import unit_rows
 
 
 class LinearCode:
@@ -66,7 +66,7 @@ class Linear(Code):
         return tuple(chosen)
 
     def rows(self) -> np.ndarray:
-        return normalised(self.given.generator)
+        return unit_rows(self.given.generator)
 
     @cached_property
     def generator(self) -> list[list[float]]:

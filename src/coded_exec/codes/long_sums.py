@@ -9,8 +9,8 @@ import math
 import numpy as np
 
 # By the bytes in a real number: the most terms that are added in one go.
-LONGEST_DENSE = {4: 16, 8: 16_384}
-LONGEST_SPARSE = {4: 16, 8: 256}
+MAX_DENSE_TERMS = {4: 16, 8: 16_384}
+MAX_SPARSE_TERMS = {4: 16, 8: 256}
 RUN = 4096  # columns of a dense matrix
 DOT = 256  # terms of one dot product in single precision, which BLAS adds in many lanes
 TILE = 1 << 17  # entries widened at a time, to stay in cache
@@ -49,9 +49,9 @@ def dense_product(rows: np.ndarray, x: np.ndarray) -> np.ndarray:
 def sparse_runs(indptr: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray] | None:
     """A CSR matrix's rows cut into runs: each run's first entry, and each row's first run. None if all are short."""
     lengths = np.diff(indptr)
-    if (longest := int(lengths.max())) <= LONGEST_SPARSE[size]:
+    if (longest := int(lengths.max())) <= MAX_SPARSE_TERMS[size]:
         return None
-    run = LONGEST_SPARSE[size] if size == 4 else max(LONGEST_SPARSE[size], math.isqrt(longest))
+    run = MAX_SPARSE_TERMS[size] if size == 4 else max(MAX_SPARSE_TERMS[size], math.isqrt(longest))
     counts = -(-lengths // run)
     firsts = np.concatenate([[0], np.cumsum(counts)])
     starts = np.repeat(indptr[:-1] - run * firsts[:-1], counts) + run * np.arange(firsts[-1])

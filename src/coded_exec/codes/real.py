@@ -16,19 +16,19 @@ from scipy import sparse
 
 from ..data.inputs import Matrix, check_vector
 from ..errors import AccuracyError
-from .blocks import Cut, shards, sparse_blocks
+from .blocks import BlockPartition, shards, sparse_blocks
 from .code import Code
 from .kinds.gaussian import Gaussian
 from .recovery import Recovery, arrange, by_stripe, cached
-from .scaling import STRIP, ZERO_ROW, as_real, exponents_of, scale_back, scaled, strips
-from .shard import Block, Dense, Shard
+from .scaling import STRIP, ZERO_ROW, as_real, row_exponents, scale_back, scaled, strips
+from .shard import Block, DenseBlock, Shard
 from .survey import Survey
 
 OWN_ROUNDING = 8  # added to the amplification, for what any product loses
 MAX_FACTORS = 1 << 22  # rows whose scales are also kept as floats
 
 
-class Precision(NamedTuple):
+class FloatSettings(NamedTuple):
     tolerance: float  # the default
     patience: float  # one more result is wanted while the amplification is above this
     spread: float  # rows whose norms are within this factor need no scaling
@@ -36,7 +36,7 @@ class Precision(NamedTuple):
     growth: float  # a sum's error is taken to grow as this power of its terms
 
 
-PRECISIONS = {8: Precision(1e-8, 1e4, 4, 300, 0.5), 4: Precision(1e-4, 1e3, 2, 30, 0)}
+FLOAT_SETTINGS = {8: FloatSettings(1e-8, 1e4, 4, 300, 0.5), 4: FloatSettings(1e-4, 1e3, 2, 30, 0)}
 
 
 def _copies(rows: np.ndarray) -> list[int]:
@@ -71,7 +71,7 @@ def _recover(rows: np.ndarray, copies: list[int], dtype: np.dtype, pieces: froze
 @dataclass(frozen=True)
 class RealScheme:
     code: Code
-    cut: Cut
+    partition: BlockPartition
     generator: np.ndarray  # carried, not redrawn, so that nodes with another NumPy encode alike
     dtype: np.dtype
     tolerance: float
@@ -90,7 +90,7 @@ class RealScheme:
         self, part: Matrix, norms: np.ndarray | None = None
     ) -> tuple[np.ndarray | None, Iterator[Shard]]:
         """The notes are the rows' exponents, if they are scaled."""
-        exponents = exponents_of(part, norms=norms) if self.scaled else None
+        exponents = row_exponents(part, norms=norms) if self.scaled else None
         return exponents, shards(self._pieces(part, exponents), self.code)
 
     def codec(self, notes: Sequence[np.ndarray | None]) -> "RealCodec":
@@ -114,8 +114,10 @@ class RealScheme:
             yield from self._sparse_pieces(sparse.csr_array((values, part.indices, part.indptr), part.shape))
         else:
             rows = self._converted(part, exponents)
-            for piece in self.cut.dense_pieces(rows, _copies(self.generator), self.code.stripe[1], self._mix):
-                yield [Dense(piece)]
+            for piece in self.partition.dense_pieces(
+                rows, _copies(self.generator), self.code.stripe[1], self._mix
+            ):
+                yield [DenseBlock(piece)]
 
     def _mix(self, part: np.ndarray, height: int, pieces: list[int]) -> np.ndarray:
         """Mixes the blocks where they lie. A short block is added on its own, to save padding the part."""
@@ -128,9 +130,9 @@ class RealScheme:
         return mixed.view(self.dtype).reshape(len(weights), height, -1)
 
     def _sparse_pieces(self, part: Matrix) -> Iterator[Sequence[Block]]:
-        k, height = self.cut.blocks, self.cut.height(part.shape[0])
+        k, height = self.partition.blocks, self.partition.height(part.shape[0])
         place = np.arange(part.shape[0], dtype=part.indices.dtype)
-        row, block = np.divmod(place, k) if self.cut.interleaved else np.divmod(place, height)[::-1]
+        row, block = np.divmod(place, k) if self.partition.interleaved else np.divmod(place, height)[::-1]
         need = self.code.stripe[1]
         for start, own in product(range(0, k, need), self.generator.astype(self.real)):
             weights = np.pad(own, (start, k - need - start))
@@ -150,9 +152,9 @@ class RealCodec:
     field = None
 
     def __init__(self, scheme: RealScheme, exponents: np.ndarray | None) -> None:
-        self.shape, self.dtype = scheme.cut.shape, scheme.dtype
+        self.shape, self.dtype = scheme.partition.shape, scheme.dtype
         self._scheme, self._exponents = scheme, exponents
-        self._precision = PRECISIONS[scheme.real.itemsize]
+        self._precision = FLOAT_SETTINGS[scheme.real.itemsize]
         self._complex = np.result_type(scheme.dtype, np.complex64)
         rows = scheme.generator
         self._recovery = cached(_recover, rows.shape[1], rows, _copies(rows), scheme.real)
@@ -170,7 +172,7 @@ class RealCodec:
         columns = columns.reshape(len(array), -1)
         exponents = None
         if not self._tame(columns):
-            exponents = exponents_of(columns.T, "x")
+            exponents = row_exponents(columns.T, "x")
             columns = np.ascontiguousarray(scaled(columns.T, exponents).view(columns.dtype).T)
             exponents = exponents.repeat(columns.itemsize // 8)
         payload = (as_real(columns) if paired else columns).astype(self.dtype, copy=False)
@@ -208,7 +210,7 @@ class RealCodec:
                     strip = flat[:, start : start + step]
                     strip[recovery.missing] = recovery.weights @ strip
             stripes.append(blocks[: len(recovery.sources)])
-        value = scheme.cut.join(stripes[0] if len(stripes) == 1 else np.concatenate(stripes))
+        value = scheme.partition.join(stripes[0] if len(stripes) == 1 else np.concatenate(stripes))
         if query.exponents is None and self._factors is not None:
             value *= self._factors
         elif query.exponents is not None or self._exponents is not None:
@@ -231,27 +233,32 @@ def _shortfall(scheme: RealScheme, bound: float) -> str:
 
 
 def real_scheme(
-    code: Code, surveys: Sequence[Survey], cut: Cut, dtype: np.dtype, tolerance: float | None
+    code: Code, surveys: Sequence[Survey], partition: BlockPartition, dtype: np.dtype, tolerance: float | None
 ) -> RealScheme:
     rows = code.rows()
     limits = np.finfo(dtype)
-    precision = PRECISIONS[limits.dtype.itemsize]
-    smallest, largest = min(part.smallest for part in surveys), max(part.largest for part in surveys)
+    precision = FLOAT_SETTINGS[limits.dtype.itemsize]
+    min_log_norm, max_log_norm = (
+        min(part.min_log_norm for part in surveys),
+        max(part.max_log_norm for part in surveys),
+    )
     mixes = -1 in _copies(rows)
-    uneven = largest - smallest > math.log2(precision.spread) or any(part.zero_rows for part in surveys)
-    scale = max(largest, -smallest) > precision.tame or (mixes and uneven)
-    spread = 1.0 if not mixes else 2.0 if scale else 2 ** (largest - smallest)
+    uneven = max_log_norm - min_log_norm > math.log2(precision.spread) or any(
+        part.zero_rows for part in surveys
+    )
+    scale = max(max_log_norm, -min_log_norm) > precision.tame or (mixes and uneven)
+    spread = 1.0 if not mixes else 2.0 if scale else 2 ** (max_log_norm - min_log_norm)
     terms = max(1, *(part.terms for part in surveys))
     weight = int(np.count_nonzero(rows, axis=1).max())
     chosen = RealScheme(
         code,
-        cut,
+        partition,
         rows,
         dtype,
         precision.tolerance if tolerance is None else tolerance,
         scale,
         rounding=float(limits.eps) * spread * terms**precision.growth,
-        shard_bytes=cut.shard_bytes(code, surveys, dtype.itemsize, weight),
+        shard_bytes=partition.shard_bytes(code, surveys, dtype.itemsize, weight),
     )
     hardest = _recover(rows, _copies(rows), limits.dtype, code.hardest or frozenset(range(len(rows))))
     if (bound := chosen.bound(hardest)) > chosen.tolerance:

@@ -8,7 +8,7 @@ from scipy import sparse
 from ..errors import AccuracyError
 
 STRIP = 1 << 17  # entries converted at a time, so that temporaries stay in cache
-FAINTEST_SINGLE = -132  # below 2 to this power, float32 has too few digits left
+MIN_FLOAT32_EXPONENT = -132  # below 2 to this power, float32 has too few digits left
 ZERO_ROW = -30_000  # in place of an exponent: scaling back by it turns any noise into 0
 _BREAKDOWN = (
     "If a solver sent this x, the solver has broken down. Check that its right-hand side is finite, that its "
@@ -75,7 +75,7 @@ def log_norms(matrix: Any, name: str = "the matrix") -> np.ndarray:
         return np.concatenate([_dense_log_norms(doubles(matrix[rows]), name) for rows in strips(matrix)])
 
 
-def exponents_of(matrix: Any, name: str = "the matrix", norms: np.ndarray | None = None) -> np.ndarray:
+def row_exponents(matrix: Any, name: str = "the matrix", norms: np.ndarray | None = None) -> np.ndarray:
     """For each row, the e that puts its norm in (2ᵉ⁻¹, 2ᵉ]. `norms` are their logarithms, if those are known."""
     logs = log_norms(matrix, name) if norms is None else norms
     return np.where(logs > -np.inf, np.ceil(logs), ZERO_ROW).astype(np.int16)
@@ -94,5 +94,5 @@ def scale_back(value: np.ndarray, *exponents: np.ndarray | int | None) -> None:
         np.ldexp(value, total, out=value)
     if not np.isfinite(value).all():
         raise AccuracyError(f"the product is too large for {value.dtype}. Scale the matrix or x down.")
-    if value.dtype == np.float32 and ((total > ZERO_ROW // 2) & (total < FAINTEST_SINGLE)).any():
+    if value.dtype == np.float32 and ((total > ZERO_ROW // 2) & (total < MIN_FLOAT32_EXPONENT)).any():
         raise AccuracyError("the product is too small for float32. Leave dtype= out for double precision.")

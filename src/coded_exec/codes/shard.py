@@ -7,10 +7,10 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from .long_sums import LONGEST_DENSE, dense_product, real_size
+from .long_sums import MAX_DENSE_TERMS, dense_product, real_size
 
-MILLISECOND = 2_000_000  # of work, counted in dense float64 entries times one column
-SHORT = MILLISECOND // 2
+COST_PER_MILLISECOND = 2_000_000  # of work, counted in dense float64 entries times one column
+SHORT_COST = COST_PER_MILLISECOND // 2
 
 
 class Block(Protocol):
@@ -18,39 +18,39 @@ class Block(Protocol):
 
     def __len__(self) -> int: ...
 
-    def work(self, payload: np.ndarray) -> int:
+    def cost(self, payload: np.ndarray) -> int:
         """The cost of the whole product, in the unit of MILLISECOND."""
 
     def step(self, payload: np.ndarray) -> int:
-        """The fewest rows that are worth a call of `times`."""
+        """The fewest rows that are worth a call of `multiply`."""
 
-    def times(self, start: int, stop: int, payload: np.ndarray) -> np.ndarray:
+    def multiply(self, start: int, stop: int, payload: np.ndarray) -> np.ndarray:
         """The product of those rows: a new C-contiguous array, with rows along its first axis."""
 
 
 @dataclass(frozen=True)
-class Dense:
+class DenseBlock:
     rows: np.ndarray
 
     def __len__(self) -> int:
         return len(self.rows)
 
-    def work(self, payload: np.ndarray) -> int:
+    def cost(self, payload: np.ndarray) -> int:
         return self.rows.nbytes // real_size(self.rows) * (1 + payload.shape[1] // 6)
 
     def step(self, payload: np.ndarray) -> int:
         return min(2 * payload.shape[1], 128)  # BLAS packs x again on every call
 
-    def times(self, start: int, stop: int, payload: np.ndarray) -> np.ndarray:
+    def multiply(self, start: int, stop: int, payload: np.ndarray) -> np.ndarray:
         return (dense_product if self.long else np.dot)(self.rows[start:stop], payload)
 
     @cached_property
     def long(self) -> bool:
-        return self.rows.shape[1] > LONGEST_DENSE[real_size(self.rows)]
+        return self.rows.shape[1] > MAX_DENSE_TERMS[real_size(self.rows)]
 
 
 @dataclass(frozen=True)
-class Sparse:
+class SparseBlock:
     """A strip of a CSR matrix. Slicing one copies it, so strips are cut when encoding.
 
     Where rows are long, `rows` holds short runs of them, and `adder` adds each row's runs in double precision.
@@ -62,19 +62,19 @@ class Sparse:
     def __len__(self) -> int:
         return (self.rows if self.adder is None else self.adder).shape[0]
 
-    def work(self, payload: np.ndarray) -> int:
+    def cost(self, payload: np.ndarray) -> int:
         return len(self.rows.data) * (2 + payload.shape[1])
 
     def step(self, payload: np.ndarray) -> int:
         return len(self)
 
-    def times(self, start: int, stop: int, payload: np.ndarray) -> np.ndarray:
+    def multiply(self, start: int, stop: int, payload: np.ndarray) -> np.ndarray:
         product = self.rows @ payload
         return product if self.adder is None else (self.adder @ product).astype(product.dtype, copy=False)
 
 
 @dataclass(frozen=True)
-class Stacked:
+class ResidueStack:
     """The same rows modulo several primes. Each has its own layer of the payload, and of the result."""
 
     layers: Sequence[Block]
@@ -82,14 +82,14 @@ class Stacked:
     def __len__(self) -> int:
         return len(self.layers[0])
 
-    def work(self, payload: np.ndarray) -> int:
-        return self.layers[0].work(payload[0]) * len(self.layers)
+    def cost(self, payload: np.ndarray) -> int:
+        return self.layers[0].cost(payload[0]) * len(self.layers)
 
     def step(self, payload: np.ndarray) -> int:
         return self.layers[0].step(payload[0])
 
-    def times(self, start: int, stop: int, payload: np.ndarray) -> np.ndarray:
-        products = [layer.times(start, stop, payload[i])[:, None] for i, layer in enumerate(self.layers)]
+    def multiply(self, start: int, stop: int, payload: np.ndarray) -> np.ndarray:
+        products = [layer.multiply(start, stop, payload[i])[:, None] for i, layer in enumerate(self.layers)]
         return products[0] if len(products) == 1 else np.concatenate(products, axis=1)
 
 
@@ -104,15 +104,19 @@ class Shard:
         strips = []
         unchecked = 0
         for block in self.chunks[chunk]:
-            rows, work = len(block), block.work(payload)
-            step = rows if work <= MILLISECOND else max(block.step(payload), rows * MILLISECOND // work)
+            rows, cost = len(block), block.cost(payload)
+            step = (
+                rows
+                if cost <= COST_PER_MILLISECOND
+                else max(block.step(payload), rows * COST_PER_MILLISECOND // cost)
+            )
             for start in range(0, rows, step):
-                if unchecked > SHORT:
+                if unchecked > SHORT_COST:
                     if stopped():
                         return None
                     unchecked = 0
-                strips.append(block.times(start, min(start + step, rows), payload))
-                unchecked += work * step // rows
+                strips.append(block.multiply(start, min(start + step, rows), payload))
+                unchecked += cost * step // rows
         return strips[0] if len(strips) == 1 else np.concatenate(strips)
 
 

@@ -10,11 +10,11 @@ from itertools import combinations
 import numpy as np
 
 from .code import Code
-from .generators import normalised
+from .generators import unit_rows
 from .kinds.gaussian import Gaussian
 
-PIECES_EACH = 8  # more follow a slow worker more closely, and each costs the master a reply
-MAX_IN_ONE = 1024  # pieces. Encoding takes a pass over the matrix for each parity piece of a stripe.
+PIECES_PER_WORKER = 8  # more follow a slow worker more closely, and each costs the master a reply
+MAX_STRIPE_PIECES = 1024  # pieces. Encoding takes a pass over the matrix for each parity piece of a stripe.
 MAX_LOSSES = 1000  # sets of lost workers that are tried, to vouch for one large real code
 SEEDS = 6
 MANY_ROWS = 1 << 40
@@ -97,14 +97,16 @@ class StripedCode(Code):
         return self.inner.n > self.n
 
     def rows(self) -> np.ndarray:
-        return _vetted(self.n, self.k, *self.stripe)[0] if self._large else self.inner.systematic_rows()
+        return (
+            _best_generator(self.n, self.k, *self.stripe)[0] if self._large else self.inner.systematic_rows()
+        )
 
     @property
     def hardest(self) -> frozenset[int] | None:
-        return _vetted(self.n, self.k, *self.stripe)[1] if self._large else None
+        return _best_generator(self.n, self.k, *self.stripe)[1] if self._large else None
 
 
-def dealings(
+def striped_codes(
     kind: type[Code],
     n: int,
     tolerate: int,
@@ -121,14 +123,14 @@ def dealings(
     count = _count(n, width, width - tolerate, rows)
     striped = StripedCode(n, k, inner=kind(width, width - tolerate), count=count)
     vouched = kind.exact or (kind is Gaussian and math.comb(n, tolerate) <= MAX_LOSSES)
-    if sparse or not vouched or count == 1 or count * n > min(order, MAX_IN_ONE):
+    if sparse or not vouched or count == 1 or count * n > min(order, MAX_STRIPE_PIECES):
         return [striped]
     return [StripedCode(n, k, inner=kind(count * n, count * k), count=1), striped]
 
 
 def _count(n: int, width: int, need: int, rows: Sequence[int]) -> int:
     """The number of stripes nearest to PIECES_EACH a worker at which the shares are even and little is padding."""
-    wanted, heights = -(-PIECES_EACH * n // width), Counter(rows)
+    wanted, heights = -(-PIECES_PER_WORKER * n // width), Counter(rows)
 
     def longest_share(count: int) -> int:
         blocks = count * need
@@ -140,11 +142,11 @@ def _count(n: int, width: int, need: int, rows: Sequence[int]) -> int:
 
 
 @lru_cache(maxsize=8)
-def _vetted(n: int, k: int, width: int, need: int) -> tuple[np.ndarray, frozenset[int]]:
+def _best_generator(n: int, k: int, width: int, need: int) -> tuple[np.ndarray, frozenset[int]]:
     """Of a few random generators, the one whose worst loss of n − k workers is mildest, and what that loss leaves."""
     holder, best = np.arange(width) % n, []
     for seed in range(SEEDS):
-        parity = normalised(np.random.default_rng(seed).standard_normal((width - need, need)))
+        parity = unit_rows(np.random.default_rng(seed).standard_normal((width - need, need)))
         losses = []
         for lost in combinations(range(n), n - k):
             gone = np.isin(holder, lost)

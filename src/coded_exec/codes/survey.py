@@ -18,17 +18,19 @@ class Survey:
 
     shape: tuple[int, int]
     dtype: np.dtype
-    stored: int | None = None  # the entries of a sparse part; None for a dense one
+    nnz: int | None = None  # the entries of a sparse part; None for a dense one
     terms: int = 0  # the most entries in a row
-    smallest: float = math.inf  # log₂ of the norms of the rows that are not zero
-    largest: float = -math.inf
+    min_log_norm: float = math.inf  # log₂ of the norms of the rows that are not zero
+    max_log_norm: float = -math.inf
     zero_rows: bool = False
     field: Any = None
 
     def with_norms(self, logs: np.ndarray) -> "Survey":
         filled = logs > -np.inf
-        smallest = float(logs.min(initial=np.inf, where=filled))
-        return replace(self, smallest=smallest, largest=float(logs.max()), zero_rows=not filled.all())
+        min_log_norm = float(logs.min(initial=np.inf, where=filled))
+        return replace(
+            self, min_log_norm=min_log_norm, max_log_norm=float(logs.max()), zero_rows=not filled.all()
+        )
 
 
 def survey(matrix: Matrix) -> Survey:
@@ -48,15 +50,15 @@ def stacked(surveys: Sequence[Survey]) -> Survey:
     return replace(
         first,
         shape=(sum(part.shape[0] for part in surveys), first.shape[1]),
-        stored=None if first.stored is None else sum(part.stored or 0 for part in surveys),
+        nnz=None if first.nnz is None else sum(part.nnz or 0 for part in surveys),
         terms=max(part.terms for part in surveys),
-        smallest=min(part.smallest for part in surveys),
-        largest=max(part.largest for part in surveys),
+        min_log_norm=min(part.min_log_norm for part in surveys),
+        max_log_norm=max(part.max_log_norm for part in surveys),
         zero_rows=any(part.zero_rows for part in surveys),
     )
 
 
-def _mirrors(matrix: Matrix, flip: Any) -> bool:
+def _equals_transpose(matrix: Matrix, flip: Any) -> bool:
     """Whether the matrix equals `flip` of its transpose. A small sample settles most that do not."""
     if sparse.issparse(matrix):
         if not matrix.nnz:
@@ -79,6 +81,10 @@ def symmetry(matrix: Matrix) -> Literal["symmetric", "hermitian"] | None:
     """Whether a checked matrix is exactly its own transpose or, failing that, its conjugate transpose."""
     if matrix.shape[0] != matrix.shape[1]:
         return None
-    if _mirrors(matrix, lambda same: same):
+    if _equals_transpose(matrix, lambda same: same):
         return "symmetric"
-    return "hermitian" if matrix.dtype.kind == "c" and _mirrors(matrix, lambda part: part.conj()) else None
+    return (
+        "hermitian"
+        if matrix.dtype.kind == "c" and _equals_transpose(matrix, lambda part: part.conj())
+        else None
+    )

@@ -77,7 +77,7 @@ def require_same_columns(first: str, ours: list[Any], other: str, theirs: list[A
         )
 
 
-def pick(value: Any, columns: list[Any] | None) -> Any:
+def select_columns(value: Any, columns: list[Any] | None) -> Any:
     """Those columns, in that order: by label from a frame, and by position from a matrix."""
     if columns is None:
         return value
@@ -117,7 +117,7 @@ def check_labels(labels: Labels, x: Any, name: str = "x", owner: str = "the matr
     )
 
 
-def whole_type(low: int, high: int, name: str) -> type[np.integer]:
+def integer_type(low: int, high: int, name: str) -> type[np.integer]:
     """The type for a mix of signed and unsigned 64-bit integers, which NumPy would round to floats."""
     if low < 0 and high >= 2**63:
         raise ValueError(
@@ -127,7 +127,7 @@ def whole_type(low: int, high: int, name: str) -> type[np.integer]:
     return np.int64 if high < 2**63 else np.uint64
 
 
-def frame_numbers(frame: Any, name: str) -> Any:
+def frame_to_array(frame: Any, name: str) -> Any:
     """A frame or a Series as an array, which is sparse if all the columns are."""
     if is_arrow(frame):
         index = index_columns(frame.schema)
@@ -145,7 +145,7 @@ def frame_numbers(frame: Any, name: str) -> Any:
     dtype: Any = np.result_type(*types)
     if dtype.kind == "f" and all(each.kind in "biu" for each in types):
         ends = [int(end) for column in columns for end in (column.min(initial=0), column.max(initial=0))]
-        dtype = whole_type(min(ends), max(ends), name)
+        dtype = integer_type(min(ends), max(ends), name)
     return np.concatenate([column.T for column in columns], dtype=dtype, casting="unsafe").T
 
 

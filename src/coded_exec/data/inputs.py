@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from scipy import sparse
 
-from .dataframes import check_labels, frame_numbers, is_frame, is_pandas, pick, whole_type
+from .dataframes import check_labels, frame_to_array, integer_type, is_frame, is_pandas, select_columns
 
 # A 2-D ndarray, a galois array, or a CSR array with sorted indices and no duplicates.
 Matrix: TypeAlias = Any
@@ -35,7 +35,7 @@ def _numbers(name: str, value: Any) -> Any:
     if sparse.issparse(value) or field_of(value) is not None:
         return value
     if is_frame(value) or is_pandas(value):
-        return frame_numbers(value, name)
+        return frame_to_array(value, name)
     kinds = _leaves(value, name)
     if isinstance(value, list | tuple) and value and is_pandas(value[0]):
         for row in value:
@@ -54,14 +54,14 @@ def _numbers(name: str, value: Any) -> Any:
         and all(issubclass(k, int | np.integer | np.bool_) for k in kinds)
     ):
         exact = np.frompyfunc(int, 1, 1)(np.asarray(value, object))
-        return exact.astype(whole_type(exact.min(), exact.max(), name))
+        return exact.astype(integer_type(exact.min(), exact.max(), name))
     if array.dtype.kind not in "biufc":
         found = f"dtype {array.dtype}" if array.ndim else type(value).__name__
         raise TypeError(f"{name} must be an array of floats, complex numbers or 64-bit integers, not {found}")
     return array
 
 
-def canonical(matrix: Any) -> sparse.csr_array:
+def canonical_csr(matrix: Any) -> sparse.csr_array:
     """A sparse matrix as CSR with sorted indices. Repeated entries are added in a type that holds the sums."""
     plain = sparse.csr_array(matrix)
     plain.check_format()  # SciPy's kernels trust the indices
@@ -90,13 +90,17 @@ def canonical(matrix: Any) -> sparse.csr_array:
 def check_matrix(matrix: Any, columns: list[Any] | None = None) -> Matrix:
     """The matrix in one of the forms that the codes take. It may share memory with the source."""
     if is_frame(matrix):
-        matrix, columns = pick(matrix, columns), None
+        matrix, columns = select_columns(matrix, columns), None
     matrix = _numbers("the matrix", matrix)
     if matrix.ndim != 2 or 0 in matrix.shape:
         raise ValueError(f"the matrix must be 2-D and not empty; this has shape {matrix.shape}")
     if not sparse.issparse(matrix):
-        return pick(matrix, columns)
-    return canonical(matrix) if columns is None else canonical(pick(canonical(matrix), columns))
+        return select_columns(matrix, columns)
+    return (
+        canonical_csr(matrix)
+        if columns is None
+        else canonical_csr(select_columns(canonical_csr(matrix), columns))
+    )
 
 
 def as_vectors(x: Any) -> Any:
@@ -117,7 +121,9 @@ def check_vector(x: Any, length: int, field: Any = None) -> np.ndarray:
         spelt = field is not None and _leaves(x, "x") <= {int, str, np.object_}
         array = x if spelt else _numbers("x", x)
         if sparse.issparse(array):
-            array = (canonical(array) if array.ndim == 2 else canonical(array.reshape(1, -1))[0]).toarray()
+            array = (
+                canonical_csr(array) if array.ndim == 2 else canonical_csr(array.reshape(1, -1))[0]
+            ).toarray()
         if (own := field_of(array)) not in (None, field):
             home = "the ordinary numbers" if field is None else f"another field, {field.name}"
             raise TypeError(f"x is over {own.name}, but the matrix is over {home}. Convert x first.")

@@ -8,19 +8,19 @@ import numpy as np
 from scipy import sparse
 
 from ..backend.objects import is_dataset, is_reference, pickled_size, store
-from .dataframes import check_columns, index_columns, is_arrow, is_frame, is_pandas, pick
-from .formats.parquet import optional
-from .inputs import canonical
+from .dataframes import check_columns, index_columns, is_arrow, is_frame, is_pandas, select_columns
+from .formats.parquet import import_optional
+from .inputs import canonical_csr
 from .sources import (
-    File,
-    Origin,
+    PartFile,
     PartRunner,
+    PartSource,
+    checks_files,
+    errors_named,
     is_path,
     names_parquet,
-    naming,
     origins_of,
     require_order,
-    unchanged,
 )
 
 
@@ -55,62 +55,62 @@ def parts_of(data: Any, count: int, timeout: float, columns: Any = None, read: b
             f"scatter reads a lone path only if it is Parquet and there is no load=. Give it a list of the "
             f"files with load=, or the data itself, as from read_matrix({str(data)!r})."
         )
-    origins = origins_of(items, timeout, float("inf"), read)
-    if not origins:
+    sources = origins_of(items, timeout, float("inf"), read)
+    if not sources:
         raise ValueError("the Dataset is empty")
-    remote = [origin for origin in origins if not origin.local]
+    remote = [source for source in sources if not source.local]
     fetched = iter(_fetch(remote, count, PartRunner(timeout, None), columns, any(map(is_dataset, items))))
     parts = []
-    for origin in origins:
-        if origin.local:
-            with naming(origin.name):
-                parts.append(Part(value := _picked(origin.value, columns), _size(value)))
+    for source in sources:
+        if source.local:
+            with errors_named(source.name):
+                parts.append(Part(value := _picked(source.value, columns), _size(value)))
         else:
             parts += next(fetched)
     return parts
 
 
 def _fetch(
-    origins: list[Origin], count: int, run: PartRunner, columns: list[Any] | None, dataset: bool
+    sources: list[PartSource], count: int, run: PartRunner, columns: list[Any] | None, dataset: bool
 ) -> list[list[Part]]:
     """The parts of each origin: one, or with a `count` its share of that many."""
-    if not origins:
+    if not sources:
         return []
-    framed = [dataset or isinstance(origin.value, File) for origin in origins]
+    framed = [dataset or isinstance(source.value, PartFile) for source in sources]
     if any(framed):
-        optional("pandas", "Scattering Parquet or a Dataset")
-    arguments = [(*origin, bool(count)) for origin in origins]
+        import_optional("pandas", "Scattering Parquet or a Dataset")
+    arguments = [(*source, bool(count)) for source in sources]
     measured = [found for _, found, _ in run("checking parts", _measure, arguments)]
     total = sum(rows for _, rows, _ in measured)
     parts: list[list[Part]] = []
     tasks, shares, places = [], [], []
-    for origin, frame, (file, rows, size) in zip(origins, framed, measured, strict=True):
+    for source, frame, (file, rows, size) in zip(sources, framed, measured, strict=True):
         share = min(rows, max(1, round(count * rows / total))) if total else 1
         if share > 1 or (share and (frame or columns)):
-            tasks.append((origin.name, file or origin.value, share, columns, frame))
+            tasks.append((source.name, file or source.value, share, columns, frame))
             shares.append(share)
             places.append(len(parts))
-        parts.append([Part(origin.value, size)] if share else [])
+        parts.append([Part(source.value, size)] if share else [])
     for position, sizes, references in run("reading parts", _read, tasks, shares):
         parts[places[position]] = list(map(Part, references, sizes))
     return parts
 
 
-def _measure(name: str, value: Any, cut: bool) -> tuple[File | None, int, int]:
-    if isinstance(value, File) and value.segment:
+def _measure(name: str, value: Any, cut: bool) -> tuple[PartFile | None, int, int]:
+    if isinstance(value, PartFile) and value.segment:
         return value.sealed(), value.segment.rows * cut, 0
-    with naming(name):
+    with errors_named(name):
         return None, _rows(value) if cut else 0, _size(value)
 
 
-@unchanged
+@checks_files
 def _read(name: str, value: Any, share: int, columns: list[Any] | None, frame: bool) -> Iterator[Any]:
     """Yields the sizes of the parts, and then each part."""
-    if isinstance(value, File):
+    if isinstance(value, PartFile):
         value = value.read(columns)
-    with naming(name):
+    with errors_named(name):
         if frame and is_arrow(value):
-            optional("pandas", "Scattering Parquet or a Dataset")
+            import_optional("pandas", "Scattering Parquet or a Dataset")
             asked = set(columns or ()) & set(index_columns(value.schema))
             value = value.to_pandas(use_threads=False, ignore_metadata=bool(asked))
         value = _picked(value, columns)
@@ -140,7 +140,11 @@ def _picked(data: Any, columns: list[Any] | None) -> Any:
         return _alike(
             data, [_picked(each, columns if i in chosen else None) for i, each in enumerate(members)]
         )
-    return _as_format(pick(canonical(data), columns), data) if sparse.issparse(data) else pick(data, columns)
+    return (
+        _as_format(select_columns(canonical_csr(data), columns), data)
+        if sparse.issparse(data)
+        else select_columns(data, columns)
+    )
 
 
 def _rows(data: Any) -> int:
@@ -169,7 +173,7 @@ def _cut(data: Any, count: int) -> list[Any]:
         return [_alike(data, part) for part in zip(*(_cut(each, count) for each in members), strict=True)]
     runs = [slice(*ends) for ends in pairwise(rows * index // count for index in range(count + 1))]
     if sparse.issparse(data):
-        by_rows = canonical(data)
+        by_rows = canonical_csr(data)
         return [_as_format(by_rows[run], data) for run in runs]
     return [(data.iloc if is_pandas(data) else data)[run] for run in runs]
 

@@ -12,21 +12,21 @@ from ..backend.objects import Nodes, dataset_blocks, is_dataset, is_reference, r
 from ..errors import CodedExecError
 from ..progress import progress
 from .formats.matrices import read_part
-from .formats.parquet import Segment, is_parquet, read_segment, segment_digest, segments
+from .formats.parquet import ParquetSegment, is_parquet, read_segment, segment_digest, segments
 
 
 @dataclass(frozen=True)
-class File:
+class PartFile:
     """A file from NumPy or SciPy, or a segment of a Parquet file.
 
     Ray rebuilds a lost object by running its task again, so that task checks that the file is still the same.
     """
 
     path: str
-    segment: Segment | None = None
+    segment: ParquetSegment | None = None
     digest: bytes | None = None
 
-    def sealed(self) -> "File":
+    def sealed(self) -> "PartFile":
         """Called before the first reading, so that a change during it is caught later."""
         try:
             return replace(self, digest=self._digest())
@@ -53,12 +53,12 @@ class File:
         return False
 
 
-def unchanged(task: Callable[..., Iterator[Any]]) -> Callable[..., Iterator[Any]]:
+def checks_files(task: Callable[..., Iterator[Any]]) -> Callable[..., Iterator[Any]]:
     """Makes a task check the files among its arguments: in full first, then quickly, as it may yield their views."""
 
     @functools.wraps(task)
     def checked(*arguments: Any) -> Iterator[Any]:
-        files = [(each, each.written()) for each in arguments if isinstance(each, File)]
+        files = [(each, each.written()) for each in arguments if isinstance(each, PartFile)]
         _refuse([file for file, _ in files if not file.intact()])
         for value in task(*arguments):
             _refuse([file for file, written in files if file.written() != written])
@@ -67,7 +67,7 @@ def unchanged(task: Callable[..., Iterator[Any]]) -> Callable[..., Iterator[Any]
     return checked
 
 
-def _refuse(changed: list[File]) -> None:
+def _refuse(changed: list[PartFile]) -> None:
     if changed:
         raise CodedExecError(
             f"{changed[0].path} has changed or gone since it was first read, so what was made from it cannot "
@@ -75,13 +75,13 @@ def _refuse(changed: list[File]) -> None:
         )
 
 
-class Origin(NamedTuple):
+class PartSource(NamedTuple):
     name: str
     value: Any  # a File, an ObjectRef, or the part itself
 
     @property
     def local(self) -> bool:
-        return not isinstance(self.value, File) and not is_reference(self.value)
+        return not isinstance(self.value, PartFile) and not is_reference(self.value)
 
 
 def is_path(value: Any) -> bool:
@@ -101,41 +101,43 @@ def _unreadable(path: str, error: OSError) -> ValueError:
     return ValueError(f"cannot read {path}: {error.strerror}. Every node must be able to read every part.")
 
 
-def origins_of(items: Sequence[Any], timeout: float, cells: float, read: bool = True) -> list[Origin]:
+def origins_of(items: Sequence[Any], timeout: float, cells: float, read: bool = True) -> list[PartSource]:
     """Each item, or what a folder or a Dataset holds. A Parquet file is cut into runs of about `cells`."""
-    origins = []
+    sources = []
     for number, item in enumerate(items):
         if read and is_path(item):
-            origins += _files(os.fspath(item), cells)
+            sources += _files(os.fspath(item), cells)
         elif is_dataset(item):
             blocks = dataset_blocks(item, timeout)
-            origins += [Origin(f"block {index} of the Dataset", block) for index, block in enumerate(blocks)]
+            sources += [
+                PartSource(f"block {index} of the Dataset", block) for index, block in enumerate(blocks)
+            ]
         else:
-            origins.append(Origin(f"part {number}", item))
-    return origins
+            sources.append(PartSource(f"part {number}", item))
+    return sources
 
 
-def _files(given: str, cells: float) -> list[Origin]:
+def _files(given: str, cells: float) -> list[PartSource]:
     if "://" in given:
         raise ValueError(f"{given} is not a local path. Give ray.data.read_parquet({given!r}) instead.")
     path = os.path.abspath(os.path.expanduser(given))
     if not is_parquet(path) and not os.path.isdir(path):
-        return [Origin(path, File(path))]
+        return [PartSource(path, PartFile(path))]
     try:
         found = list(segments(path, cells))
     except OSError as error:
         raise _unreadable(error.filename or path, error) from None
     return [
-        Origin(
+        PartSource(
             each.path + (f", from row group {each.groups.start}" if each.groups.start else ""),
-            File(each.path, each),
+            PartFile(each.path, each),
         )
         for each in found
     ]
 
 
 @contextlib.contextmanager
-def naming(name: str) -> Iterator[None]:
+def errors_named(name: str) -> Iterator[None]:
     try:
         yield
     except (ValueError, TypeError) as error:

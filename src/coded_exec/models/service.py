@@ -52,7 +52,7 @@ class ServiceModel:
         work = np.arange(1, chunks + 1) / chunks * size
         if self.scaling == "additive":
             return self.delta * work + self._sums(rng, count, size, work)
-        x = self.distribution.isf(_luck(rng, (count, 1)))
+        x = self.distribution.isf(_uniform(rng, (count, 1)))
         return self.delta + x * work if self.scaling == "server" else self.delta * work + x
 
     def _sums(self, rng: np.random.Generator, count: int, size: float, work: Floats) -> Floats:
@@ -60,7 +60,7 @@ class ServiceModel:
         if isinstance(self.distribution, Exponential):
             from scipy.special import gammainccinv  # slow to import, and only needed here
 
-            totals = self.distribution.mean * gammainccinv(size, _luck(rng, (count, 1)))
+            totals = self.distribution.mean * gammainccinv(size, _uniform(rng, (count, 1)))
             if len(work) == 1:
                 return totals
             shares = rng.dirichlet(np.full(len(work), work[0]), count).cumsum(axis=1)
@@ -70,7 +70,7 @@ class ServiceModel:
                 f"{count:,} additive tasks of size {size:g} pass the limit of {MAX_ADDITIVE_DRAWS:,} draws. "
                 "Use fewer workers or a larger k."
             )
-        units = self.distribution.isf(_luck(rng, (int(size), count))).T
+        units = self.distribution.isf(_uniform(rng, (int(size), count))).T
         # A chunk that ends inside a unit takes its share of that unit's time.
         return (
             units @ np.clip(work - np.arange(size)[:, None], 0, 1) if len(work) > 1 else units.sum(1)[:, None]
@@ -88,5 +88,5 @@ class ServiceModel:
         )
 
 
-def _luck(rng: np.random.Generator, shape: tuple[int, int]) -> Floats:
+def _uniform(rng: np.random.Generator, shape: tuple[int, int]) -> Floats:
     return rng.uniform(2.0**-60, 1, shape)  # never 0, whose time is infinite

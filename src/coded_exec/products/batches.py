@@ -10,12 +10,12 @@ from scipy import sparse
 
 from ..codes.survey import Survey, stacked
 from ..data.inputs import Matrix, check_matrix
-from ..data.sources import File
+from ..data.sources import PartFile
 
-Encoding = tuple[list[Any], list[list[Any]]]  # each part's notes, and each worker's references
+StoredShards = tuple[list[Any], list[list[Any]]]  # each part's notes, and each worker's references
 
 MIN_SHARD = 300_000  # bytes from one task. Ray sends a result under 100 kB to the driver, not to its store.
-MAX_PARTS_A_TASK = 250  # each holds a file open
+MAX_PARTS_PER_TASK = 250  # each holds a file open
 
 
 class PartBatch(NamedTuple):
@@ -26,7 +26,7 @@ class PartBatch(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        return 8 * (math.prod(self.survey.shape) if self.survey.stored is None else self.survey.stored)
+        return 8 * (math.prod(self.survey.shape) if self.survey.nnz is None else self.survey.nnz)
 
 
 def runs(batches: Iterable[PartBatch], enough: float) -> Iterator[list[PartBatch]]:
@@ -35,7 +35,7 @@ def runs(batches: Iterable[PartBatch], enough: float) -> Iterator[list[PartBatch
     for batch in batches:
         run.append(batch)
         size, parts = size + batch.nbytes, parts + len(batch.values)
-        if size >= enough or parts >= MAX_PARTS_A_TASK:
+        if size >= enough or parts >= MAX_PARTS_PER_TASK:
             yield run
             run, size, parts = [], 0, 0
     if run:
@@ -43,7 +43,7 @@ def runs(batches: Iterable[PartBatch], enough: float) -> Iterator[list[PartBatch
 
 
 def merged(batches: list[PartBatch], enough: float) -> list[PartBatch]:
-    kinds = groupby(batches, lambda each: (each.survey.dtype, each.survey.stored is None, each.survey.field))
+    kinds = groupby(batches, lambda each: (each.survey.dtype, each.survey.nnz is None, each.survey.field))
     return [
         PartBatch([value for each in run for value in each.values], stacked([each.survey for each in run]))
         for _, alike in kinds
@@ -58,7 +58,9 @@ def spread(run: list[PartBatch]) -> tuple[Any, ...]:
 
 def matrices(columns: list[Any] | None, counts: list[int], values: Sequence[Any]) -> Iterator[Matrix]:
     """The matrix of each batch that `spread` gave."""
-    parts = (check_matrix(each.read(columns) if isinstance(each, File) else each, columns) for each in values)
+    parts = (
+        check_matrix(each.read(columns) if isinstance(each, PartFile) else each, columns) for each in values
+    )
     for count in counts:
         first, *rest = islice(parts, count)
         stack = sparse.vstack if sparse.issparse(first) else np.concatenate

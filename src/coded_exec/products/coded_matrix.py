@@ -8,7 +8,7 @@ import numpy as np
 from ..engine.resident import ResidentData, Result, unsendable
 from ..engine.scipy_operator import JobOperator
 from ..errors import NoTranspose
-from .product import Product
+from .product import EncodedCopy
 
 if TYPE_CHECKING:
     from ..planning.planner import Plan
@@ -24,7 +24,7 @@ class CodedMatrix(JobOperator):
     def __init__(
         self,
         resident: ResidentData,
-        products: list[Product],
+        products: list[EncodedCopy],
         symmetry: str | None,
         plan: "Plan | None" = None,
         transposed: bool = False,

@@ -9,8 +9,8 @@ from ..engine.resident import ResidentData
 from ..errors import real, whole
 from ..scheduling.policies import policy
 from .coded_matrix import CodedMatrix
-from .loading import Material, check_dense_fit, fullest_host, load, warn_if_crowded
-from .matrix_sources import Source, source_of
+from .loading import EncodingInputs, check_dense_fit, fullest_host, load, warn_if_crowded
+from .matrix_sources import MatrixSource, source_of
 
 
 class Redundancy(NamedTuple):
@@ -60,13 +60,13 @@ def encode(
         check_dense_fit(context, matrix, code)
     source = source_of(matrix, context.timeout, progress, columns)
     symmetry = source.symmetry()
-    sources: list[Source] = [source, source.transposed()] if transpose and not symmetry else [source]
-    material = Material(sources, options | {"default_code": named is None})
+    sources: list[MatrixSource] = [source, source.transposed()] if transpose and not symmetry else [source]
+    inputs = EncodingInputs(sources, options | {"default_code": named is None})
     if tolerate is not None and probe is not None:
-        plan = probing.choose(context, name, material, code, tolerate, probe)
+        plan = probing.choose(context, name, inputs, code, tolerate, probe)
         code = layout(named, n, plan.k, chunks)
     resident = ResidentData(context, name, start, "matrix")
-    products = load(resident, material, code)
+    products = load(resident, inputs, code)
     warn_if_crowded(context, code)
     return CodedMatrix(resident, products, symmetry, plan)
 

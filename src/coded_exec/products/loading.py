@@ -14,18 +14,18 @@ from ..codes.code import Code
 from ..codes.encoding import Codec, Scheme, scheme
 from ..engine.context import Context
 from ..engine.resident import ResidentData
-from .matrix_sources import Source
-from .product import Product
+from .matrix_sources import MatrixSource
+from .product import EncodedCopy
 from .shard_kernel import ShardRecipe
 
-MAX_REHEARSED = 12  # workers, for at most 924 sets
+MAX_PRESOLVED_WORKERS = 12  # workers, for at most 924 sets
 
 
 @dataclass(frozen=True)
-class Material:
+class EncodingInputs:
     """All that `encode` was told, apart from k. `sources` holds the matrix, and then perhaps its transpose."""
 
-    sources: list[Source]
+    sources: list[MatrixSource]
     options: dict[str, Any]
 
     def schemes(self, code: Code) -> list[Scheme]:
@@ -37,40 +37,40 @@ class Material:
 
 def load(
     resident: ResidentData,
-    material: Material,
+    inputs: EncodingInputs,
     code: Code,
     kind: str = "product",
     enough: Callable[[Collection[int]], bool] | None = None,
-) -> list[Product]:
+) -> list[EncodedCopy]:
     """`enough` says which workers' shards are worth going on with. By default, those that decode."""
-    context, schemes = resident.context, material.schemes(code)
-    products: list[Product] = []
+    context, schemes = resident.context, inputs.schemes(code)
+    products: list[EncodedCopy] = []
     check_fit(context, size := sum(chosen.shard_bytes for chosen in schemes), code)
     remedy = "Raise tolerate=" if code.adaptive else "Use a smaller k"
     nodes = context.homes()
     try:
         context.held[resident] = size
-        copies = list(zip(material.sources, schemes, ("forward", "transpose"), strict=False))
+        copies = list(zip(inputs.sources, schemes, ("forward", "transpose"), strict=False))
         # The transpose goes first, so that the other copy fills the holes that joining it leaves in the store.
         for source, chosen, direction in reversed(copies):
             notes, shards = source.encode(chosen, code.n, nodes)
             codec, lease = chosen.codec(notes), resident.lease()
-            _rehearse(codec, chosen.code)
+            _presolve(codec, chosen.code)
             recipes = [ShardRecipe(references) for references in shards]
             context.master.load(
                 lease.key, recipes, enough or chosen.code.decodable_by, context.timeout, remedy
             )
             copy = resident.copy(lease, chosen.code, kind=kind, direction=direction, shape=codec.shape)
-            products.insert(0, Product(copy, codec, source.labels))
+            products.insert(0, EncodedCopy(copy, codec, source.labels))
     except BaseException:
         resident.close()
         raise
     return products
 
 
-def _rehearse(codec: Codec, code: Code) -> None:
+def _presolve(codec: Codec, code: Code) -> None:
     """A set of results not seen before adds 0.3 ms to its job. Where there are few sets, all are solved now."""
-    if code.mds and code.chunks == 1 and code.n <= MAX_REHEARSED:
+    if code.mds and code.chunks == 1 and code.n <= MAX_PRESOLVED_WORKERS:
         for pieces in itertools.combinations(range(code.n), code.k):
             codec.accurate(pieces)
 

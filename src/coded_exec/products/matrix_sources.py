@@ -11,10 +11,10 @@ from scipy import sparse
 from ..backend.objects import Nodes, is_dataset, is_reference, store
 from ..codes.encoding import Scheme
 from ..codes.survey import Survey, survey, symmetry
-from ..data.dataframes import Labels, check_columns, column_labels, is_frame, pick, row_labels
+from ..data.dataframes import Labels, check_columns, column_labels, is_frame, row_labels, select_columns
 from ..data.inputs import Matrix, check_matrix
-from ..data.sources import Origin, is_path, names_parquet, origins_of, require_order
-from .batches import Encoding
+from ..data.sources import PartSource, is_path, names_parquet, origins_of, require_order
+from .batches import StoredShards
 from .row_parts import RowParts
 
 PARQUET_CELLS = 8_000_000  # of a large file, that one task reads
@@ -23,7 +23,7 @@ MAX_MAPPED_PARTS = 256
 ROUND = 360  # rows. Most numbers of blocks divide it, so that such parts need no padding.
 
 
-class Source(Protocol):
+class MatrixSource(Protocol):
     """A matrix that can be encoded. Those from `source_of` also have `symmetry()` and `transposed()`."""
 
     @property
@@ -33,11 +33,11 @@ class Source(Protocol):
     def labels(self) -> Labels:
         """Of the columns, for `check_labels`."""
 
-    def encode(self, scheme: Scheme, n: int, nodes: Nodes | None = None) -> Encoding:
+    def encode(self, scheme: Scheme, n: int, nodes: Nodes | None = None) -> StoredShards:
         """`nodes` has the node of each worker, whose object store gets its shards."""
 
 
-class InMemory:
+class InMemoryMatrix:
     def __init__(self, matrix: Matrix, labels: Labels = None, index: Labels = None) -> None:
         self._matrix, self.labels, self._index = matrix, labels, index
         self.surveys = [survey(matrix)]
@@ -45,22 +45,22 @@ class InMemory:
     def symmetry(self) -> str | None:
         return symmetry(self._matrix)
 
-    def transposed(self) -> "InMemory":
-        return InMemory(check_matrix(self._matrix.T), self._index, self.labels)
+    def transposed(self) -> "InMemoryMatrix":
+        return InMemoryMatrix(check_matrix(self._matrix.T), self._index, self.labels)
 
-    def encode(self, scheme: Scheme, n: int, nodes: Nodes | None = None) -> Encoding:
+    def encode(self, scheme: Scheme, n: int, nodes: Nodes | None = None) -> StoredShards:
         notes, shards = scheme.encode(self._matrix)
         return [notes], [[store(*pair)] for pair in zip(shards, nodes or [None] * n, strict=True)]
 
 
-class Mapped(RowParts):
+class MappedMatrix(RowParts):
     """A memory-mapped array, which is never converted whole."""
 
     def __init__(self, array: Matrix, columns: list[Any] | None, timeout: float, show: bool | None) -> None:
         rows = max(MAPPED_CELLS // array.shape[1], len(array) // MAX_MAPPED_PARTS) // ROUND * ROUND or ROUND
         starts = range(0, len(array), rows)
-        origins = [Origin(f"the rows from {start:,}", array[start : start + rows]) for start in starts]
-        super().__init__(origins, columns, timeout, show)
+        sources = [PartSource(f"the rows from {start:,}", array[start : start + rows]) for start in starts]
+        super().__init__(sources, columns, timeout, show)
         self._whole = array if columns is None else None
 
     def symmetry(self) -> str | None:
@@ -79,7 +79,9 @@ def _is_part(item: Any) -> bool:
     return whole or is_path(item) or is_reference(item) or is_dataset(item)
 
 
-def source_of(matrix: Any, timeout: float, show: bool | None, columns: Any = None) -> InMemory | RowParts:
+def source_of(
+    matrix: Any, timeout: float, show: bool | None, columns: Any = None
+) -> InMemoryMatrix | RowParts:
     columns = check_columns(columns)
     require_order(matrix)
     if is_path(matrix) and not (names_parquet(matrix) or os.path.isdir(os.path.expanduser(matrix))):
@@ -97,9 +99,9 @@ def source_of(matrix: Any, timeout: float, show: bool | None, columns: Any = Non
         if any(map(_is_part, matrix)):
             return RowParts(origins_of(matrix, timeout, PARQUET_CELLS), columns, timeout, show)
     if _is_mapped(matrix) and matrix.size > MAPPED_CELLS:
-        return Mapped(check_matrix(matrix), columns, timeout, show)
+        return MappedMatrix(check_matrix(matrix), columns, timeout, show)
     if is_frame(matrix):
-        frame = pick(matrix, columns)
-        return InMemory(check_matrix(frame), column_labels(frame), row_labels(frame))
+        frame = select_columns(matrix, columns)
+        return InMemoryMatrix(check_matrix(frame), column_labels(frame), row_labels(frame))
     in_rows = isinstance(matrix, list | tuple) and columns is None
-    return InMemory(check_matrix(matrix, columns), row_labels(matrix[0]) if in_rows else None)
+    return InMemoryMatrix(check_matrix(matrix, columns), row_labels(matrix[0]) if in_rows else None)

@@ -15,7 +15,7 @@ from ..errors import AccuracyError, CodedExecError, JobTimeout, NotEnoughWorkers
 from ..planning.planner import Plan, plan
 from ..records import Record
 from ..scheduling.policies import Immediately, Policy
-from .loading import Material, check_fit, load
+from .loading import EncodingInputs, check_fit, load
 from .shard_kernel import RollCall
 
 MAX_JOBS = 400  # at each size
@@ -31,7 +31,7 @@ def check_plannable(code: Code, policy: Policy) -> None:
 
 
 def choose(
-    context: Context, name: str, material: Material, code: Code, tolerate: int, seconds: float
+    context: Context, name: str, inputs: EncodingInputs, code: Code, tolerate: int, seconds: float
 ) -> Plan:
     n, master = code.n, context.master
     alive = sum(worker.state != "dead" for worker in master.workers())
@@ -42,10 +42,10 @@ def choose(
     lease = Lease(master)
     alive = n - len(master.load(lease.key, [RollCall()] * n, bool, context.timeout, "Try again"))
     tolerate = min(tolerate, alive - 1)  # a hung worker is itself one of those tolerated
-    possible = _possible(context, material, code, alive, tolerate)
+    possible = _possible(context, inputs, code, alive, tolerate)
     # A job that waits for every worker sees whole durations. One with larger tasks shows how they scale.
     sizes = dict.fromkeys([possible[-1], min(possible, key=lambda k: abs(k - alive / 2))])
-    forward = replace(material, sources=material.sources[:1])
+    forward = replace(inputs, sources=inputs.sources[:1])
     records = [
         r for k in sizes for r in _probe(context, name, forward, replace(code, k=k), seconds / len(sizes))
     ]
@@ -55,20 +55,18 @@ def choose(
     return plan(records, n, tolerate=tolerate, strategies=["mds"], ks=ks)
 
 
-def _possible(context: Context, material: Material, code: Code, alive: int, tolerate: int) -> list[int]:
+def _possible(context: Context, inputs: EncodingInputs, code: Code, alive: int, tolerate: int) -> list[int]:
     """The values of k that fit in memory, and at which a job can run at all."""
     stragglers = context.injection.stragglers
     ks = [k for k in range(1, alive + 1) if stragglers is None or stragglers.allows(code.n / k)]
     most = replace(code, k=max(k for k in ks if k <= alive - tolerate))
-    check_fit(context, material.bytes_each(most), most)
+    check_fit(context, inputs.bytes_each(most), most)
     room = MEMORY_SHARE * context.room()
-    first = bisect_left(
-        ks, True, key=lambda k: k >= most.k or material.bytes_each(replace(code, k=k)) <= room
-    )
+    first = bisect_left(ks, True, key=lambda k: k >= most.k or inputs.bytes_each(replace(code, k=k)) <= room)
     return ks[first:]
 
 
-def _probe(context: Context, name: str, material: Material, code: Code, seconds: float) -> list[Record]:
+def _probe(context: Context, name: str, inputs: EncodingInputs, code: Code, seconds: float) -> list[Record]:
     records: list[Record] = []
 
     def keep(record: Record) -> None:
@@ -78,7 +76,7 @@ def _probe(context: Context, name: str, material: Material, code: Code, seconds:
     with contextlib.closing(ResidentData(context, name, Immediately(), "matrix")) as resident:
         resident.keep = keep
         # One may have hung since the roll call.
-        (product,) = load(resident, material, code, "probe", enough=bool)
+        (product,) = load(resident, inputs, code, "probe", enough=bool)
         x = (product.codec.field or np.asarray)(np.ones(product.codec.shape[1], dtype=int))
         end, patience = time.monotonic() + seconds, seconds
         while len(records) < MAX_JOBS and (left := end - time.monotonic()) > 0:

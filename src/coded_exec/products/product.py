@@ -17,7 +17,7 @@ from ..memory import free_memory
 ALWAYS_FITS = 1 << 27  # bytes, up to which the free memory is not looked up
 
 
-class Product(NamedTuple):
+class EncodedCopy(NamedTuple):
     """One encoded copy of a matrix: itself, or its transpose."""
 
     copy: ResidentLayout

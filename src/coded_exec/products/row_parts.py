@@ -7,30 +7,37 @@ from ..backend.objects import Nodes, store
 from ..codes.encoding import Scheme
 from ..codes.shard import assemble
 from ..codes.survey import Survey, survey
-from ..data.dataframes import Labels, column_labels, is_frame, pick, require_same_columns, row_labels
+from ..data.dataframes import (
+    Labels,
+    column_labels,
+    is_frame,
+    require_same_columns,
+    row_labels,
+    select_columns,
+)
 from ..data.inputs import check_matrix
-from ..data.sources import File, Origin, PartRunner, naming, unchanged
-from .batches import MIN_SHARD, Encoding, PartBatch, matrices, merged, runs, spread
-from .transposes import Transposed
+from ..data.sources import PartFile, PartRunner, PartSource, checks_files, errors_named
+from .batches import MIN_SHARD, PartBatch, StoredShards, matrices, merged, runs, spread
+from .transposes import TransposedParts
 
 MIN_BATCH = 12_000_000  # bytes. Small parts are stacked, since each is padded to a whole number of blocks.
 
 
 class RowParts:
     def __init__(
-        self, origins: list[Origin], columns: list[Any] | None, timeout: float, show: bool | None
+        self, sources: list[PartSource], columns: list[Any] | None, timeout: float, show: bool | None
     ) -> None:
-        local = all(origin.local for origin in origins)
+        local = all(source.local for source in sources)
         self._run, self._columns = PartRunner(timeout, show, local), columns
-        self._index = _joined_index(origins)
+        self._index = _joined_index(sources)
         if not local:
-            origins = [Origin(each.name, store(each.value)) if each.local else each for each in origins]
+            sources = [PartSource(each.name, store(each.value)) if each.local else each for each in sources]
         self.labels: Labels = None
         parts: list[PartBatch] = []
         first = labelled = ""
-        arguments = [(*origin, columns) for origin in origins]
+        arguments = [(*source, columns) for source in sources]
         for position, (file, found, labels), _ in self._run("checking parts", _survey_part, arguments):
-            name, value = origins[position]
+            name, value = sources[position]
             if found is None:
                 continue
             if self.labels is None:
@@ -52,10 +59,10 @@ class RowParts:
     def symmetry(self) -> str | None:
         return None
 
-    def transposed(self) -> Transposed:
-        return Transposed(self._batches, self._columns, self._run, self._index)
+    def transposed(self) -> TransposedParts:
+        return TransposedParts(self._batches, self._columns, self._run, self._index)
 
-    def encode(self, scheme: Scheme, n: int, nodes: Nodes | None = None) -> Encoding:
+    def encode(self, scheme: Scheme, n: int, nodes: Nodes | None = None) -> StoredShards:
         tasks = runs(self._batches, 0 if self._run.local else n * MIN_SHARD)
         arguments = [(scheme, self._columns, *spread(task)) for task in tasks]
         encoded = list(self._run("encoding parts", _encode_batches, arguments, n, to=nodes))
@@ -63,26 +70,26 @@ class RowParts:
         return notes, [[shards[worker] for _, _, shards in encoded] for worker in range(n)]
 
 
-def _joined_index(origins: list[Origin]) -> Labels:
-    first, *rest = indexes = [row_labels(origin.value) for origin in origins] or [None]
+def _joined_index(sources: list[PartSource]) -> Labels:
+    first, *rest = indexes = [row_labels(source.value) for source in sources] or [None]
     return None if any(index is None for index in indexes) else first.append(rest)
 
 
 def _survey_part(
     name: str, value: Any, columns: list[Any] | None
-) -> tuple[File | None, Survey | None, Labels]:
-    file = value.sealed() if isinstance(value, File) else None
+) -> tuple[PartFile | None, Survey | None, Labels]:
+    file = value.sealed() if isinstance(value, PartFile) else None
     rows = file.read(columns) if file else value
     if getattr(rows, "shape", ())[:1] == (0,):  # as filters leave them
         return file, None, None
-    with naming(name):
+    with errors_named(name):
         if is_frame(rows):
-            rows, columns = pick(rows, columns), None
+            rows, columns = select_columns(rows, columns), None
         found, labels = survey(check_matrix(rows, columns)), column_labels(rows)
     return file, found, None if labels is None else list(labels)
 
 
-@unchanged
+@checks_files
 def _encode_batches(
     scheme: Scheme, columns: list[Any] | None, counts: list[int], *values: Any
 ) -> Iterator[Any]:

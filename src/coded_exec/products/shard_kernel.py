@@ -9,7 +9,7 @@ import numpy as np
 from ..backend.primitives import fetch
 from ..buffers import Array
 from ..channel.frames import RunFrame
-from ..codes.shard import SHORT, Dense, Shard, assemble
+from ..codes.shard import SHORT_COST, DenseBlock, Shard, assemble
 from ..engine.kernel import StopCheck, Work
 
 TINY = 100_000  # entries, up to which a shard's pieces are also kept joined
@@ -34,7 +34,7 @@ class ShardKernel:
     def __init__(self, shard: Shard) -> None:
         self._shard, self._rows = shard, None
         blocks = [block for piece in shard.chunks for block in piece]
-        plain = [block.rows for block in blocks if type(block) is Dense and not block.long]
+        plain = [block.rows for block in blocks if type(block) is DenseBlock and not block.long]
         if len(plain) == len(blocks) == len(shard.chunks) and (
             len(plain) == 1 or plain[0].size * len(plain) <= TINY
         ):
@@ -42,7 +42,7 @@ class ShardKernel:
 
     def at_once(self, run: RunFrame, argument: Array) -> Array | None:
         rows = self._rows
-        if rows is None or rows.size * argument.shape[1] > SHORT:
+        if rows is None or rows.size * argument.shape[1] > SHORT_COST:
             return None
         if len(rows) == self._height:
             return rows.dot(argument)

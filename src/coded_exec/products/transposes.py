@@ -7,19 +7,19 @@ from typing import Any
 import numpy as np
 
 from ..backend.objects import Nodes
-from ..codes.columns import Rows, band_of, combined, measure, side_by_side, transposed_survey
+from ..codes.columns import RowNorms, column_band, combined, measure, side_by_side, transposed_survey
 from ..codes.encoding import Scheme
 from ..codes.shard import Shard
 from ..codes.survey import Survey
 from ..data.dataframes import Labels
-from ..data.sources import PartRunner, unchanged
-from .batches import MIN_SHARD, Encoding, PartBatch, matrices, merged, runs, spread
+from ..data.sources import PartRunner, checks_files
+from .batches import MIN_SHARD, PartBatch, StoredShards, matrices, merged, runs, spread
 
 # A band costs something for each of its rows however sparse it is, so its entries must be worth a few vectors.
 MIN_VECTORS = 4
 
 
-class Transposed:
+class TransposedParts:
     def __init__(
         self, batches: list[PartBatch], columns: list[Any] | None, run: PartRunner, labels: Labels
     ) -> None:
@@ -32,7 +32,7 @@ class Transposed:
         self._norms = None if rows is None else rows.norms
         self.surveys = [transposed_survey(parts, rows)]
 
-    def encode(self, scheme: Scheme, n: int, nodes: Nodes | None = None) -> Encoding:
+    def encode(self, scheme: Scheme, n: int, nodes: Nodes | None = None) -> StoredShards:
         tasks, local = list(runs(self._batches, 0 if self._run.local else n * MIN_SHARD)), self._run.local
         given = [(scheme, self.surveys[0], self._norms, self._columns, *spread(task)) for task in tasks]
         widths = [sum(batch.survey.shape[0] for batch in task) for task in tasks]
@@ -54,16 +54,16 @@ class Transposed:
         return notes, shards
 
 
-def _measure(columns: list[Any] | None, counts: list[int], *values: Any) -> Rows:
-    return combined(measure(band_of(part)) for part in matrices(columns, counts, values))
+def _measure(columns: list[Any] | None, counts: list[int], *values: Any) -> RowNorms:
+    return combined(measure(column_band(part)) for part in matrices(columns, counts, values))
 
 
-@unchanged
+@checks_files
 def _encode(
     scheme: Scheme, whole: Survey, norms: np.ndarray | None, columns: Any, counts: list[int], *values: Any
 ) -> Iterator[Any]:
     """Yields the notes, and then each worker's shard of these parts' bands."""
-    bands = [band_of(part, whole) for part in matrices(columns, counts, values)]
+    bands = [column_band(part, whole) for part in matrices(columns, counts, values)]
     notes, shards = zip(*(scheme.encode(band, norms) for band in bands), strict=True)
     yield notes[0]
     for several in zip(*shards, strict=True):

@@ -93,20 +93,20 @@ def _words(rows: np.ndarray) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class Bits:
+class BinaryBlock:
     rows: np.ndarray
     dtype: np.dtype
 
     def __len__(self) -> int:
         return len(self.rows)
 
-    def work(self, payload: np.ndarray) -> int:
+    def cost(self, payload: np.ndarray) -> int:
         return (self.rows.size + 32 * len(self)) * len(payload)
 
     def step(self, payload: np.ndarray) -> int:
         return 16
 
-    def times(self, start: int, stop: int, payload: np.ndarray) -> np.ndarray:
+    def multiply(self, start: int, stop: int, payload: np.ndarray) -> np.ndarray:
         return _dense(self.rows[start:stop], payload).view(self.dtype)
 
 
@@ -132,8 +132,8 @@ class BinaryField:
         _mix(weights, words, *self._lanes, out)
         return out.view(self.dtype)[:, : blocks.shape[1]]
 
-    def block(self, rows: np.ndarray) -> Bits:
-        return Bits(_words(rows), self.dtype)
+    def block(self, rows: np.ndarray) -> BinaryBlock:
+        return BinaryBlock(_words(rows), self.dtype)
 
     def payload(self, x: np.ndarray) -> np.ndarray:
         masks = _masks(_words(x.T.astype(self.dtype)), *self._lanes)

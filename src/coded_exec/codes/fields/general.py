@@ -13,7 +13,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from ..shard import Block
 
-_AT_ONCE = 2**18  # digits in each factor of one product
+MAX_DIGITS = 2**18  # digits in each factor of one product
 
 
 class GeneralField:
@@ -45,9 +45,9 @@ class GeneralField:
         if len(weights) < blocks.shape[1]:  # only the right factor grows m² times, so it is the smaller
             return np.ascontiguousarray(self.mix(blocks.T, weights.T).T)
         p, m, (terms, columns) = self._p, self._m, blocks.shape
-        depth = max(1, _AT_ONCE // (m * m * max(columns, 1)))
+        depth = max(1, MAX_DIGITS // (m * m * max(columns, 1)))
         depth = min(depth, terms, terms if self._factor is object else 2**53 // (m * p * p))
-        height = max(1, _AT_ONCE // (m * max(depth, columns)))
+        height = max(1, MAX_DIGITS // (m * max(depth, columns)))
         out = np.zeros((len(weights), columns), self.dtype)
         for start in range(0, terms, depth):
             right = self._shifts(self._digits(blocks[start : start + depth]), m).swapaxes(0, 1)
@@ -63,7 +63,7 @@ class GeneralField:
         return out
 
     def block(self, rows: np.ndarray) -> Block:
-        return Elements(rows, self)
+        return GeneralBlock(rows, self)
 
     def payload(self, x: np.ndarray) -> np.ndarray:
         """Elements as they travel: those that galois keeps as Python integers get a last axis of bytes."""
@@ -133,18 +133,18 @@ def _table(p: int, m: int, kind: Any) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class Elements:
+class GeneralBlock:
     rows: np.ndarray
     field: GeneralField
 
     def __len__(self) -> int:
         return len(self.rows)
 
-    def work(self, payload: np.ndarray) -> int:
+    def cost(self, payload: np.ndarray) -> int:
         return 100 * len(self.rows) * payload.size
 
     def step(self, payload: np.ndarray) -> int:
         return 1
 
-    def times(self, start: int, stop: int, payload: np.ndarray) -> np.ndarray:
+    def multiply(self, start: int, stop: int, payload: np.ndarray) -> np.ndarray:
         return self.field.payload(self.field.mix(self.rows[start:stop], self.field.elements(payload)))

@@ -104,13 +104,13 @@ class DenseResidues:
     def __len__(self) -> int:
         return len(self.rows)
 
-    def work(self, payload: np.ndarray) -> int:
+    def cost(self, payload: np.ndarray) -> int:
         return self.rows.size * (3 + len(payload)) // 6
 
     def step(self, payload: np.ndarray) -> int:
         return 4
 
-    def times(self, start: int, stop: int, payload: np.ndarray) -> np.ndarray:
+    def multiply(self, start: int, stop: int, payload: np.ndarray) -> np.ndarray:
         return _dense(self.rows[start:stop], payload, self.p)
 
 
@@ -124,13 +124,13 @@ class SparseResidues:
     def __len__(self) -> int:
         return len(self.bounds) - 1
 
-    def work(self, payload: np.ndarray) -> int:
+    def cost(self, payload: np.ndarray) -> int:
         return (3 * len(self.values) + 10 * len(self)) * len(payload)
 
     def step(self, payload: np.ndarray) -> int:
         return 1
 
-    def times(self, start: int, stop: int, payload: np.ndarray) -> np.ndarray:
+    def multiply(self, start: int, stop: int, payload: np.ndarray) -> np.ndarray:
         return _sparse(self.bounds[start : stop + 1], self.indices, self.values, payload, self.p)
 
 

@@ -5,7 +5,7 @@ from functools import lru_cache
 import numpy as np
 
 from ..code import Code
-from ..generators import improved
+from ..generators import improve_conditioning
 
 
 class Gaussian(Code):
@@ -21,7 +21,7 @@ def gaussian(n: int, k: int) -> np.ndarray:
     if k == 1:
         return np.ones((n, 1))
     rng = np.random.default_rng(0)
-    return improved(np.concatenate([np.eye(k), rng.standard_normal((n - k, k))]), rng)
+    return improve_conditioning(np.concatenate([np.eye(k), rng.standard_normal((n - k, k))]), rng)
 
 
 CODE = Gaussian

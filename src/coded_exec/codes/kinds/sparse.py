@@ -5,7 +5,7 @@ from functools import lru_cache
 import numpy as np
 
 from ..code import Code
-from ..generators import improved
+from ..generators import improve_conditioning
 from .gaussian import gaussian
 
 
@@ -34,7 +34,7 @@ def cyclic(n: int, k: int) -> np.ndarray:
     rng = np.random.default_rng(0)
     used = (np.arange(n)[:, None] - np.arange(k) * n // k) % n <= n - k
     # Decoding multiplies ratios of entries along the cycle, so they are kept close in size.
-    return improved(used * rng.choice([-1, 1], (n, k)) * rng.uniform(0.6, 1, (n, k)), rng)
+    return improve_conditioning(used * rng.choice([-1, 1], (n, k)) * rng.uniform(0.6, 1, (n, k)), rng)
 
 
 CODE = Cyclic

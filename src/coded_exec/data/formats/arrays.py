@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 from ...memory import free_memory
-from ..inputs import canonical
+from ..inputs import canonical_csr
 
 NPY, NPZ = npy.MAGIC_PREFIX, b"PK\x03\x04"
 MAX_SIDE = 10**8  # a sparse matrix costs memory for each row, however short its file is
@@ -69,20 +69,20 @@ def read_npz(path: Path) -> sparse.csr_array:
             check_sides(tuple(arrays["shape"].tolist()))
         matrix = sparse.load_npz(path)
         _check_kind(matrix.dtype)
-        return trusted(matrix)
+        return validated_csr(matrix)
     except zipfile.BadZipFile as error:
         raise ValueError(f"{path} is truncated or damaged: {error}") from None
     except DAMAGE as error:
         raise ValueError(f"cannot read {path} as a SciPy sparse matrix: {error}") from None
 
 
-def trusted(matrix: sparse.sparray) -> sparse.csr_array:
+def validated_csr(matrix: sparse.sparray) -> sparse.csr_array:
     """A sparse matrix from a file as CSR. SciPy's kernels would read and write wherever bad indices point."""
     if hasattr(matrix, "indptr"):
         matrix.check_format(full_check=True)
         if (matrix.indptr[1:] < matrix.indptr[:-1]).any():
             raise ValueError("indptr must not decrease")
-    return canonical(matrix)
+    return canonical_csr(matrix)
 
 
 def _check_header(file: IO[bytes], size: int) -> None:

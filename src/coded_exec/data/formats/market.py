@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from scipy import io as scipy_io
 from scipy import sparse
 
-from ..inputs import canonical
+from ..inputs import canonical_csr
 from .arrays import check_sides
 from .text import read_text
 
@@ -85,7 +85,7 @@ def _parse(text: str) -> NDArray | sparse.csr_array:
         raise ValueError(f"line {line}, {found_at[0][:60]!r}, {problem}")
     if dense:
         return read
-    matrix = canonical(read).astype("int64" if field == "pattern" else read.dtype, copy=False)
+    matrix = canonical_csr(read).astype("int64" if field == "pattern" else read.dtype, copy=False)
     if symmetry != "general" and matrix.nnz < read.nnz:
         raise ValueError(f"it is {symmetry} but lists an entry twice. List one triangle, or call it general.")
     if not np.isfinite(matrix.data).all():

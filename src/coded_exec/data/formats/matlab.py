@@ -12,7 +12,7 @@ from scipy import io as scipy_io
 from scipy import sparse
 
 from ..dataframes import listed
-from .arrays import DAMAGE, check_memory, check_sides, trusted
+from .arrays import DAMAGE, check_memory, check_sides, validated_csr
 
 _THIN = ("sparse", "logical")  # a sparse logical matrix is listed as logical
 
@@ -33,7 +33,7 @@ def read_matlab(path: Path, vector: bool) -> NDArray | sparse.csr_array:
         matrix = found[name := _choose(found, vector)]
         check_sides(matrix.shape)
         if sparse.issparse(matrix):
-            return trusted(matrix)
+            return validated_csr(matrix)
     except NotImplementedError:
         raise ValueError(f"{path} is a .mat file of version 7.3, which is HDF5. Save it with -v7.") from None
     except (*DAMAGE, scipy_io.matlab.MatReadError, NameError, Warning) as error:

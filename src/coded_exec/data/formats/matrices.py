@@ -15,7 +15,7 @@ from .market import read_market
 from .matlab import is_matlab, read_matlab
 from .parquet import PARQUET, is_parquet, read_parquet
 from .tables import read_table
-from .text import decompressor, is_binary, open_bytes
+from .text import decompressor, is_binary, read_head
 
 
 def read_matrix(path: str | os.PathLike[str]) -> NDArray | sparse.csr_array:
@@ -53,7 +53,7 @@ def read_part(path: str | os.PathLike[str]) -> NDArray | sparse.csr_array:
 def _read(path: Path, vector: bool) -> NDArray | sparse.csr_array:
     if is_parquet(path) or path.is_dir():
         return read_parquet(path)
-    start, suffix = open_bytes(path, 1024), path.suffix.lower()
+    start, suffix = read_head(path, 1024), path.suffix.lower()
     if (start.startswith((NPY, NPZ, PARQUET)) or is_matlab(start)) and decompressor(path):
         raise ValueError(f"{path} must be decompressed first: only text and tar archives are read compressed")
     if start.startswith(NPY) or suffix == ".npy":

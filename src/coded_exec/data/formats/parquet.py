@@ -13,14 +13,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...errors import CodedExecError
-from ..dataframes import column_labels, frame_numbers, require_columns, require_same_columns
+from ..dataframes import column_labels, frame_to_array, require_columns, require_same_columns
 from .arrays import check_memory
 
 PARQUET = b"PAR1\x15"  # with the first byte of the first page, since a line of text may begin PAR1
 SUFFIXES = (".parquet", ".parq", ".pq")
 
 
-class Segment(NamedTuple):
+class ParquetSegment(NamedTuple):
     """Some row groups of a file. `keys` are the columns that its folders' names give, as in year=2024/."""
 
     path: str
@@ -34,7 +34,7 @@ class MissingPackage(CodedExecError, ImportError):
     """An optional package is needed, and is not installed."""
 
 
-def optional(module: str, purpose: str) -> Any:
+def import_optional(module: str, purpose: str) -> Any:
     try:
         return importlib.import_module(module)
     except ImportError as error:
@@ -62,7 +62,7 @@ def _visible(name: str) -> bool:
 
 @contextlib.contextmanager
 def _opened(path: str) -> Iterator[Any]:
-    arrow, parquet = (optional(name, "Reading Parquet") for name in ("pyarrow", "pyarrow.parquet"))
+    arrow, parquet = (import_optional(name, "Reading Parquet") for name in ("pyarrow", "pyarrow.parquet"))
     with open(path, "rb"):  # for the system's own error, which PyArrow rewords
         pass
     try:
@@ -102,13 +102,13 @@ def _files(folder: str) -> list[str]:
 def _keys(folder: str, paths: list[str]) -> list[dict[str, Any]]:
     if not any("=" in os.path.relpath(os.path.dirname(path), folder) for path in paths):
         return [{}] * len(paths)
-    dataset = optional("pyarrow.dataset", "Reading Parquet")
+    dataset = import_optional("pyarrow.dataset", "Reading Parquet")
     found = dataset.dataset(paths, partitioning="hive", partition_base_dir=folder).get_fragments()
     keys = {each.path: dataset.get_partition_keys(each.partition_expression) for each in found}
     return [keys[path] for path in paths]
 
 
-def segments(path: str, cells: float = float("inf")) -> Iterator[Segment]:
+def segments(path: str, cells: float = float("inf")) -> Iterator[ParquetSegment]:
     """The rows of a file or a folder in order, each file in runs of about `cells`. Only footers are read."""
     folder = os.path.isdir(path)
     paths = _files(path) if folder else [path]
@@ -122,12 +122,12 @@ def segments(path: str, cells: float = float("inf")) -> Iterator[Segment]:
             width = range(group.num_columns)
             size += sum(group.column(j).num_values for j in width) if nested else group.num_rows * len(width)
             if size >= cells and stop < len(groups):
-                yield Segment(each, range(first, stop), rows, size, keys)
+                yield ParquetSegment(each, range(first, stop), rows, size, keys)
                 first, rows, size = stop, 0, 0
-        yield Segment(each, range(first, len(groups)), rows, size, keys)
+        yield ParquetSegment(each, range(first, len(groups)), rows, size, keys)
 
 
-def read_segment(segment: Segment, columns: list[Any] | None = None) -> Any:
+def read_segment(segment: ParquetSegment, columns: list[Any] | None = None) -> Any:
     """An Arrow table that has at least those columns, and the index that pandas saved."""
     with _opened(segment.path) as file:
         own = dict.fromkeys(file.schema_arrow.names)
@@ -141,7 +141,7 @@ def read_segment(segment: Segment, columns: list[Any] | None = None) -> Any:
     for name, value in segment.keys.items():
         if name not in own:
             table = table.append_column(
-                name, optional("pyarrow", "Reading Parquet").repeat(value, segment.rows)
+                name, import_optional("pyarrow", "Reading Parquet").repeat(value, segment.rows)
             )
     return table
 
@@ -154,9 +154,9 @@ def read_parquet(path: Path) -> np.ndarray:
     tables = [read_segment(segment) for segment in found]
     for segment, table in zip(found, tables, strict=True):
         require_same_columns(found[0].path, column_labels(tables[0]), segment.path, column_labels(table))
-    arrow = optional("pyarrow", "Reading Parquet")
+    arrow = import_optional("pyarrow", "Reading Parquet")
     try:
-        matrix = frame_numbers(arrow.concat_tables(tables, promote_options="permissive"), str(path))
+        matrix = frame_to_array(arrow.concat_tables(tables, promote_options="permissive"), str(path))
     except arrow.ArrowException as error:
         raise ValueError(f"the files of {path} hold columns of unlike types: {error}") from None
     except TypeError as error:
@@ -166,7 +166,7 @@ def read_parquet(path: Path) -> np.ndarray:
     return np.ascontiguousarray(matrix)
 
 
-def segment_digest(segment: Segment) -> bytes:
+def segment_digest(segment: ParquetSegment) -> bytes:
     """SHA-256 of the schema and of the segment's own bytes, so that a large file is hashed once in all."""
     with _opened(segment.path) as file:
         digest = hashlib.sha256(file.schema_arrow.serialize())

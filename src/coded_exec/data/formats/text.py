@@ -32,7 +32,7 @@ def opened(path: Path) -> Iterator[Any]:
             raise ValueError(f"{path} is truncated or damaged: {error}") from None
 
 
-def open_bytes(path: Path, limit: int) -> bytes:
+def read_head(path: Path, limit: int) -> bytes:
     """The first `limit` bytes of the file, after decompression."""
     with opened(path) as file:
         return file.read(limit)
@@ -48,12 +48,12 @@ def over_limit(name: object, limit: int) -> ValueError:
 
 
 def read_text(path: Path, limit: int) -> str:
-    if is_binary(open_bytes(path, 1024)):
+    if is_binary(read_head(path, 1024)):
         raise ValueError(
             f"{path} is a binary file, in a format that is not read. Save it as CSV in UTF-8 or, if it is a "
             "matrix, as .npy, .npz, Parquet or .mat."
         )
-    if path.stat().st_size > limit or len(data := open_bytes(path, limit + 1)) > limit:
+    if path.stat().st_size > limit or len(data := read_head(path, limit + 1)) > limit:
         raise over_limit(path, limit)
     return as_text(data, path)
 
