@@ -43,8 +43,8 @@ def encode(matrix, n, k):
     """All that the driver does to a matrix, short of sending the shards."""
     matrix = check_matrix(matrix)
     chosen = scheme(layout(None, n, k), [survey(matrix)], default_code=True)
-    notes, shards = chosen.encode(matrix)
-    return chosen.codec([notes]), list(shards)
+    exponents, shards = chosen.encode(matrix)
+    return chosen.codec([exponents]), list(shards)
 
 
 def results(shards, query, tasks):

@@ -32,9 +32,9 @@ class Coded:
         surveys = [shipped(survey(part)) for part in parts]
         self.scheme = scheme(asked, surveys, default_code=code is None, **options)
         self.layout = self.scheme.code
-        notes, shards = zip(*(shipped(self.scheme).encode(part) for part in parts), strict=True)
+        exponents, shards = zip(*(shipped(self.scheme).encode(part) for part in parts), strict=True)
         self.shards = [assemble(shipped(worker)) for worker in zip(*shards, strict=True)]
-        self.codec = self.scheme.codec(shipped(notes))
+        self.codec = self.scheme.codec(shipped(exponents))
         assert len(self.shards) == n
 
     def run(self, x):

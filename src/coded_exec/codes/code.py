@@ -11,42 +11,51 @@ import numpy as np
 
 @dataclass(frozen=True)
 class Code:
-    """An (n, k) code whose shards come back in `chunks` pieces. The defaults are those of an MDS code.
+    """An (n, k) code: n workers hold a shard each, and each shard is `chunks` pieces.
 
-    The pieces fall into `groups`, and a job needs `quota` of each. The scheduler, the simulator and the theory
-    all work from that description, so none of them knows one code from another.
+    The defaults are those of an MDS code, in which any k · chunks pieces finish a job. In general the pieces fall
+    into `groups`, and a job needs `quota` pieces of each group.
+
+    The scheduler, the simulator and the theory work from that description and from the traits below, and never
+    look at a code's name. They do branch on the traits: an `adaptive` code gets another kind of job, an `mds`
+    code has a faster simulation, and for a code that is not `counted` the theory tries the sets of pieces one by
+    one.
+
+    Released pickles name the subclasses and their fields, so those must keep their names.
     """
 
     n: int
     k: int
     chunks: int = 1
 
-    name: ClassVar[str]
-    chunkable: ClassVar[bool] = True  # any piece can stand in for any other
-    counted: ClassVar[bool] = True  # a quota of each group is enough, whichever pieces they are
-    exact: ClassVar[bool] = False  # ordinary numbers are coded in prime fields
-    in_fields: ClassVar[bool] = False  # it takes galois arrays
-    interleaved: ClassVar[bool] = False  # a sparse matrix's rows are dealt to the blocks in turn
-    repeats: ClassVar[bool] = False  # every piece is a copy of a block
-    adaptive: ClassVar[bool] = False  # every worker starts on plain work, and holds spare pieces besides
+    name: ClassVar[str]  # What `code=` and the log call it.
+    chunkable: ClassVar[bool] = True  # It allows chunks > 1, since any piece can stand in for any other.
+    counted: ClassVar[bool] = True  # A quota of each group is enough, whichever pieces they are.
+    exact: ClassVar[bool] = False  # It codes ordinary numbers in prime fields, so decoding rounds nothing.
+    in_fields: ClassVar[bool] = False  # It takes galois arrays.
+    interleaved: ClassVar[bool] = False  # A sparse matrix's rows go to the blocks in turn, and not in runs.
+    repeats: ClassVar[bool] = False  # Every piece is a copy of a block.
+    adaptive: ClassVar[bool] = False  # It is an `AdaptiveCode`.
 
     # Which sets finish a job
 
     @cached_property
     def groups(self) -> int:
-        return 1
+        """How many groups of pieces there are. By default, each stripe is one."""
+        return self.stripes
 
     @cached_property
     def quota(self) -> int:
-        return self.k * self.chunks
+        """How many pieces of each group a job needs."""
+        return self.stripe[1]
 
     def group(self, piece: int) -> int:
-        return 0
+        return piece // self.stripe[0]
 
     @property
     def group_sizes(self) -> dict[int, int]:
         """How many groups there are of each number of pieces."""
-        return {self.n * self.chunks: 1}
+        return {self.stripe[0]: self.stripes}
 
     @property
     def mds(self) -> bool:
@@ -54,6 +63,7 @@ class Code:
         return self.counted and self.groups == 1
 
     def decodable(self, pieces: Collection[int]) -> bool:
+        """Whether these pieces are enough to finish a job."""
         if len(pieces) < self.groups * self.quota:
             return False
         if self.groups == 1:
@@ -61,10 +71,11 @@ class Code:
         return sum(count >= self.quota for count in Counter(map(self.group, pieces)).values()) == self.groups
 
     def which_decode(self, sets: np.ndarray) -> np.ndarray:
-        """`decodable` for each row."""
+        """Whether each row of `sets`, taken as a set of pieces, is decodable."""
         return np.array([self.decodable(pieces) for pieces in sets.tolist()])
 
     def decodable_by(self, workers: Collection[int], besides: Collection[int] = ()) -> bool:
+        """Whether all the pieces that these workers hold, with the pieces `besides`, are enough."""
         return self.decodable({piece for worker in workers for piece in self.held[worker]}.union(besides))
 
     # Who holds what
@@ -101,21 +112,24 @@ class Code:
 
     @property
     def piece_size(self) -> float:
+        """The work in one piece, in the same unit as `size`."""
         return self.size / self.chunks
 
-    # The algebra. The matrix is cut into `stripes` runs of blocks, and each run is coded alike.
+    # The algebra. The matrix's blocks are split among `stripes` stripes, which all use the same generator.
+    # Pieces are numbered stripe by stripe.
 
     @property
     def stripes(self) -> int:
         return 1
 
-    @property
+    @cached_property
     def stripe(self) -> tuple[int, int]:
-        """The pieces and the blocks of one stripe."""
+        """The numbers of pieces and of blocks in one stripe."""
         return self.n * self.chunks, self.k * self.chunks
 
     @property
     def blocks(self) -> int:
+        """How many blocks the data is cut into, over all the stripes."""
         return self.stripes * self.stripe[1]
 
     @property
@@ -136,10 +150,30 @@ class Code:
 
     @property
     def hardest(self) -> frozenset[int] | None:
-        """The pieces left by the loss of n − k workers that is hardest to decode, if the code vouches for it."""
+        """The pieces of a stripe that are left by the worst loss of n − k workers, if every loss has been tried.
+
+        Encoding checks the tolerance against this set. Without one, it checks against all the pieces.
+        """
         return None
 
     @property
     def generator(self) -> list[list[float]] | None:
-        """What the log must store beside the name."""
+        """The generator for the log to store, if the code's name is not enough to rebuild it."""
         return None
+
+
+class AdaptiveCode(Code):
+    """A code in which every worker owns an even share of the blocks, and holds spare pieces behind them.
+
+    All workers start on their own blocks, so a job with no straggler does no redundant work.
+    """
+
+    adaptive = True
+
+    @cached_property
+    def own(self) -> Sequence[int]:
+        return [len(range(worker, self.blocks, self.n)) for worker in range(self.n)]
+
+    @cached_property
+    def originals(self) -> tuple[int, ...]:
+        return tuple(range(min(self.n, self.blocks)))

@@ -2,45 +2,52 @@
 
 The matrix is coded modulo a few primes, and the Chinese remainder theorem gives back each result. Decoding
 rounds nothing, so the bits do not depend on which workers answered. The matrix alone sets how many primes
-there are. An x too large for them is split into limbs, which travel as extra columns.
+there are. An x too large for them is split into *limbs* of a few bits each, which travel as extra columns.
+
+A matrix of floats is first rounded to *fixed point*: each row is scaled to a norm of about 2^precision, and its
+entries are rounded to integers. So is an x of floats. That rounding, and the last one back to floats, are the
+only errors.
 """
 
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
 
 from ..data.inputs import Matrix, check_vector
 from ..errors import AccuracyError, whole
-from .blocks import BlockPartition, shards
+from .blocks import BlockPartition
 from .code import Code
 from .fields.prime import PrimeField
 from .finite import FieldDecoder, FieldEncoder
 from .scaling import row_exponents, scale_back, scaled, strips
-from .shard import ResidueStack, Shard
+from .scheme import Codec, Exponents, Query, Scheme
+from .shard import Block, ResidueStack
 from .survey import Survey
 
-PRIMES = (2147483647, 2147483629, 2147483587, 2147483579)  # the largest below 2³¹
-PRECISION = 45  # bits, by default: the most that three primes hold
-MIN_PRECISION, MAX_PRECISION = 8, 60
-MIN_LIMB = 12  # bits. With fewer, another prime costs less than the extra columns.
+PRIMES = (2147483647, 2147483629, 2147483587, 2147483579)  # These are the largest below 2³¹.
+PRECISION = 45  # The default bits of fixed point: the most whose products three primes hold.
+MIN_PRECISION, MAX_PRECISION = 8, 60  # The range of `precision=`, in bits.
+MIN_LIMB = 12  # The fewest bits in a limb. With fewer, another prime costs less than the extra columns.
 
 
-def _fixed(values: np.ndarray, exponents: np.ndarray, precision: int) -> np.ndarray:
+def _fixed_point(values: np.ndarray, exponents: np.ndarray, precision: int) -> np.ndarray:
     """Rows rounded to integers, at a norm of about 2^precision. Complex numbers become pairs."""
     return np.rint(scaled(values, exponents - precision)).astype(np.int64)
 
 
 def _modulo(integers: np.ndarray, p: int) -> np.ndarray:
     wide = integers.astype(np.uint64 if integers.dtype.kind == "u" else np.int64, copy=False)
-    return wide - wide // p * p  # NumPy vectorises division by a constant, but not the remainder
+    return wide - wide // p * p  # NumPy vectorises division by a constant, but not the remainder.
 
 
 def _digits(residues: list[np.ndarray]) -> list[np.ndarray]:
-    """Garner's algorithm: the number nearest 0 with these residues is d₀ + d₁p₀ + d₂p₀p₁ + …, |dᵢ| < pᵢ/2."""
+    """The mixed-radix digits of the number nearest 0 that has these residues, by Garner's algorithm.
+
+    That number is d₀ + d₁p₀ + d₂p₀p₁ + …, with |dᵢ| < pᵢ/2. It may be far beyond 64 bits, but no step here is.
+    """
     digits: list[np.ndarray] = []
     for residue, p in zip(residues, PRIMES, strict=False):
         rest = residue.astype(np.int64)
@@ -59,10 +66,13 @@ def _rounded_sum(terms: list[tuple[np.ndarray, int]]) -> np.ndarray:
 
 
 def _exact_sum(terms: list[tuple[np.ndarray, int]], largest: float) -> np.ndarray:
-    """Σ digit · weight as int64, if it fits. It is known to be below 2^largest."""
+    """Σ digit · weight as int64, or an error if it does not fit. It is known to be below 2^largest.
+
+    Where it might not fit, an estimate in floats picks the doubtful entries, and Python's integers check those.
+    """
     total = np.zeros(terms[0][0].shape, np.int64)
     for digit, weight in terms:
-        total += digit * np.uint64(weight % 2**64).view(np.int64)  # wrapping is harmless if the sum fits
+        total += digit * np.uint64(weight % 2**64).view(np.int64)  # Wrapping is harmless if the sum fits.
     if largest > 62:
         doubtful = _rounded_sum([(np.abs(digit), weight) for digit, weight in terms]) > 2**63 * 0.999
         for place in zip(*np.nonzero(doubtful), strict=True):
@@ -75,35 +85,35 @@ def _exact_sum(terms: list[tuple[np.ndarray, int]], largest: float) -> np.ndarra
 
 
 @dataclass(frozen=True)
-class IntegerScheme:
-    code: Code
-    encoders: tuple[FieldEncoder, ...]  # one for each prime
-    dtype: np.dtype  # int64 for a matrix that is held exactly; else the matrix is in fixed point
-    precision: int
-    gain: float  # log₂ of the largest ‖row‖₁, or more
-    limb: int  # the bits of x that one column may hold
-    bound: float  # on the error, wherever something is rounded
+class IntegerScheme(Scheme):
+    """Its dtype is int64 if the matrix is held exactly. Otherwise the matrix is `scaled` into fixed point."""
+
+    encoders: tuple[FieldEncoder, ...]  # There is one for each prime.
+    precision: int  # The bits of fixed point.
+    gain: float  # The most bits that a product adds to those of x: at least log₂ of the largest ‖row‖₁.
+    limb: int  # The bits of x that one column may hold without its product wrapping the primes.
+    bound: float  # The error bound if the matrix or x is in fixed point, as a share of ‖row‖·‖x‖.
     tolerance: float
-    shard_bytes: int
 
-    def encode(
-        self, part: Matrix, norms: np.ndarray | None = None
-    ) -> tuple[np.ndarray | None, Iterator[Shard]]:
-        """The notes are the rows' exponents, if they are in fixed point."""
-        exponents = None if self.dtype.kind == "i" else row_exponents(part, norms=norms)
+    def pieces(self, part: Matrix, exponents: Exponents) -> Iterator[Sequence[Block]]:
         by_prime = [each.encode(self._residues(part, exponents, each.field.order)) for each in self.encoders]
-        return exponents, shards(
-            ([ResidueStack(blocks)] for blocks in zip(*by_prime, strict=True)), self.code
-        )
+        return ([ResidueStack(blocks)] for blocks in zip(*by_prime, strict=True))
 
-    def codec(self, notes: Sequence[np.ndarray | None]) -> "IntegerCodec":
-        exponents = [part for part in notes if part is not None]
-        return IntegerCodec(self, np.concatenate(exponents)[:, None] if exponents else None)
+    def codec(self, exponents: Sequence[Exponents]) -> Codec:
+        return IntegerCodec(self, exponents)
+
+    def require_tolerance(self) -> None:
+        if self.bound > self.tolerance:
+            raise AccuracyError(
+                f"in fixed point with {self.precision} bits, the error could be {self.bound:.1e} of "
+                f"‖row‖·‖x‖, above the tolerance of {self.tolerance:.1e}. Raise tolerance=, or precision= "
+                f"(at most {MAX_PRECISION})."
+            )
 
     def _residues(self, part: Matrix, exponents: np.ndarray | None, p: int) -> Matrix:
         """The part modulo p. A complex entry becomes two columns."""
         pair = 2 if self.dtype.kind == "c" else 1
-        if sparse.issparse(part):
+        if not isinstance(part, np.ndarray):
             each = None if exponents is None else np.repeat(exponents, np.diff(part.indptr))
             values = self._residues(part.data[:, None], each, p).ravel()
             indices = (pair * part.indices.astype(np.int64)[:, None] + np.arange(pair)).ravel()
@@ -113,38 +123,29 @@ class IntegerScheme:
         for rows in strips(part):
             strip = part[rows]
             if exponents is not None:
-                strip = _fixed(strip.astype(self.dtype, copy=False), exponents[rows], self.precision)
+                strip = _fixed_point(strip.astype(self.dtype, copy=False), exponents[rows], self.precision)
             residues[rows] = _modulo(strip, p)
         return residues
 
 
-class IntegerQuery(NamedTuple):
-    payload: np.ndarray
-    vector: bool
-    paired: bool  # the result's columns are real and imaginary parts in turn
-    exponents: np.ndarray | None  # of the columns, if x is in fixed point
-    bits: int
-    limbs: int
+class IntegerCodec(Codec):
+    _scheme: IntegerScheme
 
-
-class IntegerCodec:
-    field = None
-
-    def __init__(self, scheme: IntegerScheme, exponents: np.ndarray | None) -> None:
-        self.shape, self.dtype = scheme.encoders[0].partition.shape, scheme.dtype
-        self._scheme, self._exponents = scheme, exponents
+    def __init__(self, scheme: IntegerScheme, exponents: Sequence[Exponents]) -> None:
+        super().__init__(scheme, exponents)
         self._decoders = [FieldDecoder(encoder) for encoder in scheme.encoders]
 
-    def prepare(self, x: object) -> IntegerQuery:
+    def prepare(self, x: object) -> Query:
         scheme, array = self._scheme, check_vector(x, self.shape[1])
-        rows = array.reshape(len(array), -1).T  # the kernels take each column of x as a row
+        rows = array.reshape(len(array), -1).T  # The kernels take each column of x as a row.
         paired, exponents = "c" in (array.dtype.kind, self.dtype.kind), None
         if self.dtype.kind == "i" and array.dtype.kind in "biu":
             rows = rows.astype(np.uint64 if array.dtype.kind == "u" else np.int64, copy=False)
         else:
-            _require_tolerance(scheme)
+            scheme.require_tolerance()
             exponents = row_exponents(rows, "x")
-            rows = _fixed(rows.astype(complex if paired else float, copy=False), exponents, scheme.precision)
+            rows = rows.astype(complex if paired else float, copy=False)
+            rows = _fixed_point(rows, exponents, scheme.precision)
             if paired:
                 rows, exponents = self._unpaired(rows), exponents.repeat(2)
         sizes = np.abs(rows).view(np.uint64)
@@ -154,7 +155,7 @@ class IntegerCodec:
             limbs = [(sizes >> shift) & (2**scheme.limb - 1) for shift in shifts]
             rows = np.concatenate([limb.view(np.int64) * np.where(rows < 0, -1, 1) for limb in limbs])
         payload = np.array([_modulo(rows, p) for p in PRIMES[: len(scheme.encoders)]], np.uint32, order="C")
-        return IntegerQuery(payload, array.ndim == 1, paired, exponents, bits, len(shifts))
+        return Query(payload, array.ndim == 1, paired, exponents, bits, len(shifts))
 
     def _unpaired(self, rows: np.ndarray) -> np.ndarray:
         """For each complex column, the two real ones that give the result's real and imaginary parts."""
@@ -163,40 +164,24 @@ class IntegerCodec:
             parts = [np.stack([parts[0], -parts[1]], axis=2), np.stack(parts[::-1], axis=2)]
         return np.stack(parts, axis=1).reshape(2 * len(rows), -1)
 
-    def accurate(self, pieces: Collection[int]) -> bool:
-        return True
-
-    def decode(self, query: IntegerQuery, results: dict[int, np.ndarray]) -> tuple[np.ndarray, float | None]:
+    def decode(self, query: Query, results: dict[int, np.ndarray]) -> tuple[np.ndarray, float | None]:
         scheme = self._scheme
         residues = [
             decoder({piece: result[:, prime] for piece, result in results.items()})
             for prime, decoder in enumerate(self._decoders)
         ]
-        terms = [
-            (
-                digit.reshape(len(digit), query.limbs, -1)[:, limb],
-                math.prod(PRIMES[:place]) << limb * scheme.limb,
-            )
-            for place, digit in enumerate(_digits(residues))
-            for limb in range(query.limbs)
-        ]
+        terms = []  # The product is Σ digit · weight over these, with one for each prime and each limb.
+        for place, digit in enumerate(_digits(residues)):
+            by_limb, weight = digit.reshape(len(digit), query.limbs, -1), math.prod(PRIMES[:place])
+            terms += [(by_limb[:, limb], weight << limb * scheme.limb) for limb in range(query.limbs)]
         if query.exponents is None:
             value, bound = _exact_sum(terms, scheme.gain + query.bits), None
         else:
             value, bound = _rounded_sum(terms), scheme.bound
-            points = scheme.precision * (1 if self._exponents is None else 2)
-            scale_back(value, self._exponents, query.exponents, -points)
+            fraction_bits = scheme.precision * (2 if scheme.scaled else 1)
+            scale_back(value, self._exponents, query.exponents, -fraction_bits)
             value = value.view(complex) if query.paired else value
         return value[:, 0] if query.vector else value, bound
-
-
-def _require_tolerance(scheme: IntegerScheme) -> None:
-    if scheme.bound > scheme.tolerance:
-        raise AccuracyError(
-            f"in fixed point with {scheme.precision} bits, the error could be {scheme.bound:.1e} of "
-            f"‖row‖·‖x‖, above the tolerance of {scheme.tolerance:.1e}. Raise tolerance=, or precision= "
-            f"(at most {MAX_PRECISION})."
-        )
 
 
 def integer_scheme(
@@ -204,43 +189,42 @@ def integer_scheme(
     surveys: Sequence[Survey],
     partition: BlockPartition,
     tolerance: float | None,
-    precision: int | None,
+    bits: int | None,
 ) -> IntegerScheme:
+    """Chooses the fewest primes that hold every result. `bits` is the user's `precision=`."""
     kinds = {part.dtype.kind for part in surveys}
     dtype = np.dtype(complex if "c" in kinds else float if "f" in kinds else np.int64)
+    fixed_point = dtype.kind != "i"
     if partition.columns >= 2**30:
         raise ValueError(f"code='reed-solomon' takes fewer than 2³⁰ columns, not {partition.columns:,}")
-    # Rounding moves each of a row's terms, and x's, by up to 2^−precision of the norm: √2 of it if complex.
+    # Rounding moves each entry of a row or of x by up to 2^−bits of the norm, or √2 times that if it is complex.
+    # So it moves the whole row by up to this many times 2^−bits of the norm.
     spread = math.sqrt(2 * max(1, *(part.terms for part in surveys)))
 
     def bound(bits: int) -> float:
         moved = spread * 2.0**-bits
-        return moved * (2 + moved) + 2.0**-49
+        return moved * (2 + moved) + 2.0**-49  # The last term is for rounding the result to a float.
 
-    if precision is not None:
-        precision = whole("precision, in bits,", precision, MIN_PRECISION, MAX_PRECISION)
+    if bits is not None:
+        bits = whole("precision, in bits,", bits, MIN_PRECISION, MAX_PRECISION)
     elif tolerance is None:
-        precision = PRECISION
-    else:  # the most bits that the fewest primes hold
-        precision = next((bits for bits in (30, PRECISION) if bound(bits) <= tolerance), MAX_PRECISION)
+        bits = PRECISION
+    else:  # These are the most bits that two, three and four primes hold.
+        bits = next((each for each in (30, PRECISION) if bound(each) <= tolerance), MAX_PRECISION)
+    # The bits of a signed result that one prime holds, that two hold, and so on.
     capacities = [math.log2(math.prod(PRIMES[:count]) / 2) - 0.01 for count in range(1, len(PRIMES) + 1)]
     gain = max(0, *(part.max_log_norm for part in surveys)) + math.log2(spread)
     # In fixed point, Cauchy–Schwarz bounds the result, and x needs no limbs.
-    needed = gain + MIN_LIMB if dtype.kind == "i" else 2 * math.log2(2.0**precision + spread / 2)
+    needed = 2 * math.log2(2.0**bits + spread / 2) if fixed_point else gain + MIN_LIMB
     primes = next(count for count, capacity in enumerate(capacities, 1) if capacity > needed)
+    limb = 62 if fixed_point else min(62, int(capacities[primes - 1] - gain))
     layers = primes * (2 if dtype.kind == "c" else 1)
-    weight = code.stripe[1] if code.n > code.k else 1
+    size = layers * partition.shard_bytes(code, surveys, 4, code.stripe[1] if code.n > code.k else 1)
+    encoders = tuple(FieldEncoder(PrimeField(p), partition, code) for p in PRIMES[:primes])
+    limit = math.inf if tolerance is None else tolerance
     chosen = IntegerScheme(
-        code,
-        tuple(FieldEncoder(PrimeField(p), partition, code) for p in PRIMES[:primes]),
-        dtype,
-        precision,
-        gain,
-        limb=min(62, int(capacities[primes - 1] - gain)) if dtype.kind == "i" else 62,
-        bound=bound(precision),
-        tolerance=math.inf if tolerance is None else tolerance,
-        shard_bytes=layers * partition.shard_bytes(code, surveys, 4, weight),
+        code, partition, dtype, fixed_point, size, encoders, bits, gain, limb, bound(bits), limit
     )
-    if dtype.kind != "i":
-        _require_tolerance(chosen)
+    if fixed_point:
+        chosen.require_tolerance()
     return chosen

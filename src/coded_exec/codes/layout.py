@@ -1,8 +1,7 @@
-"""From the public arguments to a code."""
+"""Checks the user's `code=`, `k`, `chunks=` and `tolerate=`, and makes the `Code` that they describe."""
 
 import importlib
 import pkgutil
-from typing import Any
 
 from ..errors import whole
 from . import kinds
@@ -13,10 +12,10 @@ from .striped import StripedCode, striped_codes
 __all__ = ["LinearCode", "default_tolerate", "kind_of", "layout", "tolerant"]
 
 NAMES = tuple(module.name.replace("_", "-") for module in pkgutil.iter_modules(kinds.__path__))
-MAX_CHUNKS = 64
+MAX_CHUNKS = 64  # The most pieces that `chunks=` may cut a shard into.
 
 
-def kind_of(code: Any) -> type[Code]:
+def kind_of(code: object) -> type[Code]:
     """The class of the code with this name, where None is the default."""
     if code is not None and not (isinstance(code, str) and code in NAMES):
         error = ValueError if isinstance(code, str) else TypeError
@@ -24,8 +23,8 @@ def kind_of(code: Any) -> type[Code]:
     return importlib.import_module(f"{kinds.__name__}.{(code or 'gaussian').replace('-', '_')}").CODE
 
 
-def layout(code: Any, n: int, k: int, chunks: int = 1) -> Code:
-    """`code` is a name, a `LinearCode`, or None for the default MDS code."""
+def layout(code: object, n: int, k: int, chunks: int = 1) -> Code:
+    """The code for n workers and a given k. `code` is a name, a `LinearCode`, or None for the default MDS code."""
     n = whole("the number of workers", n)
     k = whole("k", k, 1, n)
     chunks = whole("chunks", chunks, 1, MAX_CHUNKS)
@@ -43,12 +42,19 @@ def layout(code: Any, n: int, k: int, chunks: int = 1) -> Code:
 
 
 def default_tolerate(n: int, fullest_host: int = 0) -> int:
-    """A quarter of the workers, or a whole host's if the shards then take at most twice the matrix."""
+    """How many lost workers to bear by default: a quarter of them, rounded up, but never all.
+
+    It is raised to the number on the fullest host, provided that the shards then take at most twice the matrix.
+    """
     return max(min(-(-n // 4), n - 1), fullest_host if 2 * fullest_host <= n else 0)
 
 
-def tolerant(code: Any, n: int, tolerate: int, chunks: int = 1, backup: Any = None) -> StripedCode:
-    """The code for no k, as a large dense matrix gets it. `scheme` fits it to the matrix at hand."""
+def tolerant(code: object, n: int, tolerate: int, chunks: int = 1, backup: object = None) -> StripedCode:
+    """The code for no k, as a large dense matrix would get it. `encoding.scheme` later fits it to the real
+    matrix.
+
+    `chunks` and `backup` are taken only in order to refuse them.
+    """
     for given, what in [
         (chunks != 1, "chunks="),
         (backup is not None, "backup="),

@@ -1,4 +1,4 @@
-"""A user's own code."""
+"""Codes that users define by a generator matrix."""
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
@@ -37,6 +37,7 @@ class LinearCode:
             )
 
     def rank(self, tasks: Collection[int]) -> int:
+        """The rank of those tasks' rows of the generator."""
         return int(np.linalg.matrix_rank(self.generator[list(tasks)])) if len(tasks) else 0
 
     def __repr__(self) -> str:
@@ -45,6 +46,8 @@ class LinearCode:
 
 @dataclass(frozen=True)
 class Linear(Code):
+    """The `Code` of a user's `LinearCode`. It need not be MDS, so each set of pieces is judged by its rank."""
+
     given: LinearCode = field(kw_only=True)
 
     name = "linear"

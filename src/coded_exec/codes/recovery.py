@@ -1,26 +1,31 @@
-"""How one set of pieces gives back the blocks, and the cache of such answers."""
+"""How to get a stripe's blocks back from one set of its pieces, and a cache of those answers.
+
+Copies of blocks are used as they are, so only the blocks that no piece copies are solved for.
+"""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache, partial
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 
 from .code import Code
 
-CACHE_BYTES = 32 << 20
+CACHE_BYTES = 32 << 20  # The memory that one decoder's cache may take.
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class Recovery:
-    """Block j starts as piece `sources[j]`. The `missing` ones are then `weights` @ (those, `extra`)."""
+    """The recipe for one set of pieces: `blocks = gather(results)`, then `blocks[missing] = weights @ blocks`."""
 
-    sources: list[int]
-    extra: list[int]
-    missing: list[int]
+    sources: list[int]  # For each block, the piece that copies it or, if it is missing, some mixture.
+    extra: list[int]  # Further mixtures, which make the solution more accurate.
+    missing: list[int]  # The blocks that no piece copies.
     weights: np.ndarray
-    amplification: float = 1.0  # of the pieces' rounding errors
+    amplification: float = 1.0  # The most by which the pieces' rounding errors are multiplied.
 
     def gather(self, results: Mapping[int, np.ndarray]) -> np.ndarray:
         """A new array of the pieces, in the order that `weights` takes them."""
@@ -38,15 +43,15 @@ def arrange(copies: list[int], k: int, pieces: frozenset[int]) -> tuple[list[int
 
 
 def cached(solve: Callable[..., Recovery], k: int, *known: object) -> Callable[[frozenset[int]], Recovery]:
-    """`solve(*known, pieces)`, remembered for as many sets as fit in CACHE_BYTES."""
+    """`solve(*known, pieces)` with a cache that holds as many recoveries of k blocks as fit in CACHE_BYTES."""
     return lru_cache(maxsize=max(2, CACHE_BYTES // (8 * k * k + 200 * k + 1000)))(partial(solve, *known))
 
 
-def by_stripe(results: Mapping[int, Any], code: Code) -> list[Mapping[int, Any]]:
-    """Each stripe's results, by their number within it."""
+def by_stripe(results: Mapping[int, T], code: Code) -> list[Mapping[int, T]]:
+    """Splits the results by stripe, and numbers each piece within its stripe."""
     if code.stripes == 1:
         return [results]
-    stripes: list[dict[int, Any]] = [{} for _ in range(code.stripes)]
+    stripes: list[dict[int, T]] = [{} for _ in range(code.stripes)]
     for piece, result in results.items():
         stripe, place = divmod(piece, code.stripe[0])
         stripes[stripe][place] = result

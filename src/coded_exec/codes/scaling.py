@@ -1,15 +1,18 @@
-"""Row norms, and scaling by the powers of two next above them, which rounds nothing."""
+"""Row norms, and the scaling of rows by powers of two.
 
-from typing import Any
+Multiplying by a power of two changes only a float's exponent, so it rounds nothing. Norms are kept as base-2
+logarithms, which neither overflow nor underflow.
+"""
 
 import numpy as np
 from scipy import sparse
 
+from ..data.inputs import Matrix
 from ..errors import AccuracyError
 
-STRIP = 1 << 17  # entries converted at a time, so that temporaries stay in cache
-MIN_FLOAT32_EXPONENT = -132  # below 2 to this power, float32 has too few digits left
-ZERO_ROW = -30_000  # in place of an exponent: scaling back by it turns any noise into 0
+STRIP = 1 << 17  # The entries that are converted at a time, so that temporaries stay in cache.
+MIN_FLOAT32_EXPONENT = -132  # Below 2 to this power, float32 has too few digits left.
+ZERO_ROW = -30_000  # The exponent of a row of zeros. Scaling back by it turns any rounding noise into 0.
 _BREAKDOWN = (
     "If a solver sent this x, the solver has broken down. Check that its right-hand side is finite, that its "
     "steps are not too long, and that the matrix suits it: cg needs a symmetric positive definite one."
@@ -17,6 +20,7 @@ _BREAKDOWN = (
 
 
 def strips(array: np.ndarray) -> list[slice]:
+    """Slices that cut the array's rows into runs of about STRIP entries."""
     step = max(1, STRIP // array.shape[1])
     return [slice(start, start + step) for start in range(0, len(array), step)]
 
@@ -34,7 +38,8 @@ def doubles(array: np.ndarray) -> np.ndarray:
 def _dense_log_norms(rows: np.ndarray, name: str) -> np.ndarray:
     squares = np.vecdot(rows, rows)
     logs = np.log2(squares) / 2
-    # Squares overflow and underflow long before the entries do. Zeros and NaN come this way too.
+    # Squares overflow and underflow long before the entries do, so extreme rows are scaled and measured again.
+    # Rows of zeros and rows with NaN come this way too.
     if (odd := ~(np.abs(logs) < 450)).any():
         rows = rows[odd]
         largest = np.abs(rows).max(axis=1)
@@ -45,7 +50,7 @@ def _dense_log_norms(rows: np.ndarray, name: str) -> np.ndarray:
     return logs
 
 
-def _sparse_log_norms(matrix: Any, name: str) -> np.ndarray:
+def _sparse_log_norms(matrix: sparse.csr_array, name: str) -> np.ndarray:
     values = doubles(matrix.data)
     _require_finite(values, name)
     bounds = matrix.indptr.astype(np.intp) * (2 if matrix.dtype.kind == "c" else 1)
@@ -67,28 +72,31 @@ def _require_finite(values: np.ndarray, name: str) -> None:
         )
 
 
-def log_norms(matrix: Any, name: str = "the matrix") -> np.ndarray:
-    """log₂ of each row's Euclidean norm, however large or small; −∞ for a row of zeros."""
+def log_norms(matrix: Matrix, name: str = "the matrix") -> np.ndarray:
+    """log₂ of each row's Euclidean norm, or −∞ for a row of zeros. NaN and infinity are refused under `name`."""
     with np.errstate(all="ignore"):
         if sparse.issparse(matrix):
             return _sparse_log_norms(matrix, name)
         return np.concatenate([_dense_log_norms(doubles(matrix[rows]), name) for rows in strips(matrix)])
 
 
-def row_exponents(matrix: Any, name: str = "the matrix", norms: np.ndarray | None = None) -> np.ndarray:
+def row_exponents(matrix: Matrix, name: str = "the matrix", norms: np.ndarray | None = None) -> np.ndarray:
     """For each row, the e that puts its norm in (2ᵉ⁻¹, 2ᵉ]. `norms` are their logarithms, if those are known."""
     logs = log_norms(matrix, name) if norms is None else norms
     return np.where(logs > -np.inf, np.ceil(logs), ZERO_ROW).astype(np.int16)
 
 
 def scaled(rows: np.ndarray, exponents: np.ndarray) -> np.ndarray:
-    """Each dense row over 2^exponent, as `doubles` gives it."""
+    """Each dense row divided by 2 to its exponent, in the form that `doubles` gives."""
     with np.errstate(under="ignore"):
         return np.ldexp(doubles(rows), -exponents[:, None].astype(np.intc))
 
 
 def scale_back(value: np.ndarray, *exponents: np.ndarray | int | None) -> None:
-    """Multiplies in place by 2 to the sum of the exponents, so that only a true overflow is one."""
+    """Undoes the scaling of the matrix and of x, by multiplying in place by 2 to the sum of the exponents.
+
+    The exponents are added first, so that nothing overflows on the way unless the result itself does.
+    """
     total = np.asarray(sum(np.asarray(part, np.intc) for part in exponents if part is not None))
     with np.errstate(over="ignore", under="ignore"):
         np.ldexp(value, total, out=value)

@@ -1,4 +1,4 @@
-"""The code for no k: every worker holds a share of the plain rows, and some parity behind it."""
+"""The code for a matrix with no k: every worker holds a share of the plain rows, and parity pieces as spares."""
 
 import math
 from collections import Counter
@@ -9,72 +9,55 @@ from itertools import combinations
 
 import numpy as np
 
-from .code import Code
+from .code import AdaptiveCode, Code
 from .generators import unit_rows
 from .kinds.gaussian import Gaussian
 
-PIECES_PER_WORKER = 8  # more follow a slow worker more closely, and each costs the master a reply
-MAX_STRIPE_PIECES = 1024  # pieces. Encoding takes a pass over the matrix for each parity piece of a stripe.
-MAX_LOSSES = 1000  # sets of lost workers that are tried, to vouch for one large real code
-SEEDS = 6
-MANY_ROWS = 1 << 40
+# With more pieces, less of a slow worker's work is redone, but each piece may cost the master a reply.
+PIECES_PER_WORKER = 8
+# The most pieces in a single large stripe. Encoding takes a pass over the matrix for each of its parity pieces.
+MAX_STRIPE_PIECES = 1024
+# A single large stripe in floating point is used only if every set of lost workers can be tried: up to this many.
+MAX_LOSSES = 1000
+SEEDS = 6  # How many random generators are compared for such a stripe.
+MANY_ROWS = 1 << 40  # The height of a matrix so tall that padding does not matter.
 
 
 @dataclass(frozen=True)
-class StripedCode(Code):
-    """`count` stripes of a systematic code. The blocks go round the workers, and parity follows its stripe's blocks.
+class StripedCode(AdaptiveCode):
+    """`count` stripes of the systematic code `inner`, laid round the workers as RAID lays stripes round disks.
 
-    One stripe is one large code, in which any piece stands in for any other. Otherwise a stripe has at most one
-    piece on each worker, so it bears the loss of n − k workers exactly as its own small code does.
+    Block j goes to worker j mod n, and a stripe's parity goes to the workers that follow its blocks.
+
+    With several stripes, each has at most one piece on a worker, so it bears the loss of n − k workers exactly as
+    `inner` does. With one large stripe, any piece stands in for any other, so any spare helps with any straggler.
     """
 
     inner: Code = field(kw_only=True)
     count: int = field(kw_only=True)
 
-    adaptive = True
-
     def __post_init__(self) -> None:
+        # The arithmetic is the inner code's, so its traits are too.
         for trait in ("name", "exact", "in_fields", "repeats"):
             object.__setattr__(self, trait, getattr(self.inner, trait))
         object.__setattr__(self, "interleaved", True)
         object.__setattr__(self, "chunks", max(map(len, self.held)))
 
     @cached_property
-    def groups(self) -> int:
-        return self.count
-
-    @cached_property
-    def quota(self) -> int:
-        return self.inner.k
-
-    def group(self, piece: int) -> int:
-        return piece // self.inner.n
-
-    @property
-    def group_sizes(self) -> dict[int, int]:
-        return {self.inner.n: self.count}
-
-    @cached_property
     def held(self) -> Sequence[Sequence[int]]:
         width, need = self.stripe
         held: list[list[int]] = [[] for _ in range(self.n)]
-        for places in range(need), range(need, width):
+        for places in range(need), range(need, width):  # Blocks come first, and then parity.
             for stripe in range(self.count):
                 for place in places:
                     held[(stripe * need + place) % self.n].append(stripe * width + place)
-        if self.count > 1:  # slow workers must not all leave the same stripes for last
+        # Rotate each worker's own pieces. Otherwise all slow workers would leave the same stripes for last,
+        # and those stripes would run out of parity.
+        if self.count > 1:
             for worker, (pieces, own) in enumerate(zip(held, self.own, strict=True)):
                 turn = worker % max(own, 1)
                 pieces[:own] = pieces[turn:own] + pieces[:turn]
         return held
-
-    @cached_property
-    def own(self) -> Sequence[int]:
-        return [len(range(worker, self.blocks, self.n)) for worker in range(self.n)]
-
-    @cached_property
-    def originals(self) -> tuple[int, ...]:
-        return tuple(range(min(self.n, self.blocks)))
 
     @property
     def size(self) -> float:
@@ -84,7 +67,7 @@ class StripedCode(Code):
     def stripes(self) -> int:
         return self.count
 
-    @property
+    @cached_property
     def stripe(self) -> tuple[int, int]:
         return self.inner.n, self.inner.k
 
@@ -94,6 +77,7 @@ class StripedCode(Code):
 
     @property
     def _large(self) -> bool:
+        """Whether a stripe has several pieces on a worker, so that one lost worker erases several of them."""
         return self.inner.n > self.n
 
     def rows(self) -> np.ndarray:
@@ -114,22 +98,30 @@ def striped_codes(
     order: float = math.inf,
     sparse: bool = False,
 ) -> list[StripedCode]:
-    """The ways to bear `tolerate` losses, the best first, for row parts of these heights over a field of `order`."""
+    """The codes of this kind that bear the loss of `tolerate` workers, with the best first.
+
+    `rows` has the heights of the matrix's row parts, and `order` is the size of its finite field, if it has one.
+    A single large stripe is best, but it would fill in a sparse matrix, and its accuracy must be known.
+    """
     k = n - tolerate
     if not tolerate:
         return [StripedCode(n, k, inner=kind(n, n), count=1)]
     # Where the field has too few points for n pieces, narrower stripes cost more storage, down to plain copies.
     width = tolerate + 1 if kind.repeats else max(tolerate + 1, int(min(n, order)))
-    count = _count(n, width, width - tolerate, rows)
+    count = _stripe_count(n, width, width - tolerate, rows)
     striped = StripedCode(n, k, inner=kind(width, width - tolerate), count=count)
-    vouched = kind.exact or (kind is Gaussian and math.comb(n, tolerate) <= MAX_LOSSES)
-    if sparse or not vouched or count == 1 or count * n > min(order, MAX_STRIPE_PIECES):
+    known_accurate = kind.exact or (kind is Gaussian and math.comb(n, tolerate) <= MAX_LOSSES)
+    if sparse or not known_accurate or count == 1 or count * n > min(order, MAX_STRIPE_PIECES):
         return [striped]
     return [StripedCode(n, k, inner=kind(count * n, count * k), count=1), striped]
 
 
-def _count(n: int, width: int, need: int, rows: Sequence[int]) -> int:
-    """The number of stripes nearest to PIECES_EACH a worker at which the shares are even and little is padding."""
+def _stripe_count(n: int, width: int, need: int, rows: Sequence[int]) -> int:
+    """How many stripes of `width` pieces and `need` blocks to use, for row parts of these heights.
+
+    Uneven shares and padding both lengthen the longest share. Among the counts that keep it within 1.5% of the
+    least possible, this takes the first that gives PIECES_PER_WORKER or more or, failing that, the largest.
+    """
     wanted, heights = -(-PIECES_PER_WORKER * n // width), Counter(rows)
 
     def longest_share(count: int) -> int:
@@ -143,8 +135,12 @@ def _count(n: int, width: int, need: int, rows: Sequence[int]) -> int:
 
 @lru_cache(maxsize=8)
 def _best_generator(n: int, k: int, width: int, need: int) -> tuple[np.ndarray, frozenset[int]]:
-    """Of a few random generators, the one whose worst loss of n − k workers is mildest, and what that loss leaves."""
-    holder, best = np.arange(width) % n, []
+    """A generator for one large stripe, and the pieces that its worst loss of n − k workers leaves.
+
+    A loss is scored by the ∞-norm of the inverse that decodes it, which bounds the growth of rounding errors.
+    Of a few random generators, this takes the one whose worst score is least.
+    """
+    holder, candidates = np.arange(width) % n, []
     for seed in range(SEEDS):
         parity = unit_rows(np.random.default_rng(seed).standard_normal((width - need, need)))
         losses = []
@@ -152,6 +148,6 @@ def _best_generator(n: int, k: int, width: int, need: int) -> tuple[np.ndarray, 
             gone = np.isin(holder, lost)
             system = parity[~gone[need:]][:, gone[:need]]
             losses.append((np.abs(np.linalg.inv(system)).sum(axis=1).max(initial=0), lost))
-        best.append((*max(losses), seed, parity))
-    _, lost, _, parity = min(best)
+        candidates.append((*max(losses), seed, parity))
+    _, lost, _, parity = min(candidates)
     return np.concatenate([np.eye(need), parity]), frozenset(np.flatnonzero(~np.isin(holder, lost)).tolist())

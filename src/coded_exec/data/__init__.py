@@ -1,1 +1,8 @@
-"""Sources, row parts, frames and file formats."""
+"""Users' data, wherever it lies and whatever form it has, for products and sums alike.
+
+- `sources.py` tells what `encode` or `scatter` was given, and runs tasks over parts that are in files or in Ray's
+  object store. Start there.
+- `parts.py` cuts data into the parts that `scatter` places.
+- `inputs.py` and `dataframes.py` check matrices, vectors and data frames, and turn them into arrays.
+- `formats/` reads files.
+"""

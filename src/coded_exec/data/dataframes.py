@@ -1,58 +1,75 @@
-"""Data frames as numbers, and their labels. Whoever has a frame has imported pandas or PyArrow already."""
+"""Turns pandas and Arrow data frames into arrays of numbers, and checks their labels.
+
+Both libraries are optional, and nothing here imports them: whoever has a frame has imported its library already.
+"""
 
 import math
 import re
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Sequence
 from decimal import Decimal
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard
 
 import numpy as np
 from scipy import sparse
 
-Labels = Any  # a pandas Index or a list, or None where there are none
+if TYPE_CHECKING:
+    import pandas as pd
+    import pyarrow as pa
+
+DataTable: TypeAlias = "pd.DataFrame | pa.Table | pa.RecordBatch"
+Labels: TypeAlias = "pd.Index | list[Hashable] | None"  # The names of rows or columns, if they have any.
+Columns = list[Hashable] | None  # The user's `columns=`: labels or positions, or None for all.
 
 
-def _is(value: Any, module: str, *classes: str) -> bool:
+def _is(value: object, module: str, *classes: str) -> bool:
+    """Whether the value is an instance of one of those classes, without importing their module."""
     loaded = sys.modules.get(module)
     return loaded is not None and isinstance(value, tuple(getattr(loaded, name, ()) for name in classes))
 
 
-def is_pandas(value: Any) -> bool:
+def is_pandas(value: object) -> "TypeGuard[pd.DataFrame | pd.Series]":
     return _is(value, "pandas", "DataFrame", "Series")
 
 
-def is_arrow(value: Any) -> bool:
+def is_arrow(value: object) -> "TypeGuard[pa.Table | pa.RecordBatch]":
     return _is(value, "pyarrow", "Table", "RecordBatch")
 
 
-def is_frame(value: Any) -> bool:
+def is_frame(value: object) -> TypeGuard[DataTable]:
     return _is(value, "pandas", "DataFrame") or is_arrow(value)
 
 
-def listed(labels: Iterable[Any]) -> str:
+def listed(labels: Iterable[object]) -> str:
+    """The first few labels, for an error's message."""
     names = list(labels)
     return ", ".join(map(repr, names[:6])) + (f" and {len(names) - 6:,} more" if len(names) > 6 else "")
 
 
-def index_columns(schema: Any) -> list[str]:
-    """The columns in which pandas keeps an index in Arrow or Parquet. Ray Data drops the note that says so."""
+def index_columns(schema: "pa.Schema") -> list[str]:
+    """The columns in which pandas keeps an index in Arrow or Parquet.
+
+    They are also known by their names, since Ray Data drops the metadata that lists them.
+    """
     noted = (schema.pandas_metadata or {}).get("index_columns", ())
     return [name for name in schema.names if name in noted or re.fullmatch(r"__index_level_\d+__", name)]
 
 
-def column_labels(value: Any) -> Labels:
-    if is_arrow(value):
-        index = index_columns(value.schema)
-        return [name for name in value.schema.names if name not in index]
-    return value.columns if is_frame(value) else None
+def data_columns(table: "pa.Table | pa.RecordBatch") -> list[Hashable]:
+    index = index_columns(table.schema)
+    return [name for name in table.schema.names if name not in index]
 
 
-def row_labels(value: Any) -> Labels:
+def column_labels(value: object) -> Labels:
+    return data_columns(value) if is_arrow(value) else value.columns if is_frame(value) else None
+
+
+def row_labels(value: object) -> Labels:
     return value.index if is_pandas(value) else None
 
 
-def check_columns(columns: Any) -> list[Any] | None:
+def check_columns(columns: object) -> Columns:
+    """The user's `columns=` as a list. A set has no order and booleans would be a mask, so both are refused."""
     if columns is None:
         return None
     if isinstance(columns, str | bytes | set | frozenset) or not isinstance(columns, Iterable):
@@ -63,12 +80,15 @@ def check_columns(columns: Any) -> list[Any] | None:
     return chosen
 
 
-def require_columns(columns: Sequence[Any], present: Any) -> None:
+def require_columns(columns: Sequence[Hashable], present: Collection[Hashable]) -> None:
     if absent := [name for name in columns if name not in present]:
         raise ValueError(f"there is no column {listed(absent)}. The columns are {listed(present)}.")
 
 
-def require_same_columns(first: str, ours: list[Any], other: str, theirs: list[Any]) -> None:
+def require_same_columns(
+    first: str, ours: Sequence[Hashable], other: str, theirs: Sequence[Hashable]
+) -> None:
+    """Refuses two row parts, named `first` and `other`, whose columns' labels differ."""
     if ours != theirs:
         start = next((i for i, (a, b) in enumerate(zip(ours, theirs, strict=False)) if a != b), 0)
         raise ValueError(
@@ -77,13 +97,13 @@ def require_same_columns(first: str, ours: list[Any], other: str, theirs: list[A
         )
 
 
-def select_columns(value: Any, columns: list[Any] | None) -> Any:
+def select_columns(value: Any, columns: Columns) -> Any:
     """Those columns, in that order: by label from a frame, and by position from a matrix."""
     if columns is None:
         return value
     if is_arrow(value):
         require_columns(columns, dict.fromkeys(value.schema.names))
-        return value.select(columns).replace_schema_metadata(None)  # an index that is asked for is data
+        return value.select(columns).replace_schema_metadata(None)  # An index that is asked for is data.
     if is_frame(value):
         require_columns(columns, value.columns)
         return value[columns]
@@ -98,8 +118,12 @@ def select_columns(value: Any, columns: list[Any] | None) -> Any:
     return value[:, columns]
 
 
-def check_labels(labels: Labels, x: Any, name: str = "x", owner: str = "the matrix") -> None:
-    """Refuses a Series or frame whose index says that its entries belong in other places."""
+def check_labels(labels: Labels, x: object, name: str = "x", owner: str = "the matrix") -> None:
+    """Refuses a Series or frame whose index says that its entries belong in other places.
+
+    A product goes by position, where pandas would align by label, so a mismatch would silently give another
+    result.
+    """
     if labels is None or not is_pandas(x) or len(x) != len(labels):
         return
     pandas = sys.modules["pandas"]
@@ -109,7 +133,7 @@ def check_labels(labels: Labels, x: Any, name: str = "x", owner: str = "the matr
     shuffled = ours.isin(theirs).all() and theirs.isin(ours).all()
     plain = pandas.RangeIndex(len(ours))
     if not shuffled and (ours.equals(plain) or theirs.equals(plain)):
-        return  # 0, 1, 2, … is what pandas writes when there are no labels
+        return  # 0, 1, 2, … is what pandas writes when there are no labels.
     first = next((i for i, pair in enumerate(zip(ours, theirs, strict=True)) if len(set(pair)) > 1), 0)
     raise ValueError(
         f"{name} has the labels {listed(theirs[first:])} where {owner} has {listed(ours[first:])}. "
@@ -127,7 +151,7 @@ def integer_type(low: int, high: int, name: str) -> type[np.integer]:
     return np.int64 if high < 2**63 else np.uint64
 
 
-def frame_to_array(frame: Any, name: str) -> Any:
+def frame_to_array(frame: "DataTable | pd.Series", name: str) -> np.ndarray | sparse.csr_array:
     """A frame or a Series as an array, which is sparse if all the columns are."""
     if is_arrow(frame):
         index = index_columns(frame.schema)
@@ -135,22 +159,22 @@ def frame_to_array(frame: Any, name: str) -> Any:
         columns = [_from_arrow(f"column {key!r} of {name}", data) for key, data in pairs if key not in index]
     elif frame.ndim == 1:
         return _from_pandas(name, frame).reshape(-1)
-    elif (whole := _at_once(frame)) is not None:
+    elif (whole := _uniform_array(frame)) is not None:
         return whole
     else:
         columns = [_from_pandas(f"column {key!r} of {name}", data) for key, data in frame.items()]
     if not columns:
         return np.empty((len(frame), 0))
     types = {column.dtype for column in columns}
-    dtype: Any = np.result_type(*types)
+    dtype = np.result_type(*types)
     if dtype.kind == "f" and all(each.kind in "biu" for each in types):
         ends = [int(end) for column in columns for end in (column.min(initial=0), column.max(initial=0))]
-        dtype = integer_type(min(ends), max(ends), name)
+        dtype = np.dtype(integer_type(min(ends), max(ends), name))
     return np.concatenate([column.T for column in columns], dtype=dtype, casting="unsafe").T
 
 
-def _at_once(frame: Any) -> Any:
-    """The numbers of a frame that needs no look at each column, and otherwise None."""
+def _uniform_array(frame: "pd.DataFrame") -> np.ndarray | sparse.csr_array | None:
+    """The fast way for a frame whose columns have one numeric type and no NaN. It gives None for any other."""
     types = set(frame.dtypes)
     if len(types) != 1:
         return None
@@ -163,7 +187,8 @@ def _at_once(frame: Any) -> Any:
     return None if values.dtype.kind in "fc" and np.isnan(values.max(initial=0)) else whole
 
 
-def _from_pandas(what: str, column: Any) -> np.ndarray:
+def _from_pandas(what: str, column: "pd.Series") -> np.ndarray:
+    """One column as a 2-D array, as in `_from_arrow`. `what` names the column in errors."""
     if _is(column.dtype, "pandas", "ArrowDtype"):
         return _from_arrow(what, sys.modules["pyarrow"].array(column))
     if column.dtype == object:
@@ -182,8 +207,8 @@ def _from_pandas(what: str, column: Any) -> np.ndarray:
     return values.reshape(len(values), math.prod(values.shape[1:]))
 
 
-def _from_arrow(what: str, column: Any) -> np.ndarray:
-    """A column of lists or tensors, such as embeddings, is as many columns as each has entries."""
+def _from_arrow(what: str, column: "pa.Array | pa.ChunkedArray") -> np.ndarray:
+    """One column as a 2-D array. A column of lists or tensors, such as embeddings, gives a column for each entry."""
     arrow, rows = sys.modules["pyarrow"], len(column)
     if isinstance(column, arrow.ChunkedArray):
         column = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
@@ -200,7 +225,7 @@ def _from_arrow(what: str, column: Any) -> np.ndarray:
         entries = _from_arrow(f"a list in {what}", column.flatten())
         return entries.reshape(rows, entries.size // max(rows, 1))
     if arrow.types.is_decimal(kind):
-        column = column.cast(arrow.string()).cast(arrow.float64())  # a direct cast rounds twice
+        column = column.cast(arrow.string()).cast(arrow.float64())  # A direct cast rounds twice.
     elif not (arrow.types.is_floating(kind) or arrow.types.is_integer(kind) or arrow.types.is_boolean(kind)):
         raise _not_numbers(what, kind)
     values = column.to_numpy(zero_copy_only=False)
@@ -209,7 +234,7 @@ def _from_arrow(what: str, column: Any) -> np.ndarray:
     return values[:, None]
 
 
-def _require_present(what: str, missing: np.ndarray, rows: Any) -> None:
+def _require_present(what: str, missing: np.ndarray, rows: "pd.Index | range") -> None:
     if missing.any():
         raise ValueError(
             f"{what} has a missing value (NaN or null) at index {rows[missing.argmax()]}. "

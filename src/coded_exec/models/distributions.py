@@ -1,8 +1,8 @@
-"""The random part X of a task's time."""
+"""Distributions of X, the random part of a task's time."""
 
 import math
 from dataclasses import dataclass, fields
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -13,12 +13,16 @@ Floats = NDArray[np.float64]
 
 
 class Distribution:
-    """A law on [0, ∞), drawn by inversion so that one seed gives the same luck under every law."""
+    """A distribution on [0, ∞).
 
-    name: ClassVar[str]
+    Times are drawn by applying `isf` to uniform numbers. So under one seed the same tasks are slow whatever the
+    distribution, and comparisons are paired.
+    """
+
+    name: ClassVar[str]  # What the log calls it.
 
     def isf(self, q: Floats) -> Floats:
-        """The least x with P(X > x) ≤ q."""
+        """The inverse survival function: the least x with P(X > x) ≤ q."""
         raise NotImplementedError
 
     def sf(self, x: ArrayLike) -> Floats:
@@ -35,13 +39,15 @@ class Distribution:
         """The values that X can take, in order, or None if X is continuous."""
         return None
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> dict[str, object]:
         """Plain data, as the log stores it."""
         return {"name": self.name} | {f.name: getattr(self, f.name) for f in fields(self)}  # type: ignore[arg-type]
 
-    def _check(self, field: str, **bounds: Any) -> None:
-        value = real(f"{type(self).__name__}'s {field}", getattr(self, field), **bounds)
-        object.__setattr__(self, field, value)
+    def _check(self, *names: str, positive: bool = False, most: float = math.inf) -> None:
+        """Checks that these fields are finite, not negative and within the bounds, and stores them as floats."""
+        for name in names:
+            value = real(f"{type(self).__name__}'s {name}", getattr(self, name), positive=positive, most=most)
+            object.__setattr__(self, name, value)
 
 
 @dataclass(frozen=True)
@@ -74,8 +80,7 @@ class Pareto(Distribution):
     name = "pareto"
 
     def __post_init__(self) -> None:
-        self._check("minimum", positive=True)
-        self._check("alpha", positive=True)
+        self._check("minimum", "alpha", positive=True)
 
     def isf(self, q: Floats) -> Floats:
         return self.minimum * q ** (-1 / self.alpha)
@@ -126,8 +131,7 @@ class Weibull(Distribution):
     name = "weibull"
 
     def __post_init__(self) -> None:
-        self._check("scale", positive=True)
-        self._check("shape", positive=True)
+        self._check("scale", "shape", positive=True)
 
     def isf(self, q: Floats) -> Floats:
         return self.scale * (-np.log(q)) ** (1 / self.shape)
@@ -162,7 +166,7 @@ class Empirical(Distribution):
     def atoms(self) -> Floats:
         return np.unique(self.samples)
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> dict[str, object]:
         return {"name": self.name, "samples": self.samples.tolist()}
 
     def __eq__(self, other: object) -> bool:
@@ -175,4 +179,4 @@ class Empirical(Distribution):
         return f"Empirical({len(self.samples)} samples from {self.samples[0]:g} to {self.samples[-1]:g})"
 
 
-BY_NAME: dict[str, Any] = {law.name: law for law in (Exponential, Pareto, BiModal, Weibull, Empirical)}
+BY_NAME = {kind.name: kind for kind in (Exponential, Pareto, BiModal, Weibull, Empirical)}

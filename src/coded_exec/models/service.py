@@ -9,7 +9,7 @@ from ..errors import real
 from .distributions import BY_NAME, Distribution, Exponential, Floats
 
 SCALINGS = ("server", "data", "additive")
-MAX_ADDITIVE_DRAWS = 50_000_000
+MAX_ADDITIVE_DRAWS = 50_000_000  # The most unit times that one call draws and holds in memory.
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class ServiceModel:
         object.__setattr__(self, "delta", real("delta", self.delta))
 
     def allows(self, size: float) -> bool:
-        """Only the exponential law can be summed a fractional number of times."""
+        """Whether tasks can have this size. Only exponential times can be added a fractional number of times."""
         return self.scaling != "additive" or isinstance(self.distribution, Exponential) or size == int(size)
 
     def check_size(self, size: float) -> None:
@@ -56,9 +56,14 @@ class ServiceModel:
         return self.delta + x * work if self.scaling == "server" else self.delta * work + x
 
     def _sums(self, rng: np.random.Generator, count: int, size: float, work: Floats) -> Floats:
+        """The additive model's X₁ + … + X_s, as far as the end of each chunk.
+
+        A sum of exponentials is a gamma variable, and its split among the chunks is Dirichlet and independent of
+        it.
+        """
         self.check_size(size)
         if isinstance(self.distribution, Exponential):
-            from scipy.special import gammainccinv  # slow to import, and only needed here
+            from scipy.special import gammainccinv  # It is slow to import, and only needed here.
 
             totals = self.distribution.mean * gammainccinv(size, _uniform(rng, (count, 1)))
             if len(work) == 1:
@@ -71,22 +76,22 @@ class ServiceModel:
                 "Use fewer workers or a larger k."
             )
         units = self.distribution.isf(_uniform(rng, (int(size), count))).T
+        if len(work) == 1:
+            return units.sum(1)[:, None]
         # A chunk that ends inside a unit takes its share of that unit's time.
-        return (
-            units @ np.clip(work - np.arange(size)[:, None], 0, 1) if len(work) > 1 else units.sum(1)[:, None]
-        )
+        return units @ np.clip(work - np.arange(size)[:, None], 0, 1)
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> dict[str, object]:
         """Plain data, as the log stores it."""
         return {"distribution": self.distribution.describe(), "scaling": self.scaling, "delta": self.delta}
 
     @classmethod
     def from_description(cls, description: dict[str, Any]) -> Self:
+        """The model that `describe` gave this for."""
         parameters = dict(description["distribution"])
-        return cls(
-            BY_NAME[parameters.pop("name")](**parameters), description["scaling"], description["delta"]
-        )
+        distribution = BY_NAME[parameters.pop("name")](**parameters)
+        return cls(distribution, description["scaling"], description["delta"])
 
 
 def _uniform(rng: np.random.Generator, shape: tuple[int, int]) -> Floats:
-    return rng.uniform(2.0**-60, 1, shape)  # never 0, whose time is infinite
+    return rng.uniform(2.0**-60, 1, shape)  # It is never 0, whose time would be infinite.

@@ -1,4 +1,4 @@
-"""Injected task times, for the cluster and the simulator alike."""
+"""Injects task times, into the cluster and the simulator alike."""
 
 import copy
 import math
@@ -12,8 +12,9 @@ from ..errors import real, whole
 from .distributions import Floats
 from .service import ServiceModel
 
-FOREVER = 1e9  # seconds. JSON has no infinity, so longer times are cut to this.
-_BATCH = 256  # tasks drawn together. Seeding a generator for each job would be a third of simulating it.
+FOREVER = 1e9  # Longer times are cut to this many seconds, since the log is JSON, which has no infinity.
+# The tasks whose times are drawn together. Seeding a generator for each job would be a third of simulating it.
+_BATCH = 256
 
 Draw = Callable[[int, int, float, np.random.Generator], ArrayLike]
 
@@ -21,13 +22,14 @@ Draw = Callable[[int, int, float, np.random.Generator], ArrayLike]
 class Stragglers:
     """Makes each task take a time drawn from `model`, one unit of whose time is `unit` seconds.
 
-    A job's luck depends only on the seed and on the job's number, which each matrix counts from 0. So
+    A job's times depend only on the seed and on the job's number, which each matrix counts from 0. So
     comparisons between strategies, and between the cluster and the simulator, are paired.
     """
 
-    model: ServiceModel | None
+    model: ServiceModel | None  # It is None for `fixed` and `custom`, whose times come from `_draw`.
     _draw: Draw
-    _batch: tuple[tuple[float, ...], Floats] = (), np.empty(0)  # the latest, and what it was drawn for
+    # The arguments that the latest batch was drawn for, and its times. One tuple, so threads see them agree.
+    _batch: tuple[tuple[float, ...], Floats] = (), np.empty(0)
 
     def __init__(self, model: ServiceModel, unit: float = 1.0, seed: int = 0) -> None:
         if not isinstance(model, ServiceModel):
@@ -46,12 +48,10 @@ class Stragglers:
             raise TypeError(
                 f"Stragglers.fixed needs a dict from worker to seconds, such as {{0: 30}}, not {seconds!r}"
             )
-        times = {
-            whole("a worker's number", worker, 0): FOREVER
-            if time == math.inf
-            else real("a worker's time", time)
-            for worker, time in seconds.items()
-        }
+        times = {}
+        for worker, time in seconds.items():
+            number = whole("a worker's number", worker, 0)
+            times[number] = FOREVER if time == math.inf else real("a worker's time", time)
 
         def draw(job: int, n: int, size: float, rng: np.random.Generator) -> list[float]:
             if times and max(times) >= n:
@@ -61,10 +61,8 @@ class Stragglers:
             return [times.get(worker, 0.0) for worker in range(n)]
 
         stragglers = cls.custom(draw)
-        stragglers.description = {
-            "kind": "fixed",
-            "seconds": {str(worker): time for worker, time in times.items()},
-        }
+        logged = {str(worker): time for worker, time in times.items()}  # JSON's keys are strings.
+        stragglers.description = {"kind": "fixed", "seconds": logged}
         return stragglers
 
     @classmethod
@@ -79,6 +77,7 @@ class Stragglers:
         return stragglers
 
     def reseeded(self, seed: int) -> Self:
+        """A copy that draws from another seed."""
         other = copy.copy(self)
         other.seed = whole("seed", seed, 0, 2**63 - 1)
         return other
@@ -111,7 +110,7 @@ class Stragglers:
         return f"Stragglers({self.model}, unit={self.unit:g}, seed={self.seed})"
 
 
-def checked_stragglers(stragglers: Any) -> Stragglers | None:
+def checked_stragglers(stragglers: object) -> Stragglers | None:
     if stragglers is not None and not isinstance(stragglers, Stragglers):
         raise TypeError(f"stragglers must be None or Stragglers(model, unit=...), not {stragglers!r}")
     return stragglers

@@ -1,40 +1,42 @@
-"""Row parts as tasks take them: small neighbours together."""
+"""Groups small neighbouring row parts, so that a matrix in very many parts costs little more than one in few.
 
-import math
+Parts of one kind are stacked into a *batch*, which the codes take as one part. One task encodes a run of batches.
+"""
+
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby, islice
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
 
+from ..backend.primitives import ObjectRef
+from ..codes.scheme import Exponents
 from ..codes.survey import Survey, stacked
+from ..data.dataframes import Columns
 from ..data.inputs import Matrix, check_matrix
 from ..data.sources import PartFile
 
-StoredShards = tuple[list[Any], list[list[Any]]]  # each part's notes, and each worker's references
+# An encoded matrix: the row exponents of each batch, and for each worker the references to its shards.
+StoredShards = tuple[list[Exponents], list[list[ObjectRef]]]
 
-MIN_SHARD = 300_000  # bytes from one task. Ray sends a result under 100 kB to the driver, not to its store.
-MAX_PARTS_PER_TASK = 250  # each holds a file open
+# The bytes of source that a task takes for each worker. Ray sends a result under 100 kB to the driver, and does
+# not leave it in the object store.
+MIN_SHARD = 300_000
+MAX_PARTS_PER_TASK = 250  # Each part may hold a file open.
 
 
 class PartBatch(NamedTuple):
-    """Neighbouring parts of one kind, which the codes take as one."""
-
-    values: list[Any]
-    survey: Survey
-
-    @property
-    def nbytes(self) -> int:
-        return 8 * (math.prod(self.survey.shape) if self.survey.nnz is None else self.survey.nnz)
+    values: list[object]  # Each is a `PartFile`, an `ObjectRef` or the part itself.
+    survey: Survey  # That of the parts when stacked.
 
 
 def runs(batches: Iterable[PartBatch], enough: float) -> Iterator[list[PartBatch]]:
-    """Neighbours with about `enough` bytes or more."""
+    """Cuts the batches into runs of about `enough` bytes or more, at 8 bytes an entry."""
     run, size, parts = [], 0, 0
     for batch in batches:
         run.append(batch)
-        size, parts = size + batch.nbytes, parts + len(batch.values)
+        size, parts = size + 8 * batch.survey.entries, parts + len(batch.values)
         if size >= enough or parts >= MAX_PARTS_PER_TASK:
             yield run
             run, size, parts = [], 0, 0
@@ -43,6 +45,7 @@ def runs(batches: Iterable[PartBatch], enough: float) -> Iterator[list[PartBatch
 
 
 def merged(batches: list[PartBatch], enough: float) -> list[PartBatch]:
+    """Joins neighbours of the same type, sparsity and field into batches of about `enough` bytes or more."""
     kinds = groupby(batches, lambda each: (each.survey.dtype, each.survey.nnz is None, each.survey.field))
     return [
         PartBatch([value for each in run for value in each.values], stacked([each.survey for each in run]))
@@ -51,17 +54,18 @@ def merged(batches: list[PartBatch], enough: float) -> list[PartBatch]:
     ]
 
 
-def spread(run: list[PartBatch]) -> tuple[Any, ...]:
-    """A task's arguments: how many values each batch has, and then the values, so that Ray sees each reference."""
+def task_arguments(run: list[PartBatch]) -> tuple[object, ...]:
+    """How many values each batch has, and then all the values.
+
+    They are separate arguments because Ray fetches only the references that are not inside a container.
+    """
     return [len(batch.values) for batch in run], *(value for batch in run for value in batch.values)
 
 
-def matrices(columns: list[Any] | None, counts: list[int], values: Sequence[Any]) -> Iterator[Matrix]:
-    """The matrix of each batch that `spread` gave."""
-    parts = (
-        check_matrix(each.read(columns) if isinstance(each, PartFile) else each, columns) for each in values
-    )
+def read_batches(columns: Columns, counts: list[int], values: Sequence[object]) -> Iterator[Matrix]:
+    """In a task, the matrix of each batch that `task_arguments` gave."""
+    read = (value.read(columns) if isinstance(value, PartFile) else value for value in values)
     for count in counts:
-        first, *rest = islice(parts, count)
+        first, *rest = (check_matrix(part, columns) for part in islice(read, count))
         stack = sparse.vstack if sparse.issparse(first) else np.concatenate
         yield stack([first, *rest]) if rest else first

@@ -30,6 +30,7 @@ class CodedMatrix(JobOperator):
         transposed: bool = False,
         conjugated: bool = False,
     ) -> None:
+        # A matrix and its .T and .H are views that share all of these, and differ only in the two flags.
         self._resident, self._products, self._symmetry, self.plan = resident, products, symmetry, plan
         self._transposed, self._conjugated = transposed, conjugated
         if transposed and symmetry is None and len(products) == 1:
@@ -56,7 +57,7 @@ class CodedMatrix(JobOperator):
     def run(self, x: Any, timeout: float | None = None) -> Result:
         """`A @ x` with its record, as `.value` and `.record`. A `timeout` counts time in the queue too."""
         self._resident.require_open()
-        return self._resident.run(self._product.call(x, self._conjugate), timeout)
+        return self._resident.run(self._product.prepare(x, self._conjugate), timeout)
 
     def submit(self, x: Any, timeout: float | None = None) -> Future[Result]:
         """Queues `run(x)` and returns at once. x is copied, so it may be changed afterwards.
@@ -64,10 +65,10 @@ class CodedMatrix(JobOperator):
         The future's `cancel()` stops the job, even one that is in service.
         """
         self._resident.require_open()
-        return self._resident.submit(self._product.call(x, self._conjugate), timeout)
+        return self._resident.submit(self._product.prepare(x, self._conjugate), timeout)
 
     def __matmul__(self, x: Any) -> Any:
-        if type(x) is np.ndarray and 0 < x.ndim < 3:  # SciPy's way here is five calls
+        if type(x) is np.ndarray and 0 < x.ndim < 3:  # SciPy would take five calls to get to `run`.
             return self.run(x).value
         return super().__matmul__(x)
 
@@ -83,9 +84,8 @@ class CodedMatrix(JobOperator):
 
     def __repr__(self) -> str:
         code = self._product.copy.code
-        setting = (
-            f"on {code.n} workers, tolerate={code.n - code.k}" if code.adaptive else f"({code.n},{code.k})"
-        )
+        n, k = code.n, code.k
+        setting = f"on {n} workers, tolerate={n - k}" if code.adaptive else f"({n},{k})"
         return f"<{self.shape[0]}x{self.shape[1]} CodedMatrix, {code.name} {setting}, {self.dtype}>"
 
     def __reduce__(self) -> NoReturn:

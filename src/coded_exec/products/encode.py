@@ -1,44 +1,46 @@
-"""`Cluster.encode`: from its arguments to a code, and from that to a `CodedMatrix`."""
+"""`Cluster.encode`: chooses the code from the arguments, loads the matrix, and returns a `CodedMatrix`."""
 
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..codes.code import Code
-from ..codes.layout import default_tolerate, layout, tolerant
+from ..codes.layout import LinearCode, default_tolerate, layout, tolerant
 from ..engine.context import Context
 from ..engine.resident import ResidentData
 from ..errors import real, whole
-from ..scheduling.policies import policy
+from ..scheduling.policies import Policy, policy
 from .coded_matrix import CodedMatrix
 from .loading import EncodingInputs, check_dense_fit, fullest_host, load, warn_if_crowded
 from .matrix_sources import MatrixSource, source_of
 
+if TYPE_CHECKING:
+    from ..planning.planner import Plan
+
 
 class Redundancy(NamedTuple):
-    """The arguments that choose the redundancy."""
+    """The arguments of `Cluster.encode` that choose the redundancy, as the user gave them."""
 
     k: Any
-    code: Any
-    backup: Any
+    code: str | LinearCode | None
+    backup: Policy | None
     chunks: int
     tolerate: int | None
     probe: float | None
-    plan: Any
+    plan: "Plan | None"
 
 
 def encode(
     context: Context,
-    matrix: Any,
+    matrix: object,
     setting: Redundancy,
     options: dict[str, Any],
     name: str,
     transpose: bool,
     progress: bool | None,
-    columns: Any,
+    columns: object,
 ) -> CodedMatrix:
+    """`options` holds the user's `dtype`, `tolerance` and `precision`. `Cluster.encode` documents the rest."""
     n = context.master.n
-    k, named, backup, chunks, tolerate, probe, plan = (
-        setting if setting.plan is None else _planned(setting, n)
-    )
+    k, named, backup, chunks, tolerate, probe, plan = _planned(setting, n)
     auto = isinstance(k, str) and k == "auto"
     if probe is not None and not auto:
         raise ValueError("probe= goes with k='auto'")
@@ -62,7 +64,7 @@ def encode(
     symmetry = source.symmetry()
     sources: list[MatrixSource] = [source, source.transposed()] if transpose and not symmetry else [source]
     inputs = EncodingInputs(sources, options | {"default_code": named is None})
-    if tolerate is not None and probe is not None:
+    if tolerate is not None and probe is not None:  # Both are set only for k="auto".
         plan = probing.choose(context, name, inputs, code, tolerate, probe)
         code = layout(named, n, plan.k, chunks)
     resident = ResidentData(context, name, start, "matrix")
@@ -72,14 +74,15 @@ def encode(
 
 
 def _planned(setting: Redundancy, n: int) -> Redundancy:
-    from ..planning.planner import Plan
+    """The setting with its plan's choices filled in, if it has a plan."""
+    if (plan := setting.plan) is None:
+        return setting
+    from ..planning.planner import Plan  # Most matrices have no plan, and need not import the planner.
 
-    plan = setting.plan
     if not isinstance(plan, Plan):
         raise TypeError(f"plan must come from ce.plan(...), not {plan!r:.60}")
-    if setting._replace(code=None) != Redundancy(None, None, None, 1, None, None, plan) or (
-        plan.code and setting.code
-    ):
+    others_given = setting._replace(code=None) != Redundancy(None, None, None, 1, None, None, plan)
+    if others_given or (plan.code and setting.code):
         raise ValueError(
             "a plan sets k, backup=, chunks=, tolerate= and any code that it needs. Leave them out."
         )

@@ -1,4 +1,4 @@
-"""From a source to shards on the workers."""
+"""Encodes a matrix and loads its shards onto the workers, once it is known that they fit in memory."""
 
 import itertools
 import warnings
@@ -11,27 +11,30 @@ import numpy as np
 
 from ..backend.nodes import capacities
 from ..codes.code import Code
-from ..codes.encoding import Codec, Scheme, scheme
+from ..codes.encoding import scheme
+from ..codes.scheme import Codec, Scheme
+from ..data.inputs import field_of
 from ..engine.context import Context
 from ..engine.resident import ResidentData
 from .matrix_sources import MatrixSource
 from .product import EncodedCopy
 from .shard_kernel import ShardRecipe
 
-MAX_PRESOLVED_WORKERS = 12  # workers, for at most 924 sets
+MAX_PRESOLVED_WORKERS = 12  # With this many workers there are at most 924 sets of k.
 
 
 @dataclass(frozen=True)
 class EncodingInputs:
-    """All that `encode` was told, apart from k. `sources` holds the matrix, and then perhaps its transpose."""
+    """All that encoding needs apart from the code, so that several codes can be tried on one matrix."""
 
-    sources: list[MatrixSource]
-    options: dict[str, Any]
+    sources: list[MatrixSource]  # The matrix, and then its transpose if that needs a copy of its own.
+    options: dict[str, Any]  # Keyword arguments for `codes.encoding.scheme`, as the user gave them.
 
     def schemes(self, code: Code) -> list[Scheme]:
         return [scheme(code, source.surveys, **self.options) for source in self.sources]
 
     def bytes_each(self, code: Code) -> int:
+        """An estimate of the memory of the worker that would hold most."""
         return sum(chosen.shard_bytes for chosen in self.schemes(code))
 
 
@@ -42,7 +45,11 @@ def load(
     kind: str = "product",
     enough: Callable[[Collection[int]], bool] | None = None,
 ) -> list[EncodedCopy]:
-    """`enough` says which workers' shards are worth going on with. By default, those that decode."""
+    """Encodes each source and loads it onto the workers. If anything fails, `resident` is closed.
+
+    `kind` is what the jobs' records call them. `enough` says whether to go on when only these workers have taken
+    their shards. By default, they must be able to finish a job.
+    """
     context, schemes = resident.context, inputs.schemes(code)
     products: list[EncodedCopy] = []
     check_fit(context, size := sum(chosen.shard_bytes for chosen in schemes), code)
@@ -53,13 +60,12 @@ def load(
         copies = list(zip(inputs.sources, schemes, ("forward", "transpose"), strict=False))
         # The transpose goes first, so that the other copy fills the holes that joining it leaves in the store.
         for source, chosen, direction in reversed(copies):
-            notes, shards = source.encode(chosen, code.n, nodes)
-            codec, lease = chosen.codec(notes), resident.lease()
+            exponents, shards = source.encode(chosen, code.n, nodes)
+            codec, lease = chosen.codec(exponents), resident.lease()
             _presolve(codec, chosen.code)
             recipes = [ShardRecipe(references) for references in shards]
-            context.master.load(
-                lease.key, recipes, enough or chosen.code.decodable_by, context.timeout, remedy
-            )
+            suffice = enough or chosen.code.decodable_by
+            context.master.load(lease.key, recipes, suffice, context.timeout, remedy)
             copy = resident.copy(lease, chosen.code, kind=kind, direction=direction, shape=codec.shape)
             products.insert(0, EncodedCopy(copy, codec, source.labels))
     except BaseException:
@@ -69,33 +75,35 @@ def load(
 
 
 def _presolve(codec: Codec, code: Code) -> None:
-    """A set of results not seen before adds 0.3 ms to its job. Where there are few sets, all are solved now."""
+    """Fills the codec's cache, where there are few sets of pieces. A set not seen before adds 0.3 ms to its job."""
     if code.mds and code.chunks == 1 and code.n <= MAX_PRESOLVED_WORKERS:
         for pieces in itertools.combinations(range(code.n), code.k):
             codec.accurate(pieces)
 
 
-def check_dense_fit(context: Context, matrix: Any, code: Code) -> None:
-    """Refuses by shape alone, since reading a huge memory-mapped array to the end would take long."""
+def check_dense_fit(context: Context, matrix: object, code: Code) -> None:
+    """Refuses an array that is too large by its shape alone, since surveying a huge mapped one would take long."""
     if isinstance(matrix, np.ndarray):
-        entry = 1 if hasattr(type(matrix), "characteristic") else 4  # the least that any code stores
+        entry = 1 if field_of(matrix) else 4  # No code stores an entry in fewer bytes.
         check_fit(context, matrix.size * entry / code.k, code)
 
 
 def check_fit(context: Context, bytes_each: float, code: Code) -> None:
-    setting, remedy = (
-        (f"tolerate={code.n - code.k}", "Lower tolerate=") if code.adaptive else (f"k={code.k}", "Raise k")
-    )
+    setting = f"tolerate={code.n - code.k}" if code.adaptive else f"k={code.k}"
+    remedy = "Lower tolerate=" if code.adaptive else "Raise k"
     context.check_fit(bytes_each, f"shards do not fit in memory: at {setting}", remedy)
 
 
 def fullest_host(context: Context) -> tuple[str, int]:
-    """The node with the most workers, and their number. On a single machine there is no such thing."""
+    """The node with the most workers, and how many it has. On a single machine this is ("", 0): none can be
+    spared.
+    """
     by_node = Counter(worker.node for worker in context.master.workers())
     return by_node.most_common(1)[0] if len(by_node) > 1 or len(capacities()) > 1 else ("", 0)
 
 
 def warn_if_crowded(context: Context, code: Code) -> None:
+    """Warns if one node holds more workers than the code can do without."""
     node, most = fullest_host(context)
     if 0 < (spare := code.n - code.k) < most:
         warnings.warn(

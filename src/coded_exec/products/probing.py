@@ -1,4 +1,4 @@
-"""`k="auto"`: time the live workers at two task sizes, and plan from those times alone."""
+"""Chooses k for `k="auto"`, by timing the live workers at two task sizes and planning from those times alone."""
 
 import contextlib
 import statistics
@@ -18,8 +18,8 @@ from ..scheduling.policies import Immediately, Policy
 from .loading import EncodingInputs, check_fit, load
 from .shard_kernel import RollCall
 
-MAX_JOBS = 400  # at each size
-MEMORY_SHARE = 0.8  # of what is free
+MAX_JOBS = 400  # The most probing jobs at each task size.
+MEMORY_SHARE = 0.8  # The share of a worker's free memory that the shards of a chosen k may take.
 
 
 def check_plannable(code: Code, policy: Policy) -> None:
@@ -33,22 +33,24 @@ def check_plannable(code: Code, policy: Policy) -> None:
 def choose(
     context: Context, name: str, inputs: EncodingInputs, code: Code, tolerate: int, seconds: float
 ) -> Plan:
+    """Probes for `seconds` in all, and plans the best k that leaves at least `tolerate` workers spare."""
     n, master = code.n, context.master
     alive = sum(worker.state != "dead" for worker in master.workers())
     if alive <= tolerate:
         raise NotEnoughWorkers(
             f"only {alive} workers are left, so {tolerate} cannot be spare. Lower tolerate=."
         )
+    # A worker that has hung is not known to be dead. Count only those that answer a load of nothing.
     lease = Lease(master)
     alive = n - len(master.load(lease.key, [RollCall()] * n, bool, context.timeout, "Try again"))
-    tolerate = min(tolerate, alive - 1)  # a hung worker is itself one of those tolerated
+    tolerate = min(tolerate, alive - 1)  # A hung worker is itself one of those tolerated.
     possible = _possible(context, inputs, code, alive, tolerate)
-    # A job that waits for every worker sees whole durations. One with larger tasks shows how they scale.
+    # The largest k waits for the most workers, so it sees their whole times. A k of about half the workers has
+    # larger tasks, which shows how times grow with size.
     sizes = dict.fromkeys([possible[-1], min(possible, key=lambda k: abs(k - alive / 2))])
     forward = replace(inputs, sources=inputs.sources[:1])
-    records = [
-        r for k in sizes for r in _probe(context, name, forward, replace(code, k=k), seconds / len(sizes))
-    ]
+    each = seconds / len(sizes)
+    records = [record for k in sizes for record in _probe(context, name, forward, replace(code, k=k), each)]
     if not any(attempt.outcome == "done" for record in records for attempt in record.attempts):
         raise CodedExecError(f"no task finished in the {seconds:g} s of probing. Raise probe=, or give k.")
     ks = [k for k in possible if k <= alive - tolerate]
@@ -62,11 +64,13 @@ def _possible(context: Context, inputs: EncodingInputs, code: Code, alive: int, 
     most = replace(code, k=max(k for k in ks if k <= alive - tolerate))
     check_fit(context, inputs.bytes_each(most), most)
     room = MEMORY_SHARE * context.room()
+    # Shards shrink as k grows, so the values that fit are those from some point on.
     first = bisect_left(ks, True, key=lambda k: k >= most.k or inputs.bytes_each(replace(code, k=k)) <= room)
     return ks[first:]
 
 
 def _probe(context: Context, name: str, inputs: EncodingInputs, code: Code, seconds: float) -> list[Record]:
+    """Loads the matrix under this code, multiplies by it for `seconds`, and returns those jobs' records."""
     records: list[Record] = []
 
     def keep(record: Record) -> None:
@@ -75,14 +79,14 @@ def _probe(context: Context, name: str, inputs: EncodingInputs, code: Code, seco
 
     with contextlib.closing(ResidentData(context, name, Immediately(), "matrix")) as resident:
         resident.keep = keep
-        # One may have hung since the roll call.
+        # A worker may have hung since the roll call, so go on with any that take their shards.
         (product,) = load(resident, inputs, code, "probe", enough=bool)
         x = (product.codec.field or np.asarray)(np.ones(product.codec.shape[1], dtype=int))
-        end, patience = time.monotonic() + seconds, seconds
+        end, timeout = time.monotonic() + seconds, seconds
         while len(records) < MAX_JOBS and (left := end - time.monotonic()) > 0:
-            with contextlib.suppress(JobTimeout, AccuracyError):  # such a job still shows its tasks' times
-                resident.run(product.call(x), min(left, patience))
+            with contextlib.suppress(JobTimeout, AccuracyError):  # Such a job still shows its tasks' times.
+                resident.run(product.prepare(x), min(left, timeout))
             if done := [attempt.end for attempt in records[-1].attempts if attempt.outcome == "done"]:
-                # One hung worker must not take it all.
-                patience = max(seconds / 4, 20 * statistics.median(done))
-    return records[1:] if len(records) > 3 else records  # the first job pays for paging the shards in
+                # Cut later jobs short, so that waiting for one hung worker cannot use up all the time.
+                timeout = max(seconds / 4, 20 * statistics.median(done))
+    return records[1:] if len(records) > 3 else records  # The first job pays for paging the shards in.

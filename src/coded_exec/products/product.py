@@ -1,20 +1,20 @@
-"""The product of a coded matrix: x checked and prepared, and the pieces decoded."""
+"""The driver's half of one product: it checks and prepares x, and decodes the pieces that come back."""
 
 from collections.abc import Collection, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from ..buffers import MAX_ARRAY_BYTES
-from ..codes.encoding import Codec
+from ..codes.scheme import Codec, Query
 from ..data.dataframes import Labels, check_labels
 from ..data.inputs import as_vectors
 from ..engine.resident import PreparedJob, ResidentLayout
 from ..engine.submission import TaskReply
 from ..memory import free_memory
 
-ALWAYS_FITS = 1 << 27  # bytes, up to which the free memory is not looked up
+ALWAYS_FITS = 1 << 27  # For a product of up to this many bytes, the free memory is not looked up.
 
 
 class EncodedCopy(NamedTuple):
@@ -22,25 +22,27 @@ class EncodedCopy(NamedTuple):
 
     copy: ResidentLayout
     codec: Codec
-    labels: Labels
+    labels: Labels  # The columns' labels, which an x with labels must match.
 
-    def call(self, x: Any, conjugate: bool = False) -> PreparedJob:
+    def prepare(self, x: object, conjugate: bool = False) -> PreparedJob:
+        """The job for the product with x or, if `conjugate`, for the conjugate matrix's product with x."""
         check_labels(self.labels, x)
         rows, columns = self.codec.shape
-        shape: Any = getattr(x, "shape", ())
-        if len(shape) == 2 and shape[0] == columns:  # a sparse or broadcast x may be too large even to copy
+        shape: tuple[int, ...] = getattr(x, "shape", ())
+        if len(shape) == 2 and shape[0] == columns:  # A sparse or broadcast x may be too large even to copy.
             self._check_size(shape[1] * self.codec.dtype.itemsize, rows, columns)
         query = self.codec.prepare(np.conj(as_vectors(x)) if conjugate else x)
         payload = query.payload
         if payload.nbytes * max(rows, columns) > ALWAYS_FITS * columns:
             self._check_size(payload.nbytes // columns, rows, columns)
         decode = partial(self._decode, query, conjugate)
-        return PreparedJob(
-            self.copy, payload, decode, (self.copy.lease.key, payload.shape), self.codec.accurate
-        )
+        like = self.copy.lease.key, payload.shape  # Jobs that agree in these should take about as long.
+        return PreparedJob(self.copy, payload, decode, like, self.codec.accurate)
 
     def _check_size(self, width: int, rows: int, columns: int) -> None:
-        """`width` is the bytes in one row of x, and so of the product."""
+        """Refuses a product too large to send or to decode. `width` is the bytes in one row of x, and so of the
+        product.
+        """
         remedy = "Multiply fewer columns at a time."
         if width * columns > MAX_ARRAY_BYTES:
             raise ValueError(f"x passes the limit of 4 GiB. {remedy}")
@@ -53,15 +55,15 @@ class EncodedCopy(NamedTuple):
             )
 
     def _decode(
-        self, query: Any, conjugate: bool, replies: Sequence[TaskReply], pieces: Collection[int]
-    ) -> tuple[Any, float | None]:
+        self, query: Query, conjugate: bool, replies: Sequence[TaskReply], pieces: Collection[int]
+    ) -> tuple[np.ndarray, float | None]:
         held, results = self.copy.code.held, {}
         for task, first, count, value in replies:
             if count == 1:
                 results[held[task.worker][first]] = value
             else:
                 results.update(zip(held[task.worker][first : first + count], value, strict=True))
-        if len(results) > len(pieces):  # some came while the set was being judged
+        if len(results) > len(pieces):  # More came while the set's accuracy was being checked.
             results = {piece: results[piece] for piece in pieces}
         value, bound = self.codec.decode(query, results)
         return value.conj() if conjugate else value, bound

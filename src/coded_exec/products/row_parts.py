@@ -1,31 +1,32 @@
-"""A matrix in row parts. Of parts on disk or on the cluster, the driver sees only surveys and notes."""
+"""Encodes a matrix that is given in row parts.
+
+Parts in files or in Ray's object store are read twice by tasks: once to survey them, and once to encode them.
+The driver sees only their surveys and their rows' exponents.
+"""
 
 from collections.abc import Iterator
-from typing import Any
 
 from ..backend.objects import Nodes, store
-from ..codes.encoding import Scheme
+from ..codes.scheme import Scheme
 from ..codes.shard import assemble
-from ..codes.survey import Survey, survey
-from ..data.dataframes import (
-    Labels,
-    column_labels,
-    is_frame,
-    require_same_columns,
-    row_labels,
-    select_columns,
-)
-from ..data.inputs import check_matrix
+from ..codes.survey import Survey, survey, symmetry
+from ..data.dataframes import Columns, Labels, is_pandas, require_same_columns
+from ..data.inputs import Matrix, labelled_matrix, require_same_width
 from ..data.sources import PartFile, PartRunner, PartSource, checks_files, errors_named
-from .batches import MIN_SHARD, PartBatch, StoredShards, matrices, merged, runs, spread
+from .batches import MIN_SHARD, PartBatch, StoredShards, merged, read_batches, runs, task_arguments
 from .transposes import TransposedParts
 
-MIN_BATCH = 12_000_000  # bytes. Small parts are stacked, since each is padded to a whole number of blocks.
+# Parts are stacked until they have this many bytes, since each batch is padded to a whole number of blocks.
+MIN_BATCH = 12_000_000
 
 
 class RowParts:
+    """A `MatrixSource` of row parts, which it surveys and checks against each other when it is made."""
+
+    whole: Matrix | None = None  # The matrix that the parts are views of, if there is one.
+
     def __init__(
-        self, sources: list[PartSource], columns: list[Any] | None, timeout: float, show: bool | None
+        self, sources: list[PartSource], columns: Columns, timeout: float, show: bool | None
     ) -> None:
         local = all(source.local for source in sources)
         self._run, self._columns = PartRunner(timeout, show, local), columns
@@ -34,66 +35,58 @@ class RowParts:
             sources = [PartSource(each.name, store(each.value)) if each.local else each for each in sources]
         self.labels: Labels = None
         parts: list[PartBatch] = []
-        first = labelled = ""
-        arguments = [(*source, columns) for source in sources]
-        for position, (file, found, labels), _ in self._run("checking parts", _survey_part, arguments):
-            name, value = sources[position]
+        first = labelled = ""  # The names of the first part with rows, and of the first with labels.
+        results = self._run("checking parts", _survey_part, [(*source, columns) for source in sources])
+        for (name, value), ((file, found, labels), _) in zip(sources, results, strict=True):
             if found is None:
                 continue
             if self.labels is None:
                 self.labels, labelled = labels, name
             elif labels is not None:
                 require_same_columns(labelled, self.labels, name, labels)
-            if parts and found.shape[1] != parts[0].survey.shape[1]:
-                raise ValueError(
-                    f"row parts must have the same number of columns, but {first} has "
-                    f"{parts[0].survey.shape[1]} and {name} has {found.shape[1]}"
-                )
             first = first or name
             parts.append(PartBatch([file or value], found))
+            require_same_width(first, parts[0].survey.shape[1], name, found.shape[1])
         if not parts:
             raise ValueError("the matrix is empty: none of its row parts has any rows")
         self._batches = merged(parts, MIN_BATCH)
         self.surveys = [batch.survey for batch in self._batches]
 
     def symmetry(self) -> str | None:
-        return None
+        """Symmetry cannot be seen one part at a time, so it is found only with the whole matrix at hand."""
+        return None if self.whole is None else symmetry(self.whole)
 
     def transposed(self) -> TransposedParts:
         return TransposedParts(self._batches, self._columns, self._run, self._index)
 
     def encode(self, scheme: Scheme, n: int, nodes: Nodes | None = None) -> StoredShards:
         tasks = runs(self._batches, 0 if self._run.local else n * MIN_SHARD)
-        arguments = [(scheme, self._columns, *spread(task)) for task in tasks]
+        arguments = [(scheme, self._columns, *task_arguments(task)) for task in tasks]
         encoded = list(self._run("encoding parts", _encode_batches, arguments, n, to=nodes))
-        notes = [each for _, several, _ in encoded for each in several]
-        return notes, [[shards[worker] for _, _, shards in encoded] for worker in range(n)]
+        exponents = [each for several, _ in encoded for each in several]
+        return exponents, [[shards[worker] for _, shards in encoded] for worker in range(n)]
 
 
 def _joined_index(sources: list[PartSource]) -> Labels:
-    first, *rest = indexes = [row_labels(source.value) for source in sources] or [None]
-    return None if any(index is None for index in indexes) else first.append(rest)
+    """The labels of all the rows, if every part is a pandas frame in the driver."""
+    indexes = [source.value.index for source in sources if is_pandas(source.value)]
+    return indexes[0].append(indexes[1:]) if 0 < len(indexes) == len(sources) else None
 
 
-def _survey_part(
-    name: str, value: Any, columns: list[Any] | None
-) -> tuple[PartFile | None, Survey | None, Labels]:
-    file = value.sealed() if isinstance(value, PartFile) else None
+def _survey_part(name: str, value: object, columns: Columns) -> tuple[PartFile | None, Survey | None, Labels]:
+    """A task that gives a part's file with its digest, its survey and its columns' labels."""
+    file = value.with_digest() if isinstance(value, PartFile) else None
     rows = file.read(columns) if file else value
-    if getattr(rows, "shape", ())[:1] == (0,):  # as filters leave them
+    if getattr(rows, "shape", ())[:1] == (0,):  # Filters leave parts with no rows, which are skipped.
         return file, None, None
     with errors_named(name):
-        if is_frame(rows):
-            rows, columns = select_columns(rows, columns), None
-        found, labels = survey(check_matrix(rows, columns)), column_labels(rows)
-    return file, found, None if labels is None else list(labels)
+        matrix, labels = labelled_matrix(rows, columns)
+        return file, survey(matrix), None if labels is None else list(labels)
 
 
 @checks_files
-def _encode_batches(
-    scheme: Scheme, columns: list[Any] | None, counts: list[int], *values: Any
-) -> Iterator[Any]:
-    """Yields the batches' notes, and then each worker's shard of them all."""
-    notes, shards = zip(*map(scheme.encode, matrices(columns, counts, values)), strict=True)
-    yield notes
+def _encode_batches(scheme: Scheme, columns: Columns, counts: list[int], *values: object) -> Iterator[object]:
+    """A task that yields the batches' exponents, and then each worker's shard of them all."""
+    exponents, shards = zip(*map(scheme.encode, read_batches(columns, counts, values)), strict=True)
+    yield exponents
     yield from map(assemble, zip(*shards, strict=True))

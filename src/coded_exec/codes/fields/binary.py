@@ -2,17 +2,22 @@
 
 Multiplying by xⱼ is linear over GF(2). So bit b of Σⱼ aⱼxⱼ is the parity of ⊕ⱼ (aⱼ & mask), where the
 mask depends on b and xⱼ alone. The driver sends the masks, and a worker needs to know nothing of the field.
+
+Elements are packed into 64-bit words, each in a *lane* of 8, 16 or 32 bits, which is called its `width`.
 """
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Self
 
 import numpy as np
 
+from ..shard import ArrayBlock
 from .jit import inline, int64, kernel, reads, uint32, uint64
 from .lagrange import doubled, lagrange
 
-TILE = 512  # words of each block mixed at a time, to stay in the first-level cache
+TILE = 512  # The words of each block that are mixed at a time, so as to stay in the first-level cache.
 
 
 @inline
@@ -30,7 +35,7 @@ def _ones(width: int) -> int:
 
 @kernel(reads(uint64, 2), reads(uint64, 3))
 def _dense(rows: np.ndarray, masks: np.ndarray) -> np.ndarray:
-    """One byte of the result for each row and each set of eight masks."""
+    """The product, as one byte for each row and each set of eight masks. Each word of a row is read once a set."""
     out = np.empty((len(rows), len(masks)), np.uint8)
     for first in range(0, len(rows), 32):
         for u in range(len(masks)):
@@ -52,7 +57,10 @@ def _dense(rows: np.ndarray, masks: np.ndarray) -> np.ndarray:
 
 @kernel(reads(uint64, 2), int64, int64, int64)
 def _masks(columns: np.ndarray, polynomial: int, degree: int, width: int) -> np.ndarray:
-    """Bit t of a lane of masks[column, b] is bit b of that lane's element times 2ᵗ."""
+    """The masks for these columns of x.
+
+    Bit t of a lane of masks[column, b] is bit b of that lane's element times 2ᵗ.
+    """
     masks = np.zeros((len(columns), width, columns.shape[1]), np.uint64)
     ones = _ones(width)
     for u in range(len(columns)):
@@ -73,6 +81,9 @@ def _masks(columns: np.ndarray, polynomial: int, degree: int, width: int) -> np.
 def _mix(
     weights: np.ndarray, blocks: np.ndarray, polynomial: int, degree: int, width: int, out: np.ndarray
 ) -> None:
+    """Adds weights @ blocks to `out`. Each set bit b of an element adds the weight times 2ᵇ, in all lanes at
+    once.
+    """
     ones = _ones(width)
     for start in range(0, blocks.shape[1], TILE):
         for i in range(len(weights)):
@@ -93,21 +104,23 @@ def _words(rows: np.ndarray) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class BinaryBlock:
-    rows: np.ndarray
-    dtype: np.dtype
+class BinaryBlock(ArrayBlock):
+    """Rows of elements of type `dtype`, packed into words. The payload is the masks of x."""
 
-    def __len__(self) -> int:
-        return len(self.rows)
+    dtype: np.dtype
 
     def cost(self, payload: np.ndarray) -> int:
         return (self.rows.size + 32 * len(self)) * len(payload)
 
-    def step(self, payload: np.ndarray) -> int:
+    def min_rows(self, payload: np.ndarray) -> int:
         return 16
 
     def multiply(self, start: int, stop: int, payload: np.ndarray) -> np.ndarray:
         return _dense(self.rows[start:stop], payload).view(self.dtype)
+
+    def beside(self, blocks: Sequence[Self], widths: Sequence[int]) -> Self:
+        unpadded = [each.rows.view(self.dtype)[:, :width] for each, width in zip(blocks, widths, strict=True)]
+        return replace(self, rows=_words(np.hstack(unpadded)))
 
 
 @dataclass(frozen=True)
@@ -121,6 +134,7 @@ class BinaryField:
 
     @property
     def _lanes(self) -> tuple[int, int, int]:
+        """The polynomial, degree and width, as the kernels take them."""
         return self.polynomial, self.order.bit_length() - 1, 8 * self.dtype.itemsize
 
     def interpolation(self, points: list[int], targets: list[int]) -> np.ndarray:

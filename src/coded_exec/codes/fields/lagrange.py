@@ -1,4 +1,7 @@
-"""Lagrange interpolation in GF(p) and GF(2ᵐ). Each new set of results needs one, so it is compiled."""
+"""Lagrange interpolation in GF(p) and GF(2ᵐ). Each new set of results needs one, so it is compiled.
+
+Throughout, `polynomial` is the irreducible polynomial of GF(2ᵐ) with a bit for each coefficient, or 0 for GF(p).
+"""
 
 import numpy as np
 
@@ -7,7 +10,7 @@ from .jit import inline, int64, kernel, reads, uint64
 
 @inline
 def doubled(element: int, polynomial: int) -> int:
-    """The element of GF(2ᵐ) times 2."""
+    """The element of GF(2ᵐ) times 2. The XOR makes the number smaller exactly when it needs reducing."""
     shifted = uint64(element) << uint64(1)
     return min(shifted, shifted ^ uint64(polynomial))
 
@@ -24,14 +27,17 @@ def _times(a: int, b: int, order: int, polynomial: int) -> int:
 
 @inline
 def _times_gap(product: int, a: int, b: int, order: int, polynomial: int) -> int:
+    """product · (a − b) in the field."""
     return _times(product, a ^ b if polynomial else a - b + order * (a < b), order, polynomial)
 
 
 @kernel(reads(int64, 1), reads(int64, 1), int64, int64)
 def _weights(points: np.ndarray, targets: np.ndarray, order: int, polynomial: int) -> np.ndarray:
+    """out[i, j] = Π (targets[i] − other) / (points[j] − other), over the points other than points[j]."""
     k = len(points)
     out = np.empty((len(targets), k), np.uint32)
-    for j in range(k):  # 1 / Π (point − other), as its power q − 2
+    # First the denominators. In a field of order q, an element's inverse is its power q − 2.
+    for j in range(k):
         base, power, inverse = 1, order - 2, 1
         for other in points:
             if other != points[j]:
@@ -42,7 +48,8 @@ def _weights(points: np.ndarray, targets: np.ndarray, order: int, polynomial: in
             base, power = _times(base, base, order, polynomial), power >> 1
         for i in range(len(targets)):
             out[i, j] = inverse
-    for i, target in enumerate(targets):  # times Π (target − other), from either side of j
+    # Then the numerators, as running products of the factors before j and of those after it.
+    for i, target in enumerate(targets):
         before = after = 1
         for j in range(k):
             out[i, j] = _times(out[i, j], before, order, polynomial)
@@ -53,5 +60,5 @@ def _weights(points: np.ndarray, targets: np.ndarray, order: int, polynomial: in
 
 
 def lagrange(points: list[int], targets: list[int], order: int, polynomial: int = 0) -> np.ndarray:
-    """See `Field.interpolation`. A prime field has no polynomial."""
+    """The matrix that takes a polynomial's values at `points` to its values at `targets`."""
     return _weights(np.array(points, np.int64), np.array(targets, np.int64), order, polynomial)

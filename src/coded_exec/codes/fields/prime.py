@@ -1,29 +1,39 @@
-"""GF(p) for p < 2³², with one reduction for a whole sum of products.
+"""GF(p) for p < 2³², with one reduction modulo p for a whole sum of products.
 
-A sum is kept in two 64-bit words that both vectorise: the sum modulo 2⁶⁴, and the sum of the products'
-high bits. Together they give the exact sum of up to 2³⁰ products.
+Reducing each product would cost far more than multiplying. So a sum is kept in two 64-bit words that both
+vectorise: the sum modulo 2⁶⁴, and the sum of the products' high bits. Together they give the exact sum of up to
+2³⁰ products.
 """
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 
+from ..shard import ArrayBlock, Block
 from .jit import inline, int64, kernel, reads, uint32, uint64
 from .lagrange import lagrange
 
-SPLIT = 33  # not 32, which LLVM takes for a high multiply and builds from slow shuffles
-TILE = 1024  # entries of each block mixed at a time, to stay in the first-level cache
+# The bit at which a product's high bits begin. LLVM would take 32 for a high multiply, and use slow shuffles.
+SPLIT = 33
+TILE = 1024  # The entries of each block that are mixed at a time, so as to stay in the first-level cache.
 
 
 @inline
 def _add(total: tuple[int, int], a: int, b: int) -> tuple[int, int]:
+    """Adds a · b to a sum that is held as (the sum modulo 2⁶⁴, the sum of the high bits)."""
     product = uint64(a) * uint64(b)
     return total[0] + product, total[1] + (product >> uint64(SPLIT))
 
 
 @inline
 def _near(wrapped: int, high: int, p: int) -> int:
-    """A small number congruent to the sum. For sums of under 2¹⁸ products it lies in [−p, 2p)."""
+    """A small number congruent to the sum. For sums of under 2¹⁸ products it lies in [−p, 2p).
+
+    The quotient by p is estimated in floating point. Subtracting that multiple of p is exact whatever the
+    estimate.
+    """
     low = wrapped - (high << uint64(SPLIT))
     quotient = (float(int64(high)) * 2.0**SPLIT + float(int64(low))) * (1.0 / p)
     return int64(wrapped - uint64(int64(quotient)) * uint64(p))
@@ -68,6 +78,7 @@ def _dense(rows: np.ndarray, columns: np.ndarray, p: int) -> np.ndarray:
 def _sparse(
     bounds: np.ndarray, indices: np.ndarray, values: np.ndarray, columns: np.ndarray, p: int
 ) -> np.ndarray:
+    """rows @ columns.T, for rows in CSR form."""
     out = np.empty((len(bounds) - 1, len(columns)), np.uint32)
     for u in range(len(columns)):
         x = columns[u]
@@ -81,6 +92,7 @@ def _sparse(
 
 @kernel(reads(uint32, 2), reads(uint32, 2), int64, uint32[:, ::1])
 def _mix(weights: np.ndarray, blocks: np.ndarray, p: int, out: np.ndarray) -> None:
+    """Writes weights @ blocks to `out`."""
     wrapped, high = np.empty(TILE, np.uint64), np.empty(TILE, np.uint64)
     for start in range(0, blocks.shape[1], TILE):
         for i in range(len(weights)):
@@ -97,25 +109,25 @@ def _mix(weights: np.ndarray, blocks: np.ndarray, p: int, out: np.ndarray) -> No
 
 
 @dataclass(frozen=True)
-class DenseResidues:
-    rows: np.ndarray
-    p: int
+class DenseResidues(ArrayBlock):
+    """Dense rows modulo p. The payload has a row for each column of x."""
 
-    def __len__(self) -> int:
-        return len(self.rows)
+    p: int
 
     def cost(self, payload: np.ndarray) -> int:
         return self.rows.size * (3 + len(payload)) // 6
 
-    def step(self, payload: np.ndarray) -> int:
-        return 4
+    def min_rows(self, payload: np.ndarray) -> int:
+        return 4  # The kernel takes four rows at a time.
 
     def multiply(self, start: int, stop: int, payload: np.ndarray) -> np.ndarray:
         return _dense(self.rows[start:stop], payload, self.p)
 
 
 @dataclass(frozen=True)
-class SparseResidues:
+class SparseResidues(Block):
+    """Rows modulo p in CSR form. `bounds` is what SciPy calls indptr."""
+
     bounds: np.ndarray
     indices: np.ndarray
     values: np.ndarray
@@ -127,11 +139,19 @@ class SparseResidues:
     def cost(self, payload: np.ndarray) -> int:
         return (3 * len(self.values) + 10 * len(self)) * len(payload)
 
-    def step(self, payload: np.ndarray) -> int:
-        return 1
-
     def multiply(self, start: int, stop: int, payload: np.ndarray) -> np.ndarray:
         return _sparse(self.bounds[start : stop + 1], self.indices, self.values, payload, self.p)
+
+    def beside(self, blocks: Sequence[Self], widths: Sequence[int]) -> Self:
+        from scipy import sparse  # Only encoding needs it, and workers import this file.
+
+        bands = [
+            sparse.csr_array((each.values, each.indices, each.bounds), (len(each), width))
+            for each, width in zip(blocks, widths, strict=True)
+        ]
+        whole = sparse.hstack(bands, "csr")
+        bounds, indices = whole.indptr.astype(np.int64), whole.indices.astype(np.uint32)
+        return replace(self, bounds=bounds, indices=indices, values=whole.data)
 
 
 @dataclass(frozen=True)
@@ -143,7 +163,8 @@ class PrimeField:
         return lagrange(points, targets, self.order)
 
     def mix(self, weights: np.ndarray, blocks: np.ndarray) -> np.ndarray:
-        out = np.empty((len(weights), blocks.shape[1]), np.uint32)  # NumPy's allocator asks for huge pages
+        # It is allocated outside the kernel because NumPy's allocator asks for huge pages.
+        out = np.empty((len(weights), blocks.shape[1]), np.uint32)
         _mix(weights, blocks, self.order, out)
         return out
 

@@ -1,4 +1,4 @@
-"""The default code for real numbers."""
+"""The default code for real numbers. With random parity, any k rows are almost surely independent."""
 
 from functools import lru_cache
 
@@ -17,7 +17,9 @@ class Gaussian(Code):
 
 @lru_cache(maxsize=16)
 def gaussian(n: int, k: int) -> np.ndarray:
-    """The identity above random parity rows."""
+    """A systematic generator: the identity above rows of Gaussian entries. Its seed is fixed, so it never
+    changes.
+    """
     if k == 1:
         return np.ones((n, 1))
     rng = np.random.default_rng(0)

@@ -1,4 +1,4 @@
-"""The exact code. Its arithmetic is in `codes/finite.py` and `codes/integers.py`."""
+"""The exact MDS code. It has no real generator: its arithmetic is in `codes/finite.py` and `codes/integers.py`."""
 
 from ..code import Code
 

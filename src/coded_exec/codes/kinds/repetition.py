@@ -1,4 +1,4 @@
-"""Plain copies: piece i is block i mod k."""
+"""Replication: piece i is a plain copy of block i mod k, and a job needs one copy of each block."""
 
 from functools import cached_property
 

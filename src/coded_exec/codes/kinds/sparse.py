@@ -18,7 +18,7 @@ class Cyclic(Code):
         return cyclic(*self.stripe)
 
     def systematic_rows(self) -> np.ndarray:
-        """Here too each block goes to n − k + 1 workers."""
+        """The Gaussian generator, which is just as sparse: it too puts each block into n − k + 1 pieces."""
         return gaussian(*self.stripe)
 
 

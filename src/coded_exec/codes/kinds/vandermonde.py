@@ -1,4 +1,4 @@
-"""The papers' real Reed–Solomon code, whose condition grows fast with n."""
+"""The real Reed–Solomon code of the literature, for comparison. Its condition number grows fast with n."""
 
 import numpy as np
 
@@ -9,18 +9,15 @@ class Vandermonde(Code):
     name = "vandermonde"
 
     def rows(self) -> np.ndarray:
-        return vandermonde(*self.stripe)
-
-
-def vandermonde(n: int, k: int) -> np.ndarray:
-    """Powers of Chebyshev nodes, each far from those before it, so that the first k decode well."""
-    nodes = np.cos(np.pi * (np.arange(n) + 0.5) / n)
-    order, distance = [0], np.zeros(n)
-    with np.errstate(divide="ignore", under="ignore"):
-        for _ in range(n - 1):
-            distance += np.log(np.abs(nodes - nodes[order[-1]]))
-            order.append(int(distance.argmax()))
-        return np.vander(nodes[order], k, increasing=True)
+        """Powers of Chebyshev nodes in Leja order: each is far from those before it, so the first k decode well."""
+        n, k = self.stripe
+        nodes = np.cos(np.pi * (np.arange(n) + 0.5) / n)
+        order, distance = [0], np.zeros(n)
+        with np.errstate(divide="ignore", under="ignore"):
+            for _ in range(n - 1):
+                distance += np.log(np.abs(nodes - nodes[order[-1]]))
+                order.append(int(distance.argmax()))
+            return np.vander(nodes[order], k, increasing=True)
 
 
 CODE = Vandermonde

@@ -3,26 +3,26 @@
 import tarfile
 from pathlib import Path, PurePosixPath
 
-from numpy.typing import NDArray
-from scipy import sparse
-
 from ..dataframes import listed
+from ..inputs import Matrix
 from . import market
 from .text import as_text, opened, over_limit
 
-MAX_MEMBERS = 10_000
+MAX_MEMBERS = 10_000  # The most files in an archive.
 
 
 def is_tar(start: bytes) -> bool:
     return start[257:263] in (b"ustar\0", b"ustar ") and b"\0" in start[:257]
 
 
-def read_archive(path: Path, vector: bool) -> NDArray | sparse.csr_array:
+def read_archive(path: Path, vector: bool) -> Matrix:
     with opened(path) as file:
         try:
             with tarfile.open(fileobj=file, mode="r:") as archive:
                 members = _matrices(path, archive)
-                file.read(1 << 20)  # past the archive's padding, to the checksum of the compression
+                file.read(
+                    1 << 20
+                )  # Read past the archive's padding, so that the compression's checksum is checked.
                 member = _choose(path, members, vector)
                 data = archive.extractfile(member).read()  # type: ignore[union-attr]
         except tarfile.TarError as error:
@@ -34,18 +34,19 @@ def read_archive(path: Path, vector: bool) -> NDArray | sparse.csr_array:
 def _matrices(path: Path, archive: tarfile.TarFile) -> list[tarfile.TarInfo]:
     members = []
     for count, member in enumerate(archive):
-        if member.offset_data + member.size > market.MAX_BYTES:  # before any time goes on skipping it
+        # Skipping a member means decompressing it, so refuse a huge one before that.
+        if member.offset_data + member.size > market.MAX_BYTES:
             raise over_limit(path, market.MAX_BYTES)
         if count == MAX_MEMBERS:
             raise ValueError(f"{path} is over the limit of {MAX_MEMBERS:,} files for an archive")
         name = PurePosixPath(member.name).name.lower()
-        if member.isfile() and name.endswith(".mtx") and not name.startswith("._"):  # macOS adds those
+        if member.isfile() and name.endswith(".mtx") and not name.startswith("._"):  # macOS adds ._ files.
             members.append(member)
     return members
 
 
 def _choose(path: Path, members: list[tarfile.TarInfo], vector: bool) -> tarfile.TarInfo:
-    """The only one, or SuiteSparse's name/name.mtx, whose right-hand side is name/name_b.mtx."""
+    """The member to read: SuiteSparse's name/name.mtx, or name/name_b.mtx for a vector, or else the only one."""
     if not members:
         raise ValueError(f"{path} holds no .mtx file. From SuiteSparse, take the Matrix Market download.")
     places = {member: PurePosixPath(member.name.lower()) for member in members}

@@ -9,14 +9,15 @@ from typing import IO
 
 import numpy as np
 from numpy.lib import format as npy
-from numpy.typing import NDArray
 from scipy import sparse
 
 from ...memory import free_memory
 from ..inputs import canonical_csr
 
-NPY, NPZ = npy.MAGIC_PREFIX, b"PK\x03\x04"
-MAX_SIDE = 10**8  # a sparse matrix costs memory for each row, however short its file is
+NPY, NPZ = npy.MAGIC_PREFIX, b"PK\x03\x04"  # The first bytes of each kind of file.
+MAX_SIDE = (
+    10**8
+)  # The most rows or columns. A sparse matrix costs memory for each row, however short its file.
 
 # What NumPy, SciPy and zipfile raise on damaged files.
 DAMAGE = (
@@ -32,6 +33,7 @@ def check_sides(shape: tuple[int, ...]) -> None:
 
 
 def check_memory(path: Path, size: int) -> None:
+    """Refuses a file that would need `size` bytes, if that many are not free."""
     free = free_memory()
     if size > free:
         raise ValueError(
@@ -40,7 +42,7 @@ def check_memory(path: Path, size: int) -> None:
         )
 
 
-def map_npy(path: Path) -> NDArray:
+def map_npy(path: Path) -> np.ndarray:
     """The array, memory-mapped and read-only."""
     with path.open("rb") as file:
         try:
@@ -77,7 +79,9 @@ def read_npz(path: Path) -> sparse.csr_array:
 
 
 def validated_csr(matrix: sparse.sparray) -> sparse.csr_array:
-    """A sparse matrix from a file as CSR. SciPy's kernels would read and write wherever bad indices point."""
+    """A sparse matrix from a file as CSR, with its indices checked, since SciPy's kernels follow bad ones
+    blindly.
+    """
     if hasattr(matrix, "indptr"):
         matrix.check_format(full_check=True)
         if (matrix.indptr[1:] < matrix.indptr[:-1]).any():
@@ -86,6 +90,7 @@ def validated_csr(matrix: sparse.sparray) -> sparse.csr_array:
 
 
 def _check_header(file: IO[bytes], size: int) -> None:
+    """Refuses a .npy file of `size` bytes that holds a pickle, or fewer bytes than its header claims."""
     old = npy.read_magic(file) == (1, 0)
     shape, _, dtype = (npy.read_array_header_1_0 if old else npy.read_array_header_2_0)(file)
     if dtype.hasobject:

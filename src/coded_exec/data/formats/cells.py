@@ -1,4 +1,4 @@
-"""A table's cells as numbers. Where a spelling could mean two things, the cell is refused."""
+"""Turns a table's cells into numbers. A cell whose spelling could mean two things is refused."""
 
 import re
 from collections.abc import Callable
@@ -6,6 +6,7 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
+# Anything that is spelt like a number, with either decimal mark. It need not be a valid one.
 NUMBER = re.compile(r"\(?[-+−]?[.,]?\d[-+\d.,eij]*\)?", re.IGNORECASE)
 _GROUPED_BY_COMMAS = re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d+)?")
 _GROUPED_BY_POINTS = re.compile(r"[-+]?[1-9]\d{0,2}(\.\d{3})+(,\d+)?")
@@ -13,13 +14,13 @@ _PLAINLY = "Write decimals with a point, and do not group thousands."
 
 
 class BadCell(ValueError):
-    """Its arguments are the row, the column and the problem."""
+    """A cell that is not a number. The exception's arguments are the row, the column and the problem."""
 
 
 def to_numbers(cells: NDArray, european: bool) -> NDArray:
-    """Strings as int64, float64 or complex128: the first that holds them all as written.
+    """Strings as int64, float64 or complex128: the first of those that holds them all as written.
 
-    In a `european` table, which semicolons separate, 1.234 may be a thousand and more.
+    A `european` table is one that semicolons separate. In such a table, 1.234 may mean 1,234.
     """
     values = _convert(cells)
     if values is None:
@@ -38,6 +39,7 @@ def to_numbers(cells: NDArray, european: bool) -> NDArray:
 
 
 def _convert(cells: NDArray) -> NDArray | None:
+    """The cells as finite numbers, as Python spells them, or None if any cell needs a closer look."""
     for kind in (np.int64, np.float64, np.complex128):
         try:
             values = cells.astype(kind)
@@ -45,7 +47,7 @@ def _convert(cells: NDArray) -> NDArray | None:
             continue
         except OverflowError:
             if all(cell.strip().lstrip("+-").isdigit() for cell in cells.flat):
-                return None  # rounded, they would pass for exact
+                return None  # As floats these integers would be rounded, and would pass for exact.
             continue
         if kind is np.complex128 and any(map(_in_brackets, cells.flat)):
             return None
@@ -54,7 +56,9 @@ def _convert(cells: NDArray) -> NDArray | None:
 
 
 def _respell(cells: NDArray) -> NDArray:
-    """Typeset minus signs, MATLAB's imaginary unit, and commas whose meaning the table as a whole shows."""
+    """Rewrites typeset minus signs, MATLAB's imaginary unit, and commas whose meaning the whole table makes
+    clear.
+    """
     texts = [re.sub(r"(?<=\d)i$", "j", cell.strip().replace("−", "-")) for cell in cells.flat]
     commas, points = ([text for text in texts if mark in text and NUMBER.fullmatch(text)] for mark in ",.")
     both = not set(commas).isdisjoint(points)
@@ -70,13 +74,14 @@ def _respell(cells: NDArray) -> NDArray:
 
 
 def _refuse(cells: NDArray, judge: Callable[[str], str | None]) -> None:
+    """Raises `BadCell` for the first cell in which `judge` finds a problem."""
     for (row, column), cell in np.ndenumerate(cells):
         if problem := judge(cell):
             raise BadCell(row, column, problem)
 
 
 def _in_brackets(cell: str) -> bool:
-    """Python reads (2.5) as a positive complex number, and an accountant means −2.5."""
+    """Whether a real number is in brackets. Python reads (2.5) as positive, but an accountant means −2.5."""
     return "(" in cell and "j" not in cell.lower()
 
 

@@ -1,29 +1,28 @@
-"""Matrix Market files. SciPy reads them, once they are known to be well formed.
+"""Matrix Market files. SciPy reads them, once they have been checked here.
 
-Left to itself it reads `1,5` as 1, allocates whatever a header claims, and can crash the interpreter.
+Left to itself, SciPy reads `1,5` as 1, allocates whatever a header claims, and can crash the interpreter.
 """
 
 import io
 import re
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 from scipy import io as scipy_io
 from scipy import sparse
 
-from ..inputs import canonical_csr
+from ..inputs import Matrix, canonical_csr
 from .arrays import check_sides
 from .text import read_text
 
-MAX_BYTES = 2 * 10**9
+MAX_BYTES = 2 * 10**9  # The most text in a file, after decompression.
 
 # No group may be possessive: before Python 3.11.5, one that fails halfway keeps what it has matched.
 _INDEX, _WHOLE = r"\d++", r"[-+]?+\d++"
 _REAL = r"[-+]?+(?:\d++\.?+\d*+|\.\d++)(?:[eEdD][-+]?+\d++)?"
 _EXPONENTS = bytes.maketrans(b"dD", b"ee")
+# For each kind of value that a banner may name: the patterns of its numbers, and how errors describe them.
 _FIELDS = {
     "pattern": ([], ""),
     "integer": ([_WHOLE], "a whole number"),
@@ -32,6 +31,7 @@ _FIELDS = {
     "double": ([_REAL], "a finite number with a point for its decimals"),
     "complex": ([_REAL, _REAL], "a real and an imaginary part with points for their decimals"),
 }
+# The banner and any comments. The groups are the layout, the field, the symmetry and the line of sizes.
 _HEAD = re.compile(
     rf"\s*+%%?MatrixMarket[ \t]+matrix[ \t]+(coordinate|array)[ \t]+({'|'.join(_FIELDS)})[ \t]+"
     r"(general|symmetric|skew-symmetric|hermitian)[ \t]*\n(?>(?:\s*+%.*+)*)\s*+(.*+)",
@@ -39,18 +39,18 @@ _HEAD = re.compile(
 )
 
 
-def read_market(path: Path) -> NDArray | sparse.csr_array:
+def read_market(path: Path) -> Matrix:
     return parse_market(read_text(path, MAX_BYTES), path)
 
 
-def parse_market(text: str, name: object) -> NDArray | sparse.csr_array:
+def parse_market(text: str, name: object) -> Matrix:
     try:
         return _parse(text)
     except (ValueError, OverflowError) as error:
         raise ValueError(f"cannot read {name} as Matrix Market: {error}") from None
 
 
-def _parse(text: str) -> NDArray | sparse.csr_array:
+def _parse(text: str) -> Matrix:
     head = _HEAD.match(text)
     if not head:
         raise ValueError("line 1 must be a banner such as '%%MatrixMarket matrix coordinate real general'")
@@ -74,7 +74,8 @@ def _parse(text: str) -> NDArray | sparse.csr_array:
         verdict = "it is truncated: " * (found < claimed)
         raise ValueError(f"{verdict}line {line} claims {claimed:,} entries, but {found:,} follow")
 
-    # The padding keeps the line numbers in SciPy's messages right. It takes no plus signs, nor Fortran's 1D0.
+    # The empty comments keep the line numbers in SciPy's messages right. SciPy takes no plus signs, nor Fortran's
+    # exponents, as in 1D0, so those are rewritten.
     banner = f"%%MatrixMarket matrix {layout} {field} {symmetry}\n" + "%\n" * (line - 2)
     clean = (banner + " ".join(sizes.split())).encode() + body.encode().translate(_EXPONENTS, b"+")
     read = scipy_io.mmread(io.BytesIO(clean), spmatrix=False)
@@ -93,10 +94,10 @@ def _parse(text: str) -> NDArray | sparse.csr_array:
     return matrix
 
 
-def _fault(read: Any, symmetry: str, count: int) -> tuple[int, str] | None:
-    """An entry that is well formed but cannot be what it says: its place among the file's `count`, and why."""
+def _fault(read: np.ndarray | sparse.coo_array, symmetry: str, count: int) -> tuple[int, str] | None:
+    """The first entry that is well formed but impossible: its place among the file's `count` entries, and why."""
     skew = symmetry == "skew-symmetric"
-    if sparse.issparse(read):  # SciPy puts the mirrored entries last
+    if not isinstance(read, np.ndarray):  # SciPy puts the mirrored entries after the file's own.
         values, diagonal = read.data[:count], (read.row == read.col)[:count]
     elif symmetry == "general":
         values, diagonal = read.ravel("F"), False

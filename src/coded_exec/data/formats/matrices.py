@@ -6,9 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import NDArray
-from scipy import sparse
 
+from ..inputs import Matrix
 from .archives import is_tar, read_archive
 from .arrays import NPY, NPZ, check_memory, map_npy, read_npz
 from .market import read_market
@@ -18,7 +17,7 @@ from .tables import read_table
 from .text import decompressor, is_binary, read_head
 
 
-def read_matrix(path: str | os.PathLike[str]) -> NDArray | sparse.csr_array:
+def read_matrix(path: str | os.PathLike[str]) -> Matrix:
     """Read Matrix Market (also in SuiteSparse's `.tar.gz`), `.npy`, `.npz`, `.mat`, Parquet or a table such as CSV.
 
     A sparse format gives a `scipy.sparse.csr_array`, and the others a NumPy array. Integers stay integers.
@@ -27,8 +26,8 @@ def read_matrix(path: str | os.PathLike[str]) -> NDArray | sparse.csr_array:
     return _two_dimensional(_read(Path(path), vector=False), path)
 
 
-def read_vector(path: str | os.PathLike[str]) -> NDArray:
-    """One row or one column as shape (d,), and several vectors side by side as (d, c)."""
+def read_vector(path: str | os.PathLike[str]) -> np.ndarray:
+    """Reads x from any file that `read_matrix` takes. One row or column has shape (d,), and several have (d, c)."""
     values = _read(Path(path), vector=True)
     if not isinstance(values, np.ndarray):
         check_memory(Path(path), int(np.prod(values.shape)) * values.dtype.itemsize)
@@ -38,8 +37,8 @@ def read_vector(path: str | os.PathLike[str]) -> NDArray:
     return values
 
 
-def read_part(path: str | os.PathLike[str]) -> NDArray | sparse.csr_array:
-    """Some rows of a large matrix: `.npy`, memory-mapped and read-only, or SciPy's `.npz`."""
+def read_part(path: str | os.PathLike[str]) -> Matrix:
+    """Reads some rows of a large matrix: from `.npy`, memory-mapped and read-only, or from SciPy's `.npz`."""
     path = Path(path)
     with path.open("rb") as file:
         start = file.read(len(NPY))
@@ -50,7 +49,8 @@ def read_part(path: str | os.PathLike[str]) -> NDArray | sparse.csr_array:
     return _two_dimensional(map_npy(path) if start == NPY else read_npz(path), path)
 
 
-def _read(path: Path, vector: bool) -> NDArray | sparse.csr_array:
+def _read(path: Path, vector: bool) -> Matrix:
+    """Chooses the reader. `vector` says what to look for in a file that holds several arrays."""
     if is_parquet(path) or path.is_dir():
         return read_parquet(path)
     start, suffix = read_head(path, 1024), path.suffix.lower()
@@ -66,20 +66,20 @@ def _read(path: Path, vector: bool) -> NDArray | sparse.csr_array:
         return read_npz(path)
     if is_tar(start):
         return read_archive(path, vector)
-    # Version 4 has no mark of its own, and both MATLAB and Octave can save text under this name.
+    # A .mat file of version 4 has no magic bytes, and both MATLAB and Octave can also save text as .mat.
     if is_matlab(start) or (suffix == ".mat" and is_binary(start)):
         return read_matlab(path, vector)
-    # Without its banner such a file would pass for a table of three columns.
+    # The name counts too, since a .mtx file that has lost its banner would pass for a table of three columns.
     if b"%matrixmarket" in start.lower() or re.search(r"\.mtx(\.(gz|bz2|xz))?$", path.name.lower()):
         return read_market(path)
-    if re.search(
-        rb"(?m)^# type: (?!(complex )?(matrix|scalar)\s)|^# ndims:|(?s:^# name: .*^# name: )", start
-    ):
+    # Octave's text passes for a table, which is wrong for another type, more dimensions or several variables.
+    not_plain = rb"(?m)^# type: (?!(complex )?(matrix|scalar)\s)|^# ndims:|(?s:^# name: .*^# name: )"
+    if re.search(not_plain, start):
         raise ValueError(f"{path} is in Octave's text format, and is not one plain matrix. Save it with -v7.")
     return _from_table(path, vector)
 
 
-def _from_table(path: Path, vector: bool) -> NDArray:
+def _from_table(path: Path, vector: bool) -> np.ndarray:
     table = read_table(path)
     rows, columns = table.cells.shape
     if vector and rows > 1 and table.may_be_decimal_commas:
@@ -94,7 +94,7 @@ def _from_table(path: Path, vector: bool) -> NDArray:
     return table.numbers(range(int(labelled), columns))
 
 
-def _two_dimensional(matrix: NDArray | sparse.csr_array, path: object) -> NDArray | sparse.csr_array:
+def _two_dimensional(matrix: Matrix, path: object) -> Matrix:
     if matrix.ndim != 2:
         raise ValueError(f"{path} holds an array of shape {matrix.shape}, but a matrix has rows and columns")
     return matrix

@@ -6,35 +6,44 @@ import importlib
 import os
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from ...errors import CodedExecError
-from ..dataframes import column_labels, frame_to_array, require_columns, require_same_columns
+from ..dataframes import Columns, data_columns, frame_to_array, require_columns, require_same_columns
 from .arrays import check_memory
 
-PARQUET = b"PAR1\x15"  # with the first byte of the first page, since a line of text may begin PAR1
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+# The magic bytes, with the first byte of the first page, since a line of text may also begin with PAR1.
+PARQUET = b"PAR1\x15"
 SUFFIXES = (".parquet", ".parq", ".pq")
 
 
 class ParquetSegment(NamedTuple):
-    """Some row groups of a file. `keys` are the columns that its folders' names give, as in year=2024/."""
+    """A run of a file's row groups, which one task reads.
+
+    `keys` holds the columns that its folders' names give, as in year=2024/.
+    """
 
     path: str
     groups: range
     rows: int
     cells: int
-    keys: dict[str, Any]
+    keys: dict[Hashable, object]
 
 
 class MissingPackage(CodedExecError, ImportError):
     """An optional package is needed, and is not installed."""
 
 
-def import_optional(module: str, purpose: str) -> Any:
+def import_optional(module: str, purpose: str = "Reading Parquet") -> ModuleType:
+    """Imports a module of an optional package, or says that `purpose` needs it and how to install it."""
     try:
         return importlib.import_module(module)
     except ImportError as error:
@@ -43,7 +52,10 @@ def import_optional(module: str, purpose: str) -> Any:
 
 
 def is_parquet(path: str | os.PathLike[str]) -> bool:
-    """By name or by content. A folder counts if such a file, or a key=value folder of them, lies right in it."""
+    """Whether a path is Parquet, by its name or its content.
+
+    A folder is Parquet if it directly holds such a file, or a key=value folder that does.
+    """
     if os.fspath(path).lower().endswith(SUFFIXES):
         return True
     with contextlib.suppress(OSError, ValueError):
@@ -57,13 +69,14 @@ def is_parquet(path: str | os.PathLike[str]) -> bool:
 
 
 def _visible(name: str) -> bool:
+    """Writers of Parquet folders mark their own bookkeeping, such as _SUCCESS, with these first characters."""
     return not name.startswith((".", "_"))
 
 
 @contextlib.contextmanager
-def _opened(path: str) -> Iterator[Any]:
-    arrow, parquet = (import_optional(name, "Reading Parquet") for name in ("pyarrow", "pyarrow.parquet"))
-    with open(path, "rb"):  # for the system's own error, which PyArrow rewords
+def _opened(path: str) -> Iterator["pa.parquet.ParquetFile"]:
+    arrow, parquet = import_optional("pyarrow"), import_optional("pyarrow.parquet")
+    with open(path, "rb"):  # This gives the system's own error, which PyArrow would reword.
         pass
     try:
         with parquet.ParquetFile(path, page_checksum_verification=True) as file:
@@ -73,7 +86,7 @@ def _opened(path: str) -> Iterator[Any]:
 
 
 def _files(folder: str) -> list[str]:
-    """In the order of their names. Where those differ in their numbers alone, part-2 comes before part-10."""
+    """A folder's Parquet files, sorted by name. If the names differ only in numbers, part-2 comes before part-10."""
     if any(Path(folder, name).is_dir() for name in ("_delta_log", ".hoodie")):
         raise ValueError(
             f"{folder} is a Delta or Hudi table, whose files hold deleted rows too. Read it into a Ray Dataset."
@@ -99,10 +112,11 @@ def _files(folder: str) -> list[str]:
     return counted
 
 
-def _keys(folder: str, paths: list[str]) -> list[dict[str, Any]]:
+def _keys(folder: str, paths: list[str]) -> list[dict[Hashable, object]]:
+    """For each file, the columns and values in its Hive-style folders' names."""
     if not any("=" in os.path.relpath(os.path.dirname(path), folder) for path in paths):
         return [{}] * len(paths)
-    dataset = import_optional("pyarrow.dataset", "Reading Parquet")
+    dataset = import_optional("pyarrow.dataset")
     found = dataset.dataset(paths, partitioning="hive", partition_base_dir=folder).get_fragments()
     keys = {each.path: dataset.get_partition_keys(each.partition_expression) for each in found}
     return [keys[path] for path in paths]
@@ -127,7 +141,7 @@ def segments(path: str, cells: float = float("inf")) -> Iterator[ParquetSegment]
         yield ParquetSegment(each, range(first, len(groups)), rows, size, keys)
 
 
-def read_segment(segment: ParquetSegment, columns: list[Any] | None = None) -> Any:
+def read_segment(segment: ParquetSegment, columns: Columns = None) -> "pa.Table":
     """An Arrow table that has at least those columns, and the index that pandas saved."""
     with _opened(segment.path) as file:
         own = dict.fromkeys(file.schema_arrow.names)
@@ -140,9 +154,7 @@ def read_segment(segment: ParquetSegment, columns: list[Any] | None = None) -> A
         table = file.read_row_groups(segment.groups, wanted, use_threads=False, use_pandas_metadata=True)
     for name, value in segment.keys.items():
         if name not in own:
-            table = table.append_column(
-                name, import_optional("pyarrow", "Reading Parquet").repeat(value, segment.rows)
-            )
+            table = table.append_column(name, import_optional("pyarrow").repeat(value, segment.rows))
     return table
 
 
@@ -150,11 +162,12 @@ def read_parquet(path: Path) -> np.ndarray:
     found = [segment for segment in segments(str(path)) if segment.rows]
     if not found:
         raise ValueError(f"{path} is empty: it has no rows")
-    check_memory(path, 3 * 8 * sum(segment.cells for segment in found))  # as tables, as arrays, and joined
+    # Each cell is held three times on the way: in a table, in a column's array, and in the matrix.
+    check_memory(path, 3 * 8 * sum(segment.cells for segment in found))
     tables = [read_segment(segment) for segment in found]
     for segment, table in zip(found, tables, strict=True):
-        require_same_columns(found[0].path, column_labels(tables[0]), segment.path, column_labels(table))
-    arrow = import_optional("pyarrow", "Reading Parquet")
+        require_same_columns(found[0].path, data_columns(tables[0]), segment.path, data_columns(table))
+    arrow = import_optional("pyarrow")
     try:
         matrix = frame_to_array(arrow.concat_tables(tables, promote_options="permissive"), str(path))
     except arrow.ArrowException as error:
@@ -167,7 +180,9 @@ def read_parquet(path: Path) -> np.ndarray:
 
 
 def segment_digest(segment: ParquetSegment) -> bytes:
-    """SHA-256 of the schema and of the segment's own bytes, so that a large file is hashed once in all."""
+    """SHA-256 of the schema and of the segment's own bytes. So a large file's segments together read it only
+    once.
+    """
     with _opened(segment.path) as file:
         digest = hashlib.sha256(file.schema_arrow.serialize())
         groups = [file.metadata.row_group(group) for group in segment.groups if group < file.num_row_groups]

@@ -1,4 +1,8 @@
-"""Tables as people save them. Matrices, vectors and traces are all read through here."""
+"""Reads text tables as people save them, with titles, headers, comments and any common separator.
+
+The first rows decide the separator, the width, where the data begins and whether there is a header. Matrices,
+vectors and traces are all read through here.
+"""
 
 import csv
 import re
@@ -14,14 +18,16 @@ from numpy.typing import NDArray
 from .cells import NUMBER, BadCell, to_numbers
 from .text import read_text
 
+# The largest table, in bytes of text and in cells. Each cell is a Python string until it is converted.
 MAX_BYTES = 250 * 10**6
 MAX_CELLS = 25 * 10**6
-TOP = 100  # rows in which the separator and the header are looked for
+TOP = 100  # The rows in which the separator and the header are looked for.
 
-Row = tuple[int, list[str]]  # a line's number, and its cells
+Row = tuple[int, list[str]]  # A line's number, counted from 1, and its cells.
 
 # What a number, even a damaged or missing one, looks like. A row of these is never skipped as a title.
 VALUE = re.compile(r"[-+−.,($€£']*\d\S*|[-+]?(nan|inf|infinity|na|n/a|null|none|\?|-)|#\S+[!?a]", re.I)
+# A comment begins with % or #, unless that is a spreadsheet's error value, such as #N/A or #DIV/0!.
 COMMENT = re.compile(r"\s*(%|#(?!N/A|[A-Z/0]+[!?]))")
 
 
@@ -29,9 +35,9 @@ COMMENT = re.compile(r"\s*(%|#(?!N/A|[A-Z/0]+[!?]))")
 class Table:
     path: Path
     separator: str
-    names: list[str] | None
-    cells: NDArray  # strings, rows × columns
-    lines: list[int]
+    names: list[str] | None  # The columns' names, if there is a header.
+    cells: NDArray  # Strings, as rows × columns.
+    lines: list[int]  # The number of each row's line in the file, for errors.
 
     def error(self, row: int, column: int, problem: str) -> ValueError:
         name = repr(self.names[column]) if self.names and self.names[column] else column + 1
@@ -105,7 +111,9 @@ def _rows(lines: list[str], separator: str) -> Iterator[Row]:
 
 
 def _separator(lines: list[str]) -> str:
-    """The one that cuts the most lines into numbers. The comma is late, as it may be a decimal mark."""
+    """The separator that cuts the most lines into numbers. The comma loses most ties, as it may be a decimal
+    mark.
+    """
     sample = list(islice((line for line in lines if line.strip() and not COMMENT.match(line)), TOP))
 
     def score(separator: str) -> int:
@@ -117,6 +125,7 @@ def _separator(lines: list[str]) -> str:
 
 
 def _trim(row: list[str]) -> list[str]:
+    """The row's cells, stripped, without the empty ones at its end."""
     cells = [cell.strip() for cell in row]
     while cells and not cells[-1]:
         cells.pop()
@@ -132,18 +141,25 @@ def _width(top: list[Row]) -> int:
 
 
 def _first_data_row(top: list[Row], width: int) -> int:
-    """Titles and headers end at the first row that opens with a value, or has the shape of data."""
+    """Where titles and headers end: at the first row that opens with a value, or that has the shape of data.
+
+    A row that opens with a word but fits the table is only a `candidate`, since a header below it makes it a
+    title.
+    """
     candidate, headed = None, False
     for index, (_, row) in enumerate(top):
         values = [bool(VALUE.fullmatch(cell)) for cell in _trim(row) if cell]
         filled = len(_trim(row))
         after = top[min(index + 1, len(top) - 1)][1][0].strip()
         if not values and after[:1].isalpha() and not VALUE.fullmatch(after):
-            continue  # an empty row of one column, between a title and the header
+            continue  # This is an empty row of one column, between a title and the header.
         if not values or values[0]:
             return index if candidate is None else candidate
         if not any(values) and filled >= width and index < 10:
-            candidate, headed = None, True  # so a line above it, such as "Run,3", was a title
+            candidate, headed = (
+                None,
+                True,
+            )  # It is a header, so a line above it, such as "Run,3", was a title.
         elif candidate is None:
             fits = filled <= width <= len(row)
             if (any(values) and (fits or (headed and width == 1))) or (headed and fits):
@@ -152,7 +168,7 @@ def _first_data_row(top: list[Row], width: int) -> int:
 
 
 def _names(row: list[str], separator: str, width: int) -> list[str]:
-    """Between spaces, a unit in brackets belongs to the name before it."""
+    """A row as columns' names. Where spaces separate them, a unit in brackets belongs to the name before it."""
     if separator != " ":
         return _trim(row)
     joined = " ".join(filter(None, _trim(row)))
@@ -169,7 +185,10 @@ def _has_row_labels(
     width: int,
     names: list[str] | None,
 ) -> bool:
-    """R writes a label before each row, and no name above the labels. A title can look just the same."""
+    """Whether the table is R's kind, with a label before each row and no name above the labels.
+
+    A title above a table with no header can look just the same, so a doubtful case is refused.
+    """
     (number, header), first = above, lines[data[0][0] - 1].strip()
     labels = [row[0].strip() for _, row in data]
     if width - 1 not in (len(header), len(_names(header, separator, width))) or number + 1 < data[0][0]:
@@ -195,7 +214,7 @@ def _has_row_labels(
 
 
 def _header(lines: list[str], above: list[Row], first: int, separator: str, width: int) -> list[str] | None:
-    """The last row above the data that names every column. NumPy writes it as a comment."""
+    """The names in the last row above the data that names every column. It may be a comment, as NumPy writes it."""
     comments = [line.lstrip("#% ") for line in lines[: first - 1] if COMMENT.match(line)][-1:]
     candidates = [next(csv.reader([line], delimiter=separator), []) for line in comments]
     for row in reversed(candidates + [row for _, row in above]):
@@ -212,6 +231,7 @@ def _header(lines: list[str], above: list[Row], first: int, separator: str, widt
 
 
 def _ragged(row: list[str], width: int, separator: str) -> str:
+    """What to say of a row that has the wrong number of cells."""
     cause = "A cell is missing, or the file is cut short."
     if len(row) > width:
         cause = "Remove the extra cells."

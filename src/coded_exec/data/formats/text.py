@@ -1,4 +1,4 @@
-"""The bytes and the text of a user's file, plain or compressed."""
+"""Reads the bytes and the text of a user's file, whether it is plain or compressed."""
 
 import bz2
 import contextlib
@@ -6,25 +6,28 @@ import gzip
 import lzma
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO
 
-_COMPRESSIONS: dict[bytes, Any] = {
+# How to open each kind of compressed file, keyed by a pattern for its first bytes.
+_COMPRESSIONS: dict[bytes, Callable] = {
     rb"\x1f\x8b": gzip.open,
     rb"BZh[1-9](1AY&SY|\x17rE8P)": bz2.open,
     rb"\xfd7zXZ\x00": lzma.open,
 }
 
 
-def decompressor(path: Path) -> Any:
+def decompressor(path: Path) -> Callable | None:
+    """The function that opens this file, or None if it is not compressed."""
     with path.open("rb") as file:
         start = file.read(10)
     return next((opener for magic, opener in _COMPRESSIONS.items() if re.match(magic, start)), None)
 
 
 @contextlib.contextmanager
-def opened(path: Path) -> Iterator[Any]:
+def opened(path: Path) -> Iterator[IO[bytes]]:
+    """The file's decompressed bytes. An error while they are read is reported as damage."""
     with (decompressor(path) or open)(path, "rb") as file:
         try:
             yield file
@@ -39,7 +42,9 @@ def read_head(path: Path, limit: int) -> bytes:
 
 
 def is_binary(start: bytes) -> bool:
-    """Whether a file begins with control characters that no text has. UTF-16 has them, and says so first."""
+    """Whether a file begins with control characters that no text has. UTF-16 has them too, but is known by its
+    BOM.
+    """
     return not start.startswith((b"\xff\xfe", b"\xfe\xff")) and bool(re.search(rb"[\0-\x08\x0e-\x19]", start))
 
 
@@ -48,6 +53,7 @@ def over_limit(name: object, limit: int) -> ValueError:
 
 
 def read_text(path: Path, limit: int) -> str:
+    """The text of a file that has at most `limit` bytes, both before and after decompression."""
     if is_binary(read_head(path, 1024)):
         raise ValueError(
             f"{path} is a binary file, in a format that is not read. Save it as CSV in UTF-8 or, if it is a "

@@ -1,4 +1,6 @@
-"""Measured task times, from a table or a bare list of numbers."""
+"""Reads measured task times from a table or a bare list of numbers. Columns are recognised by the words in their
+names.
+"""
 
 import os
 import re
@@ -10,6 +12,7 @@ from numpy.typing import NDArray
 
 from .tables import Table, read_table
 
+# The seconds in each unit that a column's name may give.
 _UNITS = {
     word: seconds
     for seconds, words in {
@@ -22,8 +25,10 @@ _UNITS = {
     }.items()
     for word in words.split()
 }
+# The times are in the column whose name has a unit or a word for a duration, and no word for an instant.
 _DURATION = {"duration", "durations", "elapsed", "latency", "runtime", "time", "times", "walltime"}
 _INSTANT = {"start", "end", "begin", "finish", "launch", "submit", "arrival", "timestamp", "date", "at"}
+# The names of the optional columns. Words in _FILLERS are ignored, so worker_id is as good as worker.
 _ROLES = {
     "workers": {"worker", "executor"},
     "nodes": {"node", "host", "hostname", "machine"},
@@ -31,14 +36,14 @@ _ROLES = {
     "censored": {"censored"},
 }
 _FILLERS = {"id", "name", "task", "is"}
-_TRUTH = dict.fromkeys(["1", "1.0", "true", "t", "yes", "y"], True) | dict.fromkeys(
-    ["0", "0.0", "false", "f", "no", "n"], False
-)
+_TRUE, _FALSE = ("1", "1.0", "true", "t", "yes", "y"), ("0", "0.0", "false", "f", "no", "n")
 
 
 @dataclass(frozen=True, eq=False)
 class Trace:
-    """One entry a task in each array. A censored task was stopped, so its time is only a lower bound."""
+    """Measured tasks, with an entry for each in every array. A censored task was stopped, so its time is a lower
+    bound.
+    """
 
     seconds: NDArray[np.float64]
     workers: NDArray[np.str_] | None = None
@@ -51,12 +56,11 @@ def read_trace(path: str | os.PathLike[str], column: str | None = None) -> Trace
     """Read task times. `column` is the name of their column, or its position counted from 1."""
     table = read_table(Path(path))
     rows, columns = table.cells.shape
-    if table.names is None and rows == 1 and column is None:  # a list on one line
+    if table.names is None and rows == 1 and column is None:  # It is a list on one line.
         table = Table(table.path, table.separator, None, table.cells.T, table.lines * columns)
     words = [_words(name) for name in table.names or [""] * table.cells.shape[1]]
-    roles = {role: _find_role(table, words, role) for role in _ROLES}
+    workers, nodes, sizes, censored = (_find_role(table, words, role) for role in _ROLES)
     times = _guess_column(table, words) if column is None else _named_column(table, words, column)
-    workers, nodes, sizes, censored = roles.values()
     return Trace(
         seconds=_amounts(table, times, "a time") * _unit(words[times]),
         workers=None if workers is None else table.labels(workers),
@@ -78,6 +82,7 @@ def _unit(words: list[str]) -> float:
 
 
 def _find_role(table: Table, words: list[list[str]], role: str) -> int | None:
+    """The first column that has this role and is not empty."""
     found = [
         j for j, name in enumerate(words) if len(rest := set(name) - _FILLERS) == 1 and rest <= _ROLES[role]
     ]
@@ -130,10 +135,7 @@ def _amounts(table: Table, column: int, what: str, positive: bool = False) -> ND
 
 
 def _flags(table: Table, column: int) -> NDArray[np.bool_]:
-    flags = [_TRUTH.get(cell.strip().lower()) for cell in table.cells[:, column]]
-    if None in flags:
-        row = flags.index(None)
-        raise table.error(
-            row, column, f"write true or false, or 1 or 0, not {table.cells[row, column][:40]!r}"
-        )
-    return np.array(flags)
+    for row, cell in enumerate(cells := table.cells[:, column]):
+        if cell.strip().lower() not in _TRUE + _FALSE:
+            raise table.error(row, column, f"write true or false, or 1 or 0, not {cell[:40]!r}")
+    return np.array([cell.strip().lower() in _TRUE for cell in cells])
