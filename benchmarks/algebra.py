@@ -30,6 +30,7 @@ FIELDS = {"GF(2^31-1)": 2**31 - 1, "GF(65537)": 65537, "GF(2^8)": 2**8}
 
 
 def medians(*calls, rounds=9):
+    """Each call's median time in seconds. The calls take turns, and the first round only warms up."""
     times = [[] for _ in calls]
     for _ in range(rounds + 1):
         for call, taken in zip(calls, times, strict=True):
@@ -48,6 +49,7 @@ def encode(matrix, n, k):
 
 
 def results(shards, query, tasks):
+    """Those workers' pieces of one product, computed here in turn."""
     return {task: shards[task].multiply(0, query.payload, lambda: False) for task in tasks}
 
 
@@ -57,6 +59,7 @@ def product(codec, shards, x, tasks=(0,)):
 
 
 def kernels(rng):
+    """Products over finite fields, with no redundancy, so that only the arithmetic is timed."""
     plain = rng.standard_normal((SIZE, SIZE))
     for name, order in FIELDS.items():
         field = galois.GF(order)
@@ -80,6 +83,7 @@ def kernels(rng):
 
 
 def encoding(rng):
+    """The time to encode, against that of one plain product."""
     real, x = rng.standard_normal((SIZE, SIZE)), rng.standard_normal(SIZE)
     uneven = real * 10 ** rng.uniform(-6, 6, (SIZE, 1))
     field = galois.GF(2**31 - 1)

@@ -25,7 +25,9 @@ every_case = pytest.mark.parametrize(("code", "kind"), CASES)
 
 def draw(kind, shape, rng):
     if isinstance(kind, int):
-        return galois.GF(kind).Random(shape, seed=int(rng.integers(1000)))
+        # galois takes seconds to compile a field, and multiplies in a prime one as fast without.
+        field = galois.GF(kind, compile="python-calculate" if galois.is_prime(kind) else None)
+        return field.Random(shape, seed=int(rng.integers(1000)))
     if "integer" in kind:
         return rng.integers(-(2**28), 2**28, shape)
     return rng.standard_normal(shape) + (1j * rng.standard_normal(shape) if "complex" in kind else 0)
@@ -103,14 +105,14 @@ def test_every_code_has_a_row_here():
 def test_with_no_k_any_workers_may_be_lost_and_plain_pieces_suffice(coded, rng, code, kind, n, tolerate):
     matrix, x = matrix_of(kind, (61, 5), rng), draw(kind, (5, 2), rng)
     encoded = coded((matrix[:3], matrix[3:]), n, None, code, tolerate=tolerate)
-    decode, check, dealt = encoded.run(x), checker(matrix, x, code), encoded.layout
-    assert dealt.k == n - tolerate and max(dealt.own) - min(dealt.own) <= 1
-    plain = [piece for held, own in zip(dealt.held, dealt.own, strict=True) for piece in held[:own]]
-    assert dealt.decodable(plain) and not dealt.decodable(plain[1:])
+    decode, check, striped = encoded.run(x), checker(matrix, x, code), encoded.layout
+    assert striped.k == n - tolerate and max(striped.own) - min(striped.own) <= 1
+    plain = [piece for held, own in zip(striped.held, striped.own, strict=True) for piece in held[:own]]
+    assert striped.decodable(plain) and not striped.decodable(plain[1:])
     check(*decode(plain))
-    for left in combinations(dealt.held, n - tolerate):
+    for left in combinations(striped.held, n - tolerate):
         pieces = [piece for held in left for piece in held]
-        assert dealt.decodable(pieces)
+        assert striped.decodable(pieces)
         check(*decode(pieces))
 
 

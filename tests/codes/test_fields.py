@@ -10,6 +10,15 @@ from coded_exec.codes.fields import general
 from coded_exec.codes.fields.prime import PrimeField
 
 
+def slow_field(p, m=1, polynomial=None):
+    """GF(pᵐ) without the seconds that galois takes to compile it and its subfield, or to find a primitive element."""
+    if p > 2:
+        galois.GF(p, compile="python-calculate")
+    modulus = {1048573: "x^2 + 2", 1048583: "x^2 + 1"}.get(p)
+    known = {"irreducible_poly": modulus, "primitive_element": "x + 1", "verify": False} if modulus else {}
+    return galois.GF(p, m, compile="python-calculate", **{"irreducible_poly": polynomial} | known)
+
+
 @pytest.mark.parametrize("p", [2, 3, 65537, 2**31 - 1, 2**32 - 5])
 @pytest.mark.parametrize("terms", [1, 37, 3_000_000])
 def test_the_longest_sums_of_the_largest_elements_reduce_exactly(p, terms):
@@ -28,19 +37,19 @@ def test_mixing_agrees_with_python_integers(rng, p):
 
 
 @pytest.mark.parametrize(
-    ("order", "polynomial"),
+    ("p", "m", "polynomial"),
     [
-        (2**3, None),
-        (2**8, "x^8 + x^4 + x^3 + x + 1"),
-        (2**16, None),
-        (2**32, None),
-        (3**2, None),
-        (2**70, None),
-        (7, None),
+        (2, 3, None),
+        (2, 8, "x^8 + x^4 + x^3 + x + 1"),
+        (2, 16, None),
+        (2, 32, None),
+        (3, 2, None),
+        (2, 70, None),
+        (7, 1, None),
     ],
 )
-def test_a_result_stays_in_its_own_field(coded, order, polynomial):
-    field = galois.GF(order, irreducible_poly=polynomial, compile="python-calculate")  # JIT takes seconds
+def test_a_result_stays_in_its_own_field(coded, p, m, polynomial):
+    field = slow_field(p, m, polynomial)
     matrix, x = field.Random((9, 5), seed=1), field.Random((5, 2), seed=2)
     decode, expected = coded(matrix, 7, 5).run(x), matrix @ x
     for pieces in combinations(range(7), 5):
@@ -63,11 +72,11 @@ def test_copies_need_no_more_elements_than_two(coded, k, code):
 
 
 def test_x_must_belong_to_the_field(coded):
-    field = galois.GF(13)
+    field = slow_field(13)
     encoded = coded(field([[1, 2], [3, 4]], dtype=np.int64).T, 3, 2)
     assert (encoded @ [1, 4]).tolist() == [0, 5]
     with pytest.raises(TypeError, match=r"GF\(7\).*GF\(13\)"):
-        encoded @ galois.GF(7)([1, 2])
+        encoded @ slow_field(7)([1, 2])
     with pytest.raises(ValueError):
         encoded @ [1, 13]
     with pytest.raises(TypeError):
@@ -77,7 +86,7 @@ def test_x_must_belong_to_the_field(coded):
 
 
 def test_options_for_real_numbers_are_refused(coded):
-    matrix = galois.GF(13).Identity(3)
+    matrix = slow_field(13).Identity(3)
     with pytest.raises(TypeError, match="reed-solomon"):
         coded(matrix, 3, 2, "gaussian")
     with pytest.raises(TypeError, match="same field"):
@@ -85,13 +94,6 @@ def test_options_for_real_numbers_are_refused(coded):
     for option, value in ("dtype", np.float32), ("tolerance", 1e-3), ("precision", 30):
         with pytest.raises(ValueError, match=f"{option}= does not apply"):
             coded(matrix, 3, 2, **{option: value})
-
-
-def slow_field(p, m):
-    """galois takes many seconds to search for a large field's primitive element, which nothing here uses."""
-    modulus = {1048573: "x^2 + 2", 1048583: "x^2 + 1"}.get(p)
-    known = {"irreducible_poly": modulus, "primitive_element": "x + 1", "verify": False} if modulus else {}
-    return galois.GF(p, m, compile="python-calculate", **known)
 
 
 # With and without a table of digits, around the largest digits that go in floats, and around the end of int64.

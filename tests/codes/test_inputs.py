@@ -83,7 +83,7 @@ def test_lists_become_vectors_with_nothing_lost():
 
 
 def test_lists_keep_their_field_and_fields_refuse_masks(coded):
-    GF = galois.GF(7)
+    GF = galois.GF(7, compile="python-calculate")  # Compiling it would take seconds.
     encoded = coded(list(GF([[3, 4], [5, 6]])), 3, 2)
     assert repr(encoded @ list(GF([1, 2]))) == repr(GF([4, 3]))
     for x, words in (np.ma.masked_equal([1, 2], 2), "masked"), (list(galois.GF(2)([1, 1])), "another field"):

@@ -1,4 +1,5 @@
 import math
+from functools import cache
 from itertools import combinations
 
 import numpy as np
@@ -18,6 +19,7 @@ LARGE = ["494_bus", "Franz6_id1959_aug", "bcspwr10", "bcsstk13", "cryg2500", "we
 SMALL = ["Trec4", "ash219", "karate", "lp_e226"]
 
 
+@cache
 def read(name):
     return sparse.csr_array(scipy.io.mmread(shared(f"data/matrices/{name}.mtx"), spmatrix=False))
 

@@ -8,7 +8,7 @@ TIMES = np.array([-1, 0, 0.5, 1, 2, 2.5, 7, 40])
 
 
 @pytest.mark.parametrize(
-    ("law", "oracle"),
+    ("distribution", "oracle"),
     [
         (ce.Exponential(5), stats.expon(scale=5)),
         (ce.Pareto(2, 1.5), stats.pareto(1.5, scale=2)),
@@ -18,11 +18,11 @@ TIMES = np.array([-1, 0, 0.5, 1, 2, 2.5, 7, 40])
         (ce.Exponential(0), stats.rv_discrete(values=([0], [1]))),
     ],
 )
-def test_survival_and_its_inverse_match_scipy(law, oracle):
-    assert law.sf(TIMES) == pytest.approx(oracle.sf(TIMES))
-    assert law.sf(2.5) == pytest.approx(oracle.sf(2.5))
+def test_survival_and_its_inverse_match_scipy(distribution, oracle):
+    assert distribution.sf(TIMES) == pytest.approx(oracle.sf(TIMES))
+    assert distribution.sf(2.5) == pytest.approx(oracle.sf(2.5))
     q = np.array([0.001, 0.2, 0.3, 0.9])
-    assert law.isf(q) == pytest.approx(oracle.isf(q))
+    assert distribution.isf(q) == pytest.approx(oracle.isf(q))
 
 
 @pytest.mark.parametrize(

@@ -63,7 +63,7 @@ class DenseBlock(ArrayBlock):
     """Dense rows in floating point."""
 
     def cost(self, payload: np.ndarray) -> int:
-        # Reading the rows is the main cost. BLAS does about six more columns in the time of one reading.
+        # Reading the rows is the main cost, so six more columns are counted as only one more reading.
         return self.rows.nbytes // real_size(self.rows) * (1 + payload.shape[1] // 6)
 
     def min_rows(self, payload: np.ndarray) -> int:
