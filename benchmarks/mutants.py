@@ -54,6 +54,7 @@ KNOWN = [
     ("scheduling/job.py", "all(map(self._is_needless", "any(map(self._is_needless"),
     ("scheduling/supervisor.py", "member.incarnations_left > 1", "member.incarnations_left > 0"),
     ("scheduling/adaptive.py", "self._idle.pop(worker, None)", "pass"),
+    ("executor/scheduler.py", "crashes <= batch.workload.retries", "crashes < batch.workload.retries"),
 ]
 
 SWAPS = {

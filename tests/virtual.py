@@ -15,7 +15,7 @@ import numpy as np
 from msgspec import field
 
 import coded_exec as ce
-from coded_exec.codes.layout import layout, tolerant
+from coded_exec.codes.layout import adaptive_code, layout
 from coded_exec.codes.replicated import ReplicatedParts
 from coded_exec.scheduling.adaptive import NO_BASELINE_TIMEOUT
 from coded_exec.scheduling.broadcast import IN_FRAME, MASTER
@@ -313,7 +313,7 @@ class World:
             assert len(spec.troubled) > tolerance(spec.code) or spec.poison >= 0, (
                 "it waited for tolerable faults"
             )
-        elif job.outcome == "failed" and job.crasher is None:
+        elif job.outcome == "failed" and job.crashing_piece is None:
             assert len(job.gone) > min(spare, tolerance(spec.code))
         assert all(0 <= attempt.start <= attempt.end for attempt in job.attempts)
         if spec.then:
@@ -560,7 +560,7 @@ def _code(kind, n, k):
     if kind == "sum":
         return ReplicatedParts(n, k, parts=[1, n + 1, 2 * n][k % 3], hosts=("",) * n)
     if kind in ("large", "striped"):
-        return tolerant(None if kind == "large" else "sparse", n, n - k)
+        return adaptive_code(None if kind == "large" else "sparse", n, n - k)
     return layout(None, n, k, 2) if kind == "chunks" else layout(kind, n, k)
 
 

@@ -14,7 +14,7 @@ from .codes.layout import LinearCode
 from .engine.context import Context, Injection
 from .engine.master import Master, WorkerInfo
 from .engine.resident import DriverOnly
-from .errors import time_limit, whole
+from .errors import checked_int, checked_timeout
 from .executor.cluster_map import ClusterMap
 from .executor.workload import CallOptions
 from .models.stragglers import Stragglers, checked_stragglers
@@ -72,17 +72,19 @@ class Cluster(DriverOnly):
         ray_options: Mapping[str, Any] | None = None,
         in_flight: int = 1,
     ) -> None:
-        n = whole("workers", workers, 1, MAX_WORKERS)
+        n = checked_int("workers", workers, 1, MAX_WORKERS)
         if transport not in ("direct", "ray"):
             raise ValueError(f"transport must be 'direct' or 'ray', not {transport!r}")
-        stragglers, timeout = checked_stragglers(stragglers), time_limit("timeout", timeout)
+        stragglers, timeout = checked_stragglers(stragglers), checked_timeout("timeout", timeout)
         start_limit = (
-            default_start_timeout(n) if start_timeout is None else time_limit("start_timeout", start_timeout)
+            default_start_timeout(n)
+            if start_timeout is None
+            else checked_timeout("start_timeout", start_timeout)
         )
-        nodes = 1 if nodes is None else whole("nodes", nodes)
-        port, restarts = whole("port", port or 0, 0, 65535), whole("restarts", restarts, 0)
+        nodes = 1 if nodes is None else checked_int("nodes", nodes)
+        port, restarts = checked_int("port", port or 0, 0, 65535), checked_int("restarts", restarts, 0)
         options = ray_nodes.checked_options(ray_options)
-        in_flight = whole("in_flight", in_flight, 1, MAX_IN_FLIGHT)
+        in_flight = checked_int("in_flight", in_flight, 1, MAX_IN_FLIGHT)
         require_not_forked()
         with contextlib.ExitStack() as session, contextlib.ExitStack() as undo:
             recorder = session.enter_context(contextlib.closing(Recorder(log)))
@@ -198,7 +200,7 @@ class Cluster(DriverOnly):
         from .sums.scattered import PARTS_EACH, Scattered
 
         context, n = self._context, self._context.master.n
-        tolerate = whole("tolerate", tolerate, 0, max(n - 1, 1))
+        tolerate = checked_int("tolerate", tolerate, 0, max(n - 1, 1))
         if load is not None and not callable(load):
             raise TypeError(f"load must be a function of a part, not {load!r:.60}")
         name = f"data {next(self._numbers)}" if name is None else str(name)

@@ -35,7 +35,7 @@ def summary(error: BaseException) -> str:
         return type(error).__name__
 
 
-def whole(name: str, value: object, least: int = 1, most: float = math.inf) -> int:
+def checked_int(name: str, value: object, least: int = 1, most: float = math.inf) -> int:
     """Checks that the argument called `name` is a whole number from `least` to `most`, and returns it as an int."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{name} must be a whole number, not {value!r}")
@@ -45,7 +45,7 @@ def whole(name: str, value: object, least: int = 1, most: float = math.inf) -> i
     return int(value)
 
 
-def real(name: str, value: object, *, positive: bool = False, most: float = math.inf) -> float:
+def checked_float(name: str, value: object, *, positive: bool = False, most: float = math.inf) -> float:
     """Checks that the argument called `name` is a finite number from 0 to `most`, and returns it as a float.
 
     With `positive`, 0 is refused too.
@@ -60,6 +60,6 @@ def real(name: str, value: object, *, positive: bool = False, most: float = math
     return number
 
 
-def time_limit(name: str, value: object) -> float:
+def checked_timeout(name: str, value: object) -> float:
     """Checks that the argument called `name` is a number of seconds above 0, or `math.inf` for no limit."""
-    return math.inf if value == math.inf else real(name, value, positive=True)
+    return math.inf if value == math.inf else checked_float(name, value, positive=True)

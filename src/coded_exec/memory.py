@@ -7,7 +7,7 @@ from pathlib import Path
 import psutil
 
 # Where Linux mounts its control groups (cgroups), and the file that lists those of this process.
-_GROUPS, _OWN = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+_CGROUP_ROOT, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 # For cgroup v2 and then v1: the controller's name, the files that give the limit and the usage, and the prefix of
 # the keys in memory.stat.
 _VERSIONS = [
@@ -29,12 +29,12 @@ def free_memory() -> int:
 def _limits() -> Iterator[tuple[int, int]]:
     """Yields the limit and the usage, in bytes, of each cgroup that holds this process and has a limit."""
     try:
-        own = dict(line.split(":", 2)[1:] for line in _OWN.read_text().splitlines())
+        own = dict(line.split(":", 2)[1:] for line in _OWN_CGROUPS.read_text().splitlines())
     except OSError:
         return
     for controller, limit_file, usage_file, prefix in _VERSIONS:
         group = Path(own.get(controller, "").lstrip("/"))
-        for folder in (_GROUPS / controller / each for each in (group, *group.parents)):
+        for folder in (_CGROUP_ROOT / controller / each for each in (group, *group.parents)):
             # A folder may be missing, since a container sees its own group as the root. A group with no limit has
             # "max" in place of a number. Both are skipped.
             with contextlib.suppress(OSError, ValueError):

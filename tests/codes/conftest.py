@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from coded_exec.codes.encoding import scheme
-from coded_exec.codes.layout import layout, tolerant
+from coded_exec.codes.layout import adaptive_code, layout
 from coded_exec.codes.shard import assemble
 from coded_exec.codes.survey import survey
 from coded_exec.data.inputs import check_matrix
@@ -28,7 +28,7 @@ class Coded:
 
     def __init__(self, matrix, n, k, code=None, chunks=1, tolerate=None, **options):
         parts = [check_matrix(part) for part in (matrix if isinstance(matrix, tuple) else [matrix])]
-        asked = layout(code, n, k, chunks) if k else tolerant(code, n, tolerate)
+        asked = layout(code, n, k, chunks) if k else adaptive_code(code, n, tolerate)
         surveys = [shipped(survey(part)) for part in parts]
         self.scheme = scheme(asked, surveys, default_code=code is None, **options)
         self.layout = self.scheme.code

@@ -435,4 +435,4 @@ def test_a_death_counts_against_a_part_only_if_its_function_was_running(case):
         script.cancel(1)
     script.unlink(0, dismissed=case == "is dismissed")
     job = 2 if case in ("is busy", "is stopping") else 1
-    assert script.jobs[job].crasher == (0 if case == "crashes" else None)
+    assert script.jobs[job].crashing_piece == (0 if case == "crashes" else None)

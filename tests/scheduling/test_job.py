@@ -305,7 +305,7 @@ def test_a_part_is_blamed_once_it_has_crashed_two_more_workers_than_the_job_tole
     script.submit(sum_of(3, 3, 3 - tolerate), LatencyHistory(), runs_user_code=True)
     for _ in range(tolerate + 1):
         assert script.link(1) == ["run 1 on 1"] and script.started == {1: [1]}
-    assert script.link(1) == ["failed 1"] and script.jobs[1].crasher == 1
+    assert script.link(1) == ["failed 1"] and script.jobs[1].crashing_piece == 1
 
 
 def test_a_loss_that_is_not_called_a_crash_blames_no_piece():
@@ -322,7 +322,7 @@ def test_a_crash_in_a_longer_task_counts_against_each_piece_that_it_owed_but_bla
     script.reply(1, 0, count=1)
     script.link(0)
     script.reply(1, 0)
-    assert script.link(0) == ["failed 1"] and script.jobs[1].crasher == 1
+    assert script.link(0) == ["failed 1"] and script.jobs[1].crashing_piece == 1
     script = Script(1)
     script.submit(layout(None, 1, 1, chunks=2), runs_user_code=True)
     assert [script.link(0) for _ in range(4)] == [["run 1 on 0"]] * 4

@@ -9,7 +9,7 @@ import pytest
 from virtual import AMPLE, SHARE, STOP_TIMEOUT, TracedJob, World, soak
 
 import coded_exec as ce
-from coded_exec.codes.layout import layout, tolerant
+from coded_exec.codes.layout import adaptive_code, layout
 from coded_exec.codes.replicated import ReplicatedParts
 from coded_exec.scheduling.broadcast import Broadcast
 from coded_exec.scheduling.dispatcher import Dispatcher
@@ -106,7 +106,9 @@ def sums(n=12, tolerate=1):
     return ReplicatedParts(n, n - tolerate, parts=4 * n, hosts=("",) * n)
 
 
-@pytest.mark.parametrize("code", [sums(), sums(tolerate=2), tolerant(None, 12, 3), tolerant("sparse", 12, 3)])
+@pytest.mark.parametrize(
+    "code", [sums(), sums(tolerate=2), adaptive_code(None, 12, 3), adaptive_code("sparse", 12, 3)]
+)
 def test_one_pause_does_not_leave_later_jobs_hedging(code):
     world = Quiet(code)
     before = [world.job() for _ in range(5)]
@@ -138,7 +140,7 @@ def test_a_worker_that_ignores_the_stop_of_a_function_is_replaced_but_not_that_o
 def test_a_part_that_crashes_its_holders_is_named_after_a_few_restarts(tolerate):
     world = Quiet(sums(6, tolerate))
     world.job()
-    assert world.job(poison=6).crasher == 6
+    assert world.job(poison=6).crashing_piece == 6
     assert world.seen["kills"] <= 2 * (tolerate + 1)
     assert world.job().outcome == "done"
 

@@ -9,7 +9,7 @@ from typing import Any, cast
 import ray
 from ray.exceptions import ActorUnavailableError, RayActorError, RayError, RayTaskError
 
-from .nodes import capacities, demands, fitting, placed
+from .nodes import actors_that_fit, capacities, claimed_resources, place_actor
 from .primitives import Actor, ActorHandle
 from .session import require_ray
 
@@ -31,7 +31,7 @@ def start_actor(
     Returns its handle and that node's id, which is empty if the options leave the choice to Ray.
     """
     require_ray()
-    full, node_id = placed(options, taken, avoid)
+    full, node_id = place_actor(options, taken, avoid)
     return _remote_class(kind).options(**full).remote(), node_id
 
 
@@ -44,8 +44,8 @@ def kill_actor(actor: Actor) -> None:
 
 def room_for_actors(options: Mapping[str, Any], running: int) -> tuple[int, float]:
     """How many nodes take work, and how many actors with these options fit on them, of which `running` are there."""
-    nodes, asked = capacities(), demands(options)
+    nodes, asked = capacities(), claimed_resources(options)
     if not asked:
         return len(nodes), math.inf
-    fit = functools.partial(fitting, asked)
+    fit = functools.partial(actors_that_fit, asked)
     return len(nodes), min(sum(map(fit, nodes.values())), running + fit(ray.available_resources()))

@@ -45,15 +45,15 @@ class ActorLocation(NamedTuple):
     node_id: str
 
 
-def whereabouts() -> tuple[int, str, str]:
-    """The first call on a new actor. It prepares the process, and returns the arguments for `identify`."""
+def report_location() -> tuple[int, str, str]:
+    """The first call on a new actor. It prepares the process, and returns the arguments for `locate_actor`."""
     import coded_exec  # The version is looked up on the worker, since a pickled global would be the driver's.
 
     prepare_process()
     return os.getpid(), current_node(), coded_exec.__version__
 
 
-def identify(pid: int, node_id: str, version: str) -> ActorLocation:
+def locate_actor(pid: int, node_id: str, version: str) -> ActorLocation:
     """Names a new actor's node, and checks that it has the driver's version of coded-exec."""
     from .. import __version__
 
@@ -151,13 +151,13 @@ def checked_options(options: Mapping[str, object] | None) -> dict[str, Any]:
     return checked
 
 
-def demands(options: Mapping[str, Any]) -> dict[str, float]:
+def claimed_resources(options: Mapping[str, Any]) -> dict[str, float]:
     """The resources that each actor claims, under Ray's names for them. It is empty by default."""
     asked = {"CPU": options.get("num_cpus"), "GPU": options.get("num_gpus"), "memory": options.get("memory")}
     return {name: amount for name, amount in (asked | (options.get("resources") or {})).items() if amount}
 
 
-def fitting(asked: Mapping[str, float], has: Mapping[str, float]) -> int:
+def actors_that_fit(asked: Mapping[str, float], has: Mapping[str, float]) -> int:
     """How many actors that each ask for this much fit in these resources, allowing for rounding in the division."""
     return int(min(has.get(name, 0) / amount for name, amount in asked.items()) + 1e-9)
 
@@ -166,7 +166,7 @@ class _Constraints:
     """What actor options say about where the actor may run."""
 
     def __init__(self, options: Mapping[str, Any]) -> None:
-        self.demands = demands(options)
+        self.demands = claimed_resources(options)
         self.selector: dict[str, str] = options.get("label_selector") or {}
         self.strategy: Any = options.get("scheduling_strategy") or ""  # a name, or an object of Ray's
         self.group = getattr(self.strategy, "placement_group", None)
@@ -180,7 +180,7 @@ class _Constraints:
             node_id: node
             for node_id, node in nodes.items()
             if all(_selects(term, node.labels.get(key)) for key, term in self.selector.items())
-            and (not self.demands or fitting(self.demands, node.resources))
+            and (not self.demands or actors_that_fit(self.demands, node.resources))
         }
         return _with_cpus(suitable) or suitable
 
@@ -209,7 +209,7 @@ def check_room(options: Mapping[str, object], count: int) -> None:
         nodes = live_nodes() if wanted.opaque else wanted.suitable(live_nodes())
         pools = [node.resources for node in nodes.values()]
         holder, remedy = "Ray", "add nodes, or give Cluster a start_timeout= to wait for an autoscaler"
-    if (room := sum(fitting(wanted.demands, resources) for resources in pools)) < count:
+    if (room := sum(actors_that_fit(wanted.demands, resources) for resources in pools)) < count:
         raise NotEnoughWorkers(
             f"{holder} has room for {room} workers that each need {wanted.demands}, not for {count}. Ask for less in "
             f"ray_options, {remedy}."
@@ -238,12 +238,12 @@ def shard_room(node_ids: Iterable[str], held: float) -> float:
     return room
 
 
-def candidates(options: Mapping[str, object]) -> list[str]:
-    """The IDs of the nodes among which `placed` chooses. The list is empty if the choice must be left to Ray."""
+def candidate_nodes(options: Mapping[str, object]) -> list[str]:
+    """The IDs of the nodes among which `place_actor` chooses. The list is empty if the choice must be left to Ray."""
     return _Constraints(options).choices(live_nodes())
 
 
-def placed(
+def place_actor(
     options: Mapping[str, object], taken: Iterable[str], avoid: Collection[str] = ()
 ) -> tuple[dict[str, Any], str]:
     """Chooses a node for a new actor, so that actors are spread evenly and one lost node takes as few as possible.

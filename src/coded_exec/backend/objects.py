@@ -27,11 +27,10 @@ from ray import ObjectRef
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from ..errors import CodedExecError, JobTimeout
-from .nodes import capacities, live_nodes
-from .nodes import current_node as _here
-from .ray_errors import explain, root_cause
+from .nodes import capacities, current_node, live_nodes
+from .ray_errors import root_cause, summarize_error
 from .session import require_ray
-from .worker_setup import settled
+from .worker_setup import prepared_task
 
 MAX_RETRIES = 20  # for each task. Rebuilding an output that was lost with its node also uses one up.
 # Ray passes a smaller argument or result than this in its messages, and not through an object store.
@@ -41,7 +40,7 @@ MOVE_TIMEOUT = 60.0  # seconds for the nodes to take their outputs of one task o
 MIN_SEND_TIMEOUT, MIN_SEND_RATE = 10.0, 10e6
 MAX_WAIT = 1e6  # seconds. It stands in for an infinite timeout, which Python's locks do not accept.
 
-Nodes = Sequence[str | None]  # a node's ID for each of several things, or None where any node will do
+NodeIds = Sequence[str | None]  # a node's ID for each of several things, or None where any node will do
 ValueT = TypeVar("ValueT")
 
 
@@ -88,7 +87,7 @@ def is_reference(value: object) -> bool:
     return isinstance(value, ObjectRef)
 
 
-_as_remote = functools.cache(lambda function: ray.remote(num_cpus=0)(settled(function)))
+_as_remote = functools.cache(lambda function: ray.remote(num_cpus=0)(prepared_task(function)))
 
 
 def _start_task(
@@ -108,7 +107,7 @@ def store(value: object, node: str | None = None) -> ObjectRef:
 
     The value survives the loss of the node for as long as the returned object itself is kept.
     """
-    here = _here()
+    here = current_node()
     if node and node != here:
         # If the disk is full, or Ray's processes cannot read the file, fall back on the driver's own store.
         with contextlib.suppress(OSError):
@@ -134,7 +133,7 @@ def _send(spilled: _SpillFile, here: str, node: str) -> ObjectRef:
     return _RebuildableRef(_move([value], [node], timeout, set())[0], [spilled])
 
 
-def _move(references: Sequence[ObjectRef], nodes: Nodes, timeout: float, slow: set[str]) -> list[ObjectRef]:
+def _move(references: Sequence[ObjectRef], nodes: NodeIds, timeout: float, slow: set[str]) -> list[ObjectRef]:
     """Copies each value to its node, and returns references to the copies.
 
     A node that has not taken its value within `timeout` is added to `slow`. Values for slow nodes stay where they
@@ -166,8 +165,8 @@ def run_each(
     timeout: float,
     kept: int | Sequence[int] = 0,
     *,
-    on: Nodes | None = None,
-    to: Nodes | None = None,
+    on: NodeIds | None = None,
+    to: NodeIds | None = None,
 ) -> Iterator[tuple[int, Any, list[ObjectRef]]]:
     """Runs `function` as a Ray task for each list of arguments, with at most one task for each CPU at a time.
 
@@ -187,7 +186,7 @@ def run_each(
     waiting = deque(range(len(arguments)))
     # An output on the driver's node is lost only along with the driver. So it need not be rebuildable, which would
     # keep its sources in the store.
-    single_node, here = len(live_nodes()) == 1, _here()
+    single_node, here = len(live_nodes()) == 1, current_node()
     with_driver = [single_node or (on is not None and on[position] == here) for position in waiting]
     slow: set[str] = set()  # nodes to which nothing more is moved
     # The position, node and outputs of each running task.
@@ -242,7 +241,7 @@ def _result(future: Future[ValueT]) -> ValueT:
     except ray.exceptions.RayTaskError as error:
         raise root_cause(error) from None
     except ray.exceptions.RayError as error:
-        raise CodedExecError(f"a part could not be read or encoded: {explain(error)}") from error
+        raise CodedExecError(f"a part could not be read or encoded: {summarize_error(error)}") from error
 
 
 def is_dataset(value: object) -> bool:

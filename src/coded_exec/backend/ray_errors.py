@@ -5,7 +5,7 @@ import ray
 from ..errors import CodedExecError
 
 
-def explain(error: BaseException) -> str:
+def summarize_error(error: BaseException) -> str:
     """The last line of one of Ray's long errors, which says what went wrong."""
     if isinstance(error, CodedExecError):
         return str(error)

@@ -39,7 +39,7 @@ def prepare_process() -> None:
     threadpool_limits(threads)
 
 
-def settled(task: Callable[..., ResultT]) -> Callable[..., ResultT]:
+def prepared_task(task: Callable[..., ResultT]) -> Callable[..., ResultT]:
     """Wraps the function of a plain Ray task, so that it calls `prepare_process` first."""
 
     @functools.wraps(task)

@@ -78,7 +78,7 @@ class DirectTransport:
                 'to the workers, choose an open one with port=, or use transport="ray".'
             )
 
-        address = self._slots.place if near and self._slots else None
+        address = self._slots.address if near and self._slots else None
         return actor.connect.remote(invitation, address), finish
 
     def attach(self, worker: int, connection: SocketConnection) -> int:
@@ -88,7 +88,7 @@ class DirectTransport:
         self._poller.register(link.socket, POLLIN)
         if address is None:
             return IN_FRAME
-        return MASTER if self._slots and address == self._slots.place else worker
+        return MASTER if self._slots and address == self._slots.address else worker
 
     def drop(self, worker: int) -> None:
         if link := self._links.pop(worker, None):
@@ -176,8 +176,8 @@ class DirectTransport:
             except OSError:
                 return None
             outgoing.slot_filled = True
-        return self._slots.place
+        return self._slots.address
 
     def _report_broken(self, worker: int) -> None:
         self.drop(worker)
-        self.listener.on_unlinked(worker)
+        self.listener.on_disconnected(worker)

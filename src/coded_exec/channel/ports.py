@@ -25,10 +25,10 @@ MAX_NEIGHBOURS = 4
 class Port(Protocol):
     """Any thread may call `close`. The rest is for the worker's loop, and raises OSError on a lost connection."""
 
-    woke: float = 0.0  # the `perf_counter` at which the latest messages came
+    received_at: float = 0.0  # the `perf_counter` at which the latest messages came
     # The worker's loop sets this while times are being injected. The port should then give up the CPU after noting
     # when a message came, so that other workers on the same core can start their clocks too.
-    polite: bool = False
+    yield_cpu: bool = False
 
     def receive(self, seconds: float | None) -> list[Message]:
         """Returns the messages that come within that time, or without a limit if it is None. There may be none.
@@ -48,13 +48,17 @@ class Port(Protocol):
 
 
 class SocketPort(Port):
-    def __init__(self, peer: socket.socket, masters: SlotsAddress | None, held: Mapping[int, object]) -> None:
-        """`masters` is the master's shared memory, if it is on this node. `held` has the kernels, by key."""
-        found = Slots.find(masters) if masters else None
+    def __init__(
+        self, peer: socket.socket, master_slots: SlotsAddress | None, held: Mapping[int, object]
+    ) -> None:
+        """`master_slots` is the master's shared memory, if it is on this node. `held` has the kernels, by key."""
+        found = Slots.find(master_slots) if master_slots else None
         # A worker that cannot read the master's memory has its own, so that it can be its node's relay.
         self._own = None if found else Slots.create()
-        self._others = {found.place: found} if found else {}  # other processes' open slots, oldest first
-        self.place = slots.place if (slots := found or self._own) else None  # to be reported to the master
+        self._others = {found.address: found} if found else {}  # other processes' open slots, oldest first
+        self.address = (
+            slots.address if (slots := found or self._own) else None
+        )  # to be reported to the master
         self._link = Link(peer, FrameParser(partial(_slot_of, self._own)))
         self._sockets, self._held, self._fast_path = [peer], held, FastPath(self._link)
 
@@ -64,8 +68,8 @@ class SocketPort(Port):
             data = self._fast_path.answer(self._held)
         elif not select.select(self._sockets, (), (), seconds)[0]:  # `poll` would round up to milliseconds.
             return []
-        self.woke = perf_counter()
-        if self.polite:
+        self.received_at = perf_counter()
+        if self.yield_cpu:
             os.sched_yield()
         messages = self._link.parser.feed(data) if data else self._link.receive()
         for index, (job, hold, frame, array) in enumerate(messages):
@@ -141,7 +145,7 @@ class CallPort(Port):
                     messages += self._early.pop(self._next_call)
                     self._next_call += 1
                 seconds = 0  # Take the calls that are here already, but wait for no more.
-        self.woke = perf_counter()
+        self.received_at = perf_counter()
         if self._closed.is_set():
             raise ConnectionError("the master has connected again")
         return messages

@@ -72,7 +72,7 @@ class RayTransport:
     def flush(self) -> None:
         while self._unflushed:
             peer = self._peers.get(worker := self._unflushed.pop())
-            if peer and self.listener.is_owed(worker) and (peer.stops or not peer.listening):
+            if peer and self.listener.has_open_task(worker) and (peer.stops or not peer.listening):
                 self._call(worker, [], None)
 
     def poll(self, seconds: float) -> None:
@@ -103,7 +103,7 @@ class RayTransport:
             return
         if done.exception():
             self.drop(worker)
-            self.listener.on_unlinked(worker)
+            self.listener.on_disconnected(worker)
         elif (messages := done.result()) is not None:  # This was the call that waited for replies.
             peer.listening = False
             self._unflushed.add(worker)

@@ -35,7 +35,7 @@ class Slots:
     """
 
     def __init__(self, descriptor: int, access: int, address: SlotsAddress) -> None:
-        self.place = address
+        self.address = address
         self._file = os.fdopen(descriptor, "rb", buffering=0)
         self._access = access  # `mmap.ACCESS_WRITE` for the creator, and `mmap.ACCESS_READ` for others
         self._maps: dict[int, mmap.mmap] = {}  # by slot, each as long as the largest array that it has held

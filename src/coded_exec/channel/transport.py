@@ -39,10 +39,10 @@ class Listener(Protocol):
 
     def on_messages(self, worker: int, messages: Sequence[Message]) -> None: ...
 
-    def on_unlinked(self, worker: int) -> None:
+    def on_disconnected(self, worker: int) -> None:
         """The connection to that worker has broken, and has been dropped."""
 
-    def is_owed(self, worker: int) -> bool:
+    def has_open_task(self, worker: int) -> bool:
         """Whether that worker has a task that it has not yet answered."""
 
 

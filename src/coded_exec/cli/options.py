@@ -19,9 +19,9 @@ JsonOption = Annotated[bool, Option("--json", help='Print JSON. Infinity is the 
 
 def parse_ks(text: str | None, workers: int) -> list[int]:
     """The values of `--k`, which by default are the divisors of the number of workers."""
-    from ..errors import whole
+    from ..errors import checked_int
 
-    whole("--workers", workers, 1, 1_000_000)
+    checked_int("--workers", workers, 1, 1_000_000)
     if text is None:
         return [k for k in range(1, workers + 1) if workers % k == 0]
     try:
@@ -30,7 +30,7 @@ def parse_ks(text: str | None, workers: int) -> list[int]:
         raise ValueError(
             f"--k takes whole numbers with commas between them, such as 1,2,6, not {text!r}"
         ) from None
-    return [whole("--k", k, 1, workers) for k in dict.fromkeys(ks)]
+    return [checked_int("--k", k, 1, workers) for k in dict.fromkeys(ks)]
 
 
 def parse_delay(text: str) -> "Distribution":

@@ -43,14 +43,14 @@ def run(
     import numpy as np
 
     from ..cluster import Cluster
-    from ..codes.layout import default_tolerate, layout, tolerant
+    from ..codes.layout import adaptive_code, default_tolerate, layout
     from ..data.formats.matrices import read_matrix, read_vector
-    from ..errors import whole
+    from ..errors import checked_int
     from ..models.service import ServiceModel
     from ..models.stragglers import Stragglers
     from . import trial
 
-    whole("--jobs", jobs, 1, 1_000_000)
+    checked_int("--jobs", jobs, 1, 1_000_000)
     ks = parse_ks(k, workers)
     if vector is not None:
         if not k:
@@ -76,7 +76,7 @@ def run(
     rows: dict[int | None, dict[str, Any]] = {each: {"chunks": chunks} for each in ks}
     if tolerate is not None or not k:
         spare = default_tolerate(workers) if tolerate is None else tolerate
-        size = tolerant(code, workers, spare).size
+        size = adaptive_code(code, workers, spare).size
         if model and tolerate is not None:
             model.check_size(size)
         if not model or model.allows(size):
@@ -84,7 +84,7 @@ def run(
     if vector is not None and tolerate is not None and k:
         raise ValueError("--vector computes one product, so it takes --k or --tolerate, not both")
 
-    rng = np.random.default_rng(whole("--seed", seed, 0))
+    rng = np.random.default_rng(checked_int("--seed", seed, 0))
     plain = rng.integers(0, 2, (1200, 200)) if matrix is None else read_matrix(matrix)
     x = None if vector is None else read_vector(vector)
     if x is not None and len(x) != plain.shape[1]:

@@ -18,7 +18,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from ..data.inputs import require_same_width
-from ..errors import AccuracyError, real
+from ..errors import AccuracyError, checked_float
 from .blocks import BlockPartition
 from .code import Code
 from .finite import field_scheme
@@ -69,7 +69,7 @@ def scheme(
     for number, part in enumerate(surveys, 1):
         require_same_width("part 1", columns, f"part {number}", part.shape[1])
     if tolerance is not None:
-        tolerance = real("tolerance", tolerance, positive=True)
+        tolerance = checked_float("tolerance", tolerance, positive=True)
     field = next((part.field for part in surveys if part.field is not None), None)
     kind = type(code.inner if isinstance(code, StripedCode) else code)
     if field is not None:

@@ -17,7 +17,7 @@ import numpy as np
 from scipy import sparse
 
 from ..data.inputs import Matrix, check_vector
-from ..errors import AccuracyError, whole
+from ..errors import AccuracyError, checked_int
 from .blocks import BlockPartition
 from .code import Code
 from .fields.prime import PrimeField
@@ -206,7 +206,7 @@ def integer_scheme(
         return moved * (2 + moved) + 2.0**-49  # The last term is for rounding the result to a float.
 
     if bits is not None:
-        bits = whole("precision, in bits,", bits, MIN_PRECISION, MAX_PRECISION)
+        bits = checked_int("precision, in bits,", bits, MIN_PRECISION, MAX_PRECISION)
     elif tolerance is None:
         bits = PRECISION
     else:  # These are the most bits that two, three and four primes hold.

@@ -3,13 +3,13 @@
 import importlib
 import pkgutil
 
-from ..errors import whole
+from ..errors import checked_int
 from . import kinds
 from .code import Code
 from .linear import Linear, LinearCode
 from .striped import StripedCode, striped_codes
 
-__all__ = ["LinearCode", "default_tolerate", "kind_of", "layout", "tolerant"]
+__all__ = ["LinearCode", "adaptive_code", "default_tolerate", "kind_of", "layout"]
 
 NAMES = tuple(module.name.replace("_", "-") for module in pkgutil.iter_modules(kinds.__path__))
 MAX_CHUNKS = 64  # The most pieces that `chunks=` may cut a shard into.
@@ -25,9 +25,9 @@ def kind_of(code: object) -> type[Code]:
 
 def layout(code: object, n: int, k: int, chunks: int = 1) -> Code:
     """The code for n workers and a given k. `code` is a name, a `LinearCode`, or None for the default MDS code."""
-    n = whole("the number of workers", n)
-    k = whole("k", k, 1, n)
-    chunks = whole("chunks", chunks, 1, MAX_CHUNKS)
+    n = checked_int("the number of workers", n)
+    k = checked_int("k", k, 1, n)
+    chunks = checked_int("chunks", chunks, 1, MAX_CHUNKS)
     if isinstance(code, LinearCode) and (code.n, code.k) != (n, k):
         raise ValueError(
             f"a {code.n} × {code.k} generator needs {code.n} workers and k={code.k}, not {n} and {k}"
@@ -49,7 +49,7 @@ def default_tolerate(n: int, fullest_host: int = 0) -> int:
     return max(min(-(-n // 4), n - 1), fullest_host if 2 * fullest_host <= n else 0)
 
 
-def tolerant(code: object, n: int, tolerate: int, chunks: int = 1, backup: object = None) -> StripedCode:
+def adaptive_code(code: object, n: int, tolerate: int, chunks: int = 1, backup: object = None) -> StripedCode:
     """The code for no k, as a large dense matrix would get it. `encoding.scheme` later fits it to the real
     matrix.
 
@@ -62,5 +62,5 @@ def tolerant(code: object, n: int, tolerate: int, chunks: int = 1, backup: objec
     ]:
         if given:
             raise ValueError(f"{what} needs a k. With no k, the pieces and their start are chosen for you.")
-    n = whole("the number of workers", n)
-    return striped_codes(kind_of(code), n, whole("tolerate", tolerate, 0, n - 1))[0]
+    n = checked_int("the number of workers", n)
+    return striped_codes(kind_of(code), n, checked_int("tolerate", tolerate, 0, n - 1))[0]

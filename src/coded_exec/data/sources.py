@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, TypeGuard
 import numpy as np
 from scipy import sparse
 
-from ..backend.objects import Nodes, dataset_blocks, is_dataset, is_reference, run_each, store
+from ..backend.objects import NodeIds, dataset_blocks, is_dataset, is_reference, run_each, store
 from ..backend.primitives import ObjectRef
 from ..errors import CodedExecError
 from ..progress import progress
@@ -215,8 +215,8 @@ class PartRunner:
         arguments: Sequence[Sequence[object]],
         kept: int | Sequence[int] = 0,
         *,
-        on: Nodes | None = None,
-        to: Nodes | None = None,
+        on: NodeIds | None = None,
+        to: NodeIds | None = None,
     ) -> Iterator[tuple[Any, list[ObjectRef]]]:
         """Calls the function with each list of arguments, and yields (value, references) in the same order.
 

@@ -40,10 +40,10 @@ def of_job(job: Job, members: Sequence[SupervisedWorker], now: float) -> BaseExc
         )
     if isinstance(reason, TaskRaised) and job.outcome == "failed":
         return CodedExecError(f"{name(members[reason.worker])} could not compute its task: {reason.text}")
-    if job.crasher is not None:
+    if job.crashing_piece is not None:
         return CodedExecError(
-            f"part {job.crasher} crashed each worker that ran the function on it. The function may call os._exit, "
-            "crash in native code or run out of memory there. Try it on that part in the driver."
+            f"part {job.crashing_piece} crashed each worker that ran the function on it. The function may call "
+            "os._exit, crash in native code or run out of memory there. Try it on that part in the driver."
         )
     if job.outcome == "failed":
         sum_parts = range(code.groups if job.spec.runs_user_code else 0)

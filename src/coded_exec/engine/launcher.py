@@ -12,9 +12,9 @@ from time import perf_counter
 from typing import Any
 
 from ..backend.actors import ActorUnavailableError, RayActorError, RayTaskError, kill_actor, start_actor
-from ..backend.nodes import candidates, identify, whereabouts
+from ..backend.nodes import candidate_nodes, locate_actor, report_location
 from ..backend.primitives import Actor, ObjectRef, is_up, runtime_context
-from ..backend.ray_errors import explain, root_cause
+from ..backend.ray_errors import root_cause, summarize_error
 from ..backend.session import require_ray
 from ..channel.transport import Transport
 from ..errors import CodedExecError
@@ -81,7 +81,7 @@ class Launcher:
             step()
         except Exception as error:
             crashed = isinstance(error, RayActorError) and action.worker in self._started
-            problem = "its process or its node died" if crashed else explain(error)
+            problem = "its process or its node died" if crashed else summarize_error(error)
             self._tell(
                 self._supervisor.died, action.worker, action.incarnation, problem, for_good=not is_up()
             )
@@ -107,7 +107,7 @@ class Launcher:
         def spawned(done: Future[tuple[int, str, str]]) -> None:
             pid, self._nodes[worker], version = done.result()
             try:
-                found = identify(pid, self._nodes[worker], version)
+                found = locate_actor(pid, self._nodes[worker], version)
             except CodedExecError:
                 self._unfit.add(self._nodes[worker])
                 raise
@@ -117,7 +117,7 @@ class Launcher:
         self._then(
             action, actor.watch.remote(), Future.result
         )  # it ends only by raising, when the actor dies
-        self._then(action, actor.call.remote(whereabouts), spawned)
+        self._then(action, actor.call.remote(report_location), spawned)
 
     def _connect(self, action: ConnectWorker, actor: Actor) -> None:
         call, finish = self._transport.invite(actor, self._nodes[action.worker] == self._master_node)
@@ -153,5 +153,5 @@ class Launcher:
     def _list_nodes(self) -> None:
         nodes = []
         with contextlib.suppress(Exception):  # Ray may be shutting down
-            nodes = [node for node in candidates(self._options) if node not in self._unfit]
+            nodes = [node for node in candidate_nodes(self._options) if node not in self._unfit]
         self._tell(self._supervisor.surveyed, nodes)

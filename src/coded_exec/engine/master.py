@@ -235,10 +235,10 @@ class Master:
             elif type(frame) is FailedFrame:
                 dispatcher.failed(worker, job, frame.first, TaskRaised(worker, frame.text), now)
 
-    def on_unlinked(self, worker: int) -> None:
+    def on_disconnected(self, worker: int) -> None:
         self._supervisor.unlinked(worker, perf_counter())
 
-    def is_owed(self, worker: int) -> bool:
+    def has_open_task(self, worker: int) -> bool:
         return bool(self._dispatcher.sent[worker])
 
     def _obey(self) -> None:

@@ -14,7 +14,7 @@ from typing import Any, ClassVar, NamedTuple, NoReturn, Self
 
 from ..buffers import Array
 from ..codes.code import Code
-from ..errors import CodedExecError, summary, time_limit
+from ..errors import CodedExecError, checked_timeout, summary
 from ..records import Record, RecordTemplate
 from ..scheduling.adaptive import AdaptiveJob
 from ..scheduling.forecast import LatencyHistory
@@ -106,7 +106,7 @@ class ResidentData:
         self.leases.append(Lease(self.context.master))
         return self.leases[-1]
 
-    def copy(self, lease: Lease, code: Code, **fields: object) -> ResidentLayout:
+    def layout(self, lease: Lease, code: Code, **fields: object) -> ResidentLayout:
         """`fields` are those of a `Record` that are the same for all its jobs."""
         run, transport = self.context.recorder.run, self.context.master.transport.name
         template = record_template(code, self._policy, run=run, name=self.name, transport=transport, **fields)
@@ -144,7 +144,7 @@ class ResidentData:
         self, prepared: PreparedJob, timeout: float | None, waiter: BlockingWaiter | JobFuture
     ) -> SubmittedJob:
         """A `timeout` from the caller counts from now. Without one, the cluster's counts from the job's start."""
-        allowed = math.inf if timeout is None else time_limit("timeout", timeout)
+        allowed = math.inf if timeout is None else checked_timeout("timeout", timeout)
         return SubmittedJob(
             prepared.layout.lease.key,
             prepared.layout.code,
@@ -221,7 +221,7 @@ class ResidentData:
         if not (submitted.stragglers and submitted.piece_times):
             return {}
         policy = (
-            LatencyHistory(job.outlook) if isinstance(job, AdaptiveJob) else self._policy or LatencyHistory()
+            LatencyHistory(job.forecast) if isinstance(job, AdaptiveJob) else self._policy or LatencyHistory()
         )
         return {
             "stragglers": submitted.stragglers.description,

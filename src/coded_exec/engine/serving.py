@@ -62,7 +62,7 @@ class TaskServer:
                 if array is None:
                     self._port.send(job, 0.0, MissedFrame(frame.first))
                 else:
-                    self._queue.append((job, hold, frame, array, self._port.woke))
+                    self._queue.append((job, hold, frame, array, self._port.received_at))
             elif type(frame) is StopFrame:
                 self._stop(job, frame.first)
 
@@ -91,7 +91,7 @@ class TaskServer:
     ) -> None:
         """Runs one task, and sends its final reply. `alone` says that no other task came with it."""
         began = max(arrived, self._free_since)
-        self._port.polite = bool(run.delays)
+        self._port.yield_cpu = bool(run.delays)
         try:
             kernel = self._held[run.key]
             if not run.delays and (value := kernel.at_once(run, argument)) is not None:
@@ -101,7 +101,7 @@ class TaskServer:
                     self._port.learn(run, argument, reply, value)
             elif not self._work(kernel, job, hold, run, argument, began):
                 self._port.send(job, 0.0, StoppedFrame(run.first))
-                self._free_since = self._port.woke  # when the stop came
+                self._free_since = self._port.received_at  # when the stop came
                 return
         except BaseException as error:  # a user's function may call sys.exit
             self._keep(job, error)

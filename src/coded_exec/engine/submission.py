@@ -12,8 +12,7 @@ from ..backend.lifetime import require_not_forked
 from ..buffers import Array
 from ..channel.transport import OutgoingJob
 from ..models.stragglers import Stragglers
-from ..scheduling.dispatcher import JobSpec
-from ..scheduling.job import Job, Task
+from ..scheduling.job import Job, JobSpec, Task
 from ..scheduling.simulator import PieceTimes
 from .work_queue import WorkQueue
 

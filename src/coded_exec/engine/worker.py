@@ -58,17 +58,17 @@ class Worker:
     def failure(self, job: int) -> bytes | None:
         return self._failures.get(job)
 
-    def connect(self, invitation: Invitation, masters: SlotsAddress | None) -> SlotsAddress | str | None:
-        """Opens the direct channel. `masters` is the master's shared memory, if that is on this node.
+    def connect(self, invitation: Invitation, master_slots: SlotsAddress | None) -> SlotsAddress | str | None:
+        """Opens the direct channel. `master_slots` is the master's shared memory, if that is on this node.
 
         Returns the shared memory that this worker will use, or the text of what went wrong.
         """
         try:
-            port = SocketPort(dial(invitation), masters, self._held)
+            port = SocketPort(dial(invitation), master_slots, self._held)
         except OSError as error:
             return str(error)
         self._serve(port)
-        return port.place
+        return port.address
 
     def open(self, number: int) -> int:
         """Opens the Ray transport's connection of this number."""

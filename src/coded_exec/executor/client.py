@@ -17,8 +17,8 @@ from ..backend.lifetime import require_not_forked
 from ..models.stragglers import Stragglers
 from ..records import Recorder
 from ..shipping.functions import SerializedFunction
-from ..shipping.identity import kind_of
-from ..shipping.packing import pack
+from ..shipping.identity import function_identity
+from ..shipping.packing import serialize_function
 from .futures import FutureWorkload
 from .history import FunctionHistory
 from .loop import FunctionLoop
@@ -66,7 +66,7 @@ class Client:
         self.require_open()
         if not callable(function):
             raise TypeError(f"the first argument must be a function, not {function!r}")
-        identity, name = kind_of(function)
+        identity, name = function_identity(function)
         # Injected times say nothing of the function's own, so each injection gets a history to itself.
         key = identity, options.stragglers
         with self._lock:
@@ -101,7 +101,9 @@ class Client:
         """A workload for one map over `count` items, if their number is known. `start` sets it going."""
         known = self.known(function, options)
         builder = self._builder(name or known.name, options, count)
-        return self._workload(StreamWorkload, known, options, pack(function), style, chunk, builder)
+        return self._workload(
+            StreamWorkload, known, options, serialize_function(function), style, chunk, builder
+        )
 
     def start(
         self, stream: StreamWorkload, items: Iterable[object], reading: Reading, window: int | None = None

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from ..backend.nodes import check_room, demands
+from ..backend.nodes import check_room, claimed_resources
 from ..errors import CodedExecError
 from ..progress import progress
 from ..records import Recorder
@@ -75,11 +75,11 @@ class ClusterMap:
             if self._closed:
                 raise CodedExecError(_CLOSED)
             self._clients = [entry for entry in self._clients if not entry[1].loop.error]
-            claims, found = bool(demands(ray_options)), None
+            claims, found = bool(claimed_resources(ray_options)), None
             for its_options, client in self._clients:
                 if its_options == ray_options:
                     found = client
-                elif claims and demands(its_options):
+                elif claims and claimed_resources(its_options):
                     client.loop.release()  # its idle processes may hold the very resources that are wanted
             if found is None:
                 loop = FunctionLoop(self._n, ray_options, self._start_timeout, release_when_idle=claims)

@@ -18,13 +18,13 @@ from ..backend import nodes
 from ..backend.actors import default_start_timeout
 from ..backend.lifetime import Lifetime, require_not_forked
 from ..backend.session import connection
-from ..errors import whole
+from ..errors import checked_int
 from ..models.stragglers import Stragglers
 from ..records import Recorder
 from ..scheduling.policies import Policy, Speculative
-from ..shipping.packing import pack
+from ..shipping.packing import serialize_function
 from ..shipping.per_process import PerProcess
-from ..shipping.pickling import CACHED
+from ..shipping.pickling import CACHED_FUNCTION_TYPE
 from .client import Client
 from .futures import FutureWorkload
 from .loop import FunctionLoop
@@ -39,7 +39,7 @@ MAX_SUBMITTED_FUNCTIONS = (
 _SPECULATIVE = Speculative()
 # As in a process pool, a worker keeps a plain function, with any state, from one submit to the next. Any other
 # callable is an object, of which each call gets a fresh copy.
-_KEPT_BETWEEN_CALLS = types.FunctionType, CACHED, PerProcess
+_KEPT_BETWEEN_CALLS = types.FunctionType, CACHED_FUNCTION_TYPE, PerProcess
 
 
 class Executor(concurrent.futures.Executor):
@@ -77,8 +77,12 @@ class Executor(concurrent.futures.Executor):
         stragglers: Stragglers | None = None,
         ray_options: Mapping[str, Any] | None = None,
     ) -> None:
-        n = None if max_workers is None else whole("max_workers", max_workers)
-        tasks = math.inf if max_tasks_per_child is None else whole("max_tasks_per_child", max_tasks_per_child)
+        n = None if max_workers is None else checked_int("max_workers", max_workers)
+        tasks = (
+            math.inf
+            if max_tasks_per_child is None
+            else checked_int("max_tasks_per_child", max_tasks_per_child)
+        )
         if initializer is not None and not callable(initializer):
             raise TypeError(f"initializer must be a callable, not {initializer!r}")
         self._options = CallOptions.checked(backup, timeout, retries, stragglers)
@@ -95,7 +99,7 @@ class Executor(concurrent.futures.Executor):
             if private:
                 nodes.check_processes_fit(n)
             nodes.check_room(options, 1)
-            first = pack(partial(initializer, *initargs)) if initializer else None
+            first = serialize_function(partial(initializer, *initargs)) if initializer else None
             loop = FunctionLoop(n, options, default_start_timeout(n), initializer=first, max_tasks=tasks)
             self._client = client = Client(loop, recorder)
             self._lifetime = Lifetime(self, client.abort, session.pop_all(), client.drain)
@@ -104,7 +108,7 @@ class Executor(concurrent.futures.Executor):
         """Schedules `fn(*args, **kwargs)`, with the arguments, and all that it captures, as they are now."""
         known = self._client.known(fn, self._options)
         try:
-            serialized = pack(fn)
+            serialized = serialize_function(fn)
         except TypeError as error:  # as in a process pool, this is the call's failure
             failed: Future[T] = Future()
             failed.set_exception(error)
@@ -133,8 +137,8 @@ class Executor(concurrent.futures.Executor):
             buffersize: Read only this many items, or chunks, ahead of the results that have been taken.
         """
         deadline = math.inf if timeout is None else monotonic() + timeout
-        chunk = None if chunksize is None else whole("chunksize", chunksize)
-        window = None if buffersize is None else whole("buffersize", buffersize) * (chunk or 1)
+        chunk = None if chunksize is None else checked_int("chunksize", chunksize)
+        window = None if buffersize is None else checked_int("buffersize", buffersize) * (chunk or 1)
         style: CallStyle = "one" if len(iterables) == 1 else "spread"
         items = (
             iter(iterables[0]) if style == "one" else ((args, {}) for args in zip(*iterables, strict=False))

@@ -6,7 +6,7 @@ from concurrent.futures import CancelledError, Future
 from typing import Any
 
 from ..shipping.packing import Packer
-from ..shipping.pickling import ATOMS
+from ..shipping.pickling import SCALAR_TYPES
 from .loop import FunctionLoop
 from .workload import Failure, FunctionWorkload, Item
 
@@ -20,7 +20,7 @@ class FutureWorkload(FunctionWorkload):
         """`value` is (args, kwargs), unless the caller brings its own `packer` for something else."""
         future: Future[Any] = Future()
         # Plain numbers need none of the packer's care, which would be most of a small call's cost.
-        if packer is None and not value[1] and ATOMS.issuperset(map(type, value[0])):
+        if packer is None and not value[1] and SCALAR_TYPES.issuperset(map(type, value[0])):
             loop.add(self, (number, pickle.dumps(value), (future, weight), None))
             return future
         try:
@@ -36,7 +36,7 @@ class FutureWorkload(FunctionWorkload):
     def admit(self, items: list[Item]) -> list[Item]:
         return [item for item in items if item[2][0].set_running_or_notify_cancel()]
 
-    def weigh(self, items: list[Item]) -> int:
+    def count_calls(self, items: list[Item]) -> int:
         return sum([item[2][1] for item in items])
 
     def deliver(self, items: list[Item], results: list[Any]) -> None:

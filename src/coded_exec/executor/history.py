@@ -14,7 +14,7 @@ from ..scheduling.timers import Timers
 # A batch aims to take this long: some thirty times the cost of a call, and well below a noticeable delay.
 BATCH_SECONDS = 0.02
 MAX_BATCH_ITEMS = 1024  # No batch is larger, however quick its items are.
-GROWTH = 8  # A batch is at most this many times the largest that has been timed.
+MAX_BATCH_GROWTH = 8  # A batch is at most this many times the largest that has been timed.
 MIN_SPEEDUP = 1.5  # A backup was worth starting if its original took more than this many times as long.
 # The budget is counted in backups, and each one that does not help costs 1.
 INITIAL_BUDGET = 3.0  # A new function may waste this many.
@@ -29,8 +29,10 @@ class FunctionHistory:
     def __init__(self, slots: int) -> None:
         # Seconds per item of the latest batches, as the driver saw them. They are kept sorted, for the policy.
         self.durations: list[float] = []
-        self.pace = 0.0  # Seconds per item as the processes measure it, smoothed. It is 0 until one has.
-        self.batch = 1  # How many items the next batch should have.
+        self.seconds_per_item = (
+            0.0  # Seconds per item as the processes measure it, smoothed. It is 0 until one has.
+        )
+        self.batch_size = 1  # How many items the next batch should have.
         self._arrivals: deque[float] = deque()  # The same values as `durations`, the oldest first.
         self._window = max(256, 8 * slots)  # How many are kept: enough to outnumber the batches in flight.
         self._largest = 0  # The most items that have been timed together.
@@ -45,9 +47,14 @@ class FunctionHistory:
 
     def record_work(self, items: int, seconds: float) -> None:
         """Notes the time that a process spent on some items. Batches shrink at once, but grow by steps."""
-        self.pace = max(seconds / items, (self.pace + seconds / items) / 2, 1e-9)
+        self.seconds_per_item = max(seconds / items, (self.seconds_per_item + seconds / items) / 2, 1e-9)
         self._largest = max(self._largest, items)
-        self.batch = max(1, min(int(BATCH_SECONDS / self.pace), GROWTH * self._largest, MAX_BATCH_ITEMS))
+        self.batch_size = max(
+            1,
+            min(
+                int(BATCH_SECONDS / self.seconds_per_item), MAX_BATCH_GROWTH * self._largest, MAX_BATCH_ITEMS
+            ),
+        )
 
     def budget(self, policy: Policy) -> "SpeculationBudget":
         if policy not in self._budgets:

@@ -19,10 +19,10 @@ from joblib.parallel import BatchedCalls, FallbackToBackend, ParallelBackendBase
 
 from ..backend.lifetime import forked
 from ..backend.primitives import is_up
-from ..shipping.packing import Packer, pack
+from ..shipping.packing import Packer, serialize_function
 from .executor import Executor, cpus
 from .futures import FutureWorkload
-from .history import GROWTH, FunctionHistory
+from .history import MAX_BATCH_GROWTH, FunctionHistory
 from .joblib_worker import mapped, run_batch
 
 _OPTIONS = set(inspect.signature(Executor).parameters)
@@ -135,7 +135,11 @@ class ParallelRun(ParallelBackendBase):
 
     def compute_batch_size(self) -> int:
         """joblib cannot cut a batch short, so each call starts small: its items may be slower than the last's."""
-        return max(1, min(self._history.batch, GROWTH * self._largest_timed)) if self._history else 1
+        return (
+            max(1, min(self._history.batch_size, MAX_BATCH_GROWTH * self._largest_timed))
+            if self._history
+            else 1
+        )
 
     def batch_completed(self, batch_size: int, duration: float) -> None:
         self._largest_timed = max(self._largest_timed, batch_size)
@@ -162,7 +166,7 @@ class ParallelRun(ParallelBackendBase):
         known = client.known(function, options)
         if known.identity not in self._workloads:
             # The batch carries its own function. Sending one ahead makes spare processes import what it needs.
-            serialized = pack(partial(run_batch, function))
+            serialized = serialize_function(partial(run_batch, function))
             self._workloads[known.identity] = client.futures(known, options, serialized, "shared", 1)
         number, self._history = self._submitted, known.history
         self._submitted += len(batch)

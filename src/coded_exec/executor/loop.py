@@ -20,13 +20,13 @@ from time import perf_counter
 from typing import Any, cast
 
 from ..backend.actors import room_for_actors
-from ..backend.nodes import identify
-from ..backend.ray_errors import explain
+from ..backend.nodes import locate_actor
+from ..backend.ray_errors import summarize_error
 from ..backend.session import require_ray
 from ..errors import CodedExecError, JobTimeout, NotEnoughWorkers
 from ..shipping.exceptions import unpack_exception
 from ..shipping.functions import SerializedFunction
-from ..shipping.pickling import ATOMS, SplitPickle, disclose, enclose, loads
+from ..shipping.pickling import SCALAR_TYPES, SplitPickle, decode_message, encode_message, loads
 from .history import BATCH_SECONDS
 from .pool import KillProcess, PrepareProcess, ProcessPool, SetupFailed, SpawnProcess
 from .processes import MAX_BLOCKING_SECONDS, Process, Processes
@@ -84,7 +84,7 @@ class FunctionLoop:
         self._running_late_events = threading.RLock()
         self._next_poll = self._counted_at = -math.inf
         if initializer:
-            self._pool.want(_INITIALIZER, math.inf, 0.0)
+            self._pool.require_setup(_INITIALIZER, math.inf, 0.0)
         self._thread = threading.Thread(target=self._serve, name="coded-exec functions", daemon=True)
         self._thread.start()
 
@@ -268,12 +268,14 @@ class FunctionLoop:
             workload.setup = (
                 workload.identity,
                 function.driver.code,
-                function.residents,
+                function.per_process_keys,
                 workload.modules,
                 own,
             )
         if workload.setup not in self._by_setup:
-            self._by_setup = {setup: old for setup, old in self._by_setup.items() if self._pool.wants(setup)}
+            self._by_setup = {
+                setup: old for setup, old in self._by_setup.items() if self._pool.requires_setup(setup)
+            }
         self._by_setup[workload.setup] = workload
         if workload.builder:
             workload.builder.begin(now)
@@ -285,7 +287,7 @@ class FunctionLoop:
         self._counted_at = perf_counter()
 
     def _started(self, process: Process, whereabouts: tuple[int, str, str], now: float) -> None:
-        identity = identify(*whereabouts)
+        identity = locate_actor(*whereabouts)
         process.node, process.node_id = identity.node, identity.node_id
         self._pool.started(process.number, identity.node_id, now)
         self._count_room()
@@ -321,7 +323,7 @@ class FunctionLoop:
         attempt, items = action
         workload = cast(FunctionWorkload, attempt.batch.workload)
         process = self._processes.by_number[attempt.worker]
-        attempt.where, attempt.first = process.node, items[0][0]
+        attempt.node_name, attempt.first_item = process.node, items[0][0]
         slot, function = process.cache_slot(workload)
         packed = [item[1] for item in items]
         # A batch that we have sized is cut short if it proves slow. One that the user has sized is not.
@@ -329,19 +331,21 @@ class FunctionLoop:
         plain = function is None and SplitPickle not in map(type, packed)
         try:
             if workload.injected:
-                attempt.due = attempt.start + workload.injected(attempt.first, attempt.copy, attempt.worker)
-            call = process.actor.run.remote(enclose(message, plain))
+                attempt.held_until = attempt.start + workload.injected(
+                    attempt.first_item, attempt.backup, attempt.worker
+                )
+            call = process.actor.run.remote(encode_message(message, plain))
         except Exception as error:  # such as a full object store, which is no reason to stop other workloads
             self.cancel({workload}, error)
             return
         nothing_else = len(self._scheduler.attempts) == 1 and not self._actions and self._events.empty()
-        if nothing_else and 0 < workload.history.pace * attempt.size < MAX_BLOCKING_SECONDS / 4:
+        if nothing_else and 0 < workload.history.seconds_per_item * attempt.size < MAX_BLOCKING_SECONDS / 4:
             self._processes.expect_soon(process, call, self._replied)
         else:
             self._processes.expect(process, call, self._replied)
 
     def _replied(self, process: Process, answer: bytes | tuple[object, ...], now: float) -> None:
-        results, failed, seconds = disclose(answer)
+        results, failed, seconds = decode_message(answer)
         reply = BatchReply(len(results), bool(failed), seconds, (results, failed))
         self._scheduler.replied(process.number, reply, now)
 
@@ -366,18 +370,20 @@ class FunctionLoop:
     ) -> None:
         if builder := workload.builder:
             # Items that were dropped before they started are not counted.
-            builder.add(0 if dropped and not attempts else workload.weigh(items), attempts, perf_counter())
+            builder.add(
+                0 if dropped and not attempts else workload.count_calls(items), attempts, perf_counter()
+            )
             self._builders[builder] = None
             if Failure in map(type, results):
                 builder.fail(next(result.error for result in results if type(result) is Failure), not dropped)
         workload.deliver(items, results)
 
     def _explain(self, failure: SetupFailed) -> BaseException:
-        if failure.error is not None and failure.why == "error":
+        if failure.error is not None and failure.reason == "error":
             return failure.error
         if failure.error is not None:
             doing = "start" if failure.setup is None else "load the function"
-            return NotEnoughWorkers(f"processes keep dying as they {doing}: {explain(failure.error)}")
+            return NotEnoughWorkers(f"processes keep dying as they {doing}: {summarize_error(failure.error)}")
         if failure.setup is not None:
             return JobTimeout("no process had loaded the function when its time ran out. Raise timeout=.")
         return NotEnoughWorkers(
@@ -409,7 +415,7 @@ class FunctionLoop:
             if workload.builder:
                 workload.builder.write(last=True)
                 self._builders.pop(workload.builder, None)
-            if self._release_when_idle and not workload.serialized.residents:
+            if self._release_when_idle and not workload.serialized.per_process_keys:
                 self._release()
             workload.close()
 
@@ -438,8 +444,8 @@ def _results(attempt: BatchAttempt) -> list[Any]:
     results, failed = cast("tuple[list[Any], list[int]]", attempt.reply.content)
     attempt.reply = attempt.reply._replace(content=None)
     for position in failed:
-        results[position] = Failure(unpack_exception(results[position], attempt.where))
-    return [result if type(result) in ATOMS else _unpickled(result) for result in results]
+        results[position] = Failure(unpack_exception(results[position], attempt.node_name))
+    return [result if type(result) in SCALAR_TYPES else _unpickled(result) for result in results]
 
 
 def _unpickled(result: bytes | SplitPickle | Failure) -> object:
@@ -454,8 +460,8 @@ def _no_result(batch: BatchEnded) -> BaseException:
     """The error of an item that crashed its processes or ran out of time."""
     if batch.outcome == "crashed":
         return CodedExecError(
-            f"the process running an item died on each try, last on {batch.attempts[-1].where}. The function may call "
-            "os._exit, crash in native code or run out of memory. If not, raise retries=."
+            f"the process running an item died on each try, last on {batch.attempts[-1].node_name}. The function "
+            "may call os._exit, crash in native code or run out of memory. If not, raise retries=."
         )
     error = JobTimeout("an item had not finished when its time ran out. Raise timeout=.")
     error.__cause__ = _results(batch.cause)[0].error if isinstance(batch.cause, BatchAttempt) else None

@@ -64,7 +64,7 @@ class SetupFailed(NamedTuple):
     """No process can load this setup or, if `setup` is None, no process can start."""
 
     setup: Hashable
-    why: Literal["error", "deaths", "timeout"]
+    reason: Literal["error", "deaths", "timeout"]
     error: BaseException | None = None  # What the setup raised, or why the last process died.
 
 
@@ -103,7 +103,7 @@ class PooledProcess:
 @dataclass(eq=False)
 class _Setup:
     timeout: float = math.inf  # The seconds that a process may take to load it.
-    users: int = 0  # How many calls of `want` have not been undone.
+    users: int = 0  # How many calls of `require_setup` have not been undone.
     ready: set[int] = field(default_factory=set)  # The processes that have loaded it.
 
 
@@ -147,11 +147,11 @@ class ProcessPool:
         """Whether a process is free to run an original or, with `backup`, a backup."""
         return bool(self._primary.idle or (backup and self._backup.idle))
 
-    def wants(self, key: Hashable) -> bool:
+    def requires_setup(self, key: Hashable) -> bool:
         return key in self._setups
 
-    def want(self, key: Hashable, timeout: float, now: float) -> None:
-        """Makes every process load this setup before it takes more work, until `unwant` undoes the call."""
+    def require_setup(self, key: Hashable, timeout: float, now: float) -> None:
+        """Makes every process load this setup before it takes more work, until `release_setup` undoes the call."""
         if new := key not in self._setups:
             self._setups[key] = self._past_setups.pop(key, _Setup())
         setup = self._setups[key]
@@ -161,7 +161,7 @@ class ProcessPool:
             for process in self._in_state("idle"):
                 self._advance(process, now)
 
-    def unwant(self, key: Hashable, now: float) -> None:
+    def release_setup(self, key: Hashable, now: float) -> None:
         if setup := self._setups.get(key):  # A setup that failed is gone already.
             setup.users -= 1
             if not setup.users:

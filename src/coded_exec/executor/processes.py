@@ -8,7 +8,7 @@ from time import perf_counter
 from typing import Any
 
 from ..backend.actors import RayError, kill_actor, start_actor
-from ..backend.nodes import demands, whereabouts
+from ..backend.nodes import claimed_resources, report_location
 from ..backend.primitives import Actor, ObjectRef, fetch
 from ..shipping.functions import SerializedFunction
 from .pool import ResourceClaims
@@ -48,7 +48,7 @@ class Processes:
         self, options: dict[str, Any], post: Callable[[Callable[[], None]], None], died: AnswerHandler
     ) -> None:
         self.by_number: dict[int, Process] = {}
-        asked = demands(options)
+        asked = claimed_resources(options)
         self.claims = ResourceClaims(cpu="CPU" in asked, other=bool(asked.keys() - {"CPU"}))
         self.options, self._post, self._died = options, post, died
 
@@ -58,7 +58,7 @@ class Processes:
         taken = [process.node_id for process in self.by_number.values()]
         actor, node_id = start_actor(FunctionRunner, options, taken, [avoid] if avoid else [])
         process = self.by_number[number] = Process(number, actor, node_id)
-        self.expect(process, actor.call.remote(whereabouts), then)
+        self.expect(process, actor.call.remote(report_location), then)
 
     def expect(self, process: Process, call: ObjectRef, then: AnswerHandler) -> None:
         """Hands the call's answer to `then`, unless the process has been killed by that time."""

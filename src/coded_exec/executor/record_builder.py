@@ -65,7 +65,7 @@ class RecordBuilder:
         self._items += items
         for a in sorted(attempts, key=lambda attempt: (attempt.end, attempt.outcome == "stopped")):
             self._attempts.append(
-                Attempt(a.first, 0, a.worker, a.where, float(a.size), a.start, a.end, a.outcome)
+                Attempt(a.first_item, 0, a.worker, a.node_name, float(a.size), a.start, a.end, a.outcome)
             )
 
     def fail(self, error: BaseException, own: bool) -> None:

@@ -13,10 +13,18 @@ from ..backend.primitives import ObjectRef, fetch
 from ..errors import CodedExecError
 from ..shipping import namespaces
 from ..shipping.exceptions import pack_exception
-from ..shipping.functions import SerializedFunction, follow
+from ..shipping.functions import SerializedFunction, apply_environment
 from ..shipping.modules import importer
 from ..shipping.per_process import raised_by_factory
-from ..shipping.pickling import ATOMS, Pickler, SplitPickle, Unpicklable, disclose, enclose, loads
+from ..shipping.pickling import (
+    SCALAR_TYPES,
+    Pickler,
+    SplitPickle,
+    Unpicklable,
+    decode_message,
+    encode_message,
+    loads,
+)
 
 CACHE_SLOTS = (
     4  # functions that a process keeps unpickled. The driver chooses the slot, so it knows what is there.
@@ -52,7 +60,7 @@ class FunctionRunner:
         """Returns the packed exception, if there is one."""
         try:
             if self._initialized < 0:
-                follow(serialized.driver)
+                apply_environment(serialized.driver)
                 self._initializer = serialized
                 self._initialize()
         except BaseException as error:
@@ -75,7 +83,7 @@ class FunctionRunner:
 
         It stops early once the batch has taken `seconds`, since the rest may as well go to other processes.
         """
-        slot, serialized, style, seconds, items = disclose(message)
+        slot, serialized, style, seconds, items = decode_message(message)
         results: list[object] = []
         cached, failed = self._cached(slot, serialized), []
         plain = True  # no result so far has buffers or references outside its pickle
@@ -86,11 +94,11 @@ class FunctionRunner:
                 if function is None or style == "fresh":
                     function = self._function(cached, keep=style != "fresh")
                     began = began if results else perf_counter()  # the first unpickling is not work
-                if type(item) not in ATOMS:
+                if type(item) not in SCALAR_TYPES:
                     item = loads(item, share)
                     item = fetch(item) if type(item) is ObjectRef else item
                 result = function(*item[0], **item[1]) if spread else function(item)
-                if type(result) not in ATOMS:
+                if type(result) not in SCALAR_TYPES:
                     result = _packed(result)
                     plain = type(result) is bytes
             except BaseException as error:
@@ -100,7 +108,7 @@ class FunctionRunner:
             # A result's large buffers are not copied, so it must leave before the next item can overwrite them.
             if (now := perf_counter()) > began + seconds or not plain:
                 break
-        return enclose((results, failed, now - began), plain)
+        return encode_message((results, failed, now - began), plain)
 
     def _cached(self, slot: int, serialized: SerializedFunction | None) -> _CachedFunction:
         if serialized:
@@ -110,7 +118,7 @@ class FunctionRunner:
     def _function(self, cached: _CachedFunction, keep: bool = True) -> Callable[..., object]:
         if cached is not self._current:
             self._current = None
-            follow(cached.serialized.driver)
+            apply_environment(cached.serialized.driver)
             # With an initializer all functions share one set of globals, which the last one unpickled has set.
             if self._initializer:
                 self._initialize()

@@ -54,7 +54,7 @@ class Workload:
         """Returns the items that are still wanted. It is asked once for each, just before its first start."""
         return items
 
-    def weigh(self, items: list[Any]) -> int:
+    def count_calls(self, items: list[Any]) -> int:
         """How many calls of the function the items stand for. One of joblib's items holds several."""
         return len(items)
 
@@ -76,11 +76,11 @@ class BatchAttempt:
     worker: int
     node: str
     start: float
-    copy: bool  # Whether it is a backup.
+    backup: bool
     size: int  # The calls of the function that it was given or, once it has replied, that it made.
-    due: float = 0.0  # To inject a straggler, the loop sets a time until which a result is held back.
-    first: int = 0  # The number of its first item, which the loop notes for the log.
-    where: str = ""  # The name of its node, which the loop notes for the log.
+    held_until: float = 0.0  # To inject a straggler, the loop sets a time until which a result is held back.
+    first_item: int = 0  # The number of its first item, which the loop notes for the log.
+    node_name: str = ""  # The name of its node, which the loop notes for the log.
     end: float = math.inf  # When it left the race. A loser's process may run on after that.
     outcome: AttemptOutcome = "stopped"
     reply: BatchReply | None = None
@@ -165,7 +165,7 @@ class BatchScheduler:
             if not (self.workloads or workload.retries):
                 # A process that died while idle would cost an item its only attempt.
                 self._pool.probe_idle(now)
-            self._pool.want(workload.setup, workload.timeout, now)
+            self._pool.require_setup(workload.setup, workload.timeout, now)
             self._keep_spare = workload.policy is not None
         self.workloads[workload] = self.workloads.get(workload, 0) + len(items)
         if not self._queue or self._queue[-1].workload is not workload or self._queue[-1].admitted:
@@ -194,11 +194,11 @@ class BatchScheduler:
         if attempt not in batch.running:  # A loser has finished within its grace period.
             self._release(attempt, now)
             return
-        if now < attempt.due and not reply.failed:
-            self._timers.set(attempt, attempt.due)
+        if now < attempt.held_until and not reply.failed:
+            self._timers.set(attempt, attempt.held_until)
             return
         workload = batch.workload
-        attempt.size = workload.weigh(batch.items[: reply.done])
+        attempt.size = workload.count_calls(batch.items[: reply.done])
         workload.history.record_work(attempt.size, reply.seconds)
         self._close(attempt, "failed" if reply.failed else "done", now)
         self._release(attempt, now)
@@ -289,7 +289,7 @@ class BatchScheduler:
         workload, waiting, admitted, alone = self._queue[0]
         # Near the end of the queue batches shrink, so that every slot gets some of the work.
         per_slot = math.ceil(self._queued / self._slots)
-        size = 1 if alone else workload.chunk or min(workload.history.batch, per_slot)
+        size = 1 if alone else workload.chunk or min(workload.history.batch_size, per_slot)
         taken = [waiting.popleft() for _ in range(min(size, len(waiting)))]
         self._queued -= len(taken)
         if not waiting:
@@ -298,8 +298,10 @@ class BatchScheduler:
         if len(items) < len(taken):
             self._count_ended(workload, len(taken) - len(items), now)
         if items:
-            calls = workload.weigh(items)
-            allowance = 2 * (calls - 1) * workload.history.pace  # Twice the usual time leaves room for noise.
+            calls = workload.count_calls(items)
+            allowance = (
+                2 * (calls - 1) * workload.history.seconds_per_item
+            )  # Twice the usual time leaves room for noise.
             timeout = workload.timeout * calls / len(items) + allowance
             budget = workload.history.budget(workload.policy) if workload.policy else None
             batch = Batch(workload, items, budget, allowance, now + timeout)
@@ -333,7 +335,7 @@ class BatchScheduler:
 
     def _start_attempt(self, batch: Batch, process: PooledProcess | None, now: float) -> None:
         assert process is not None
-        backup, calls = bool(batch.running), batch.workload.weigh(batch.items)
+        backup, calls = bool(batch.running), batch.workload.count_calls(batch.items)
         attempt = BatchAttempt(batch, process.worker, process.node, now, backup, calls)
         self.attempts[process.worker] = attempt
         batch.attempts.append(attempt)
@@ -358,15 +360,15 @@ class BatchScheduler:
     def _release(self, attempt: BatchAttempt, now: float) -> None:
         """Returns the process of an attempt that has replied to the pool."""
         del self.attempts[attempt.worker]
-        self._settle_race(attempt, max(now, attempt.due), finished=True)
+        self._settle_race(attempt, max(now, attempt.held_until), finished=True)
         self._pool.release(attempt.worker, now)
 
     def _settle_race(self, attempt: BatchAttempt, end: float, finished: bool) -> None:
         """If the attempt lost a race, tells the budget. Only the loser's end shows whether the backup helped."""
         if (winner := attempt.beaten_by) and (budget := attempt.batch.budget):
             lost, won = end - attempt.start, winner.end - winner.start
-            original, backup = (lost, won) if winner.copy else (won, lost)
-            budget.record_race(original, backup, winner.copy, finished)
+            original, backup = (lost, won) if winner.backup else (won, lost)
+            budget.record_race(original, backup, winner.backup, finished)
             self._timers.set(budget, budget.next_tick())
 
     def _end(self, batch: Batch, outcome: BatchOutcome, now: float, cause: EndCause = None) -> None:
@@ -399,4 +401,4 @@ class BatchScheduler:
         self.workloads[workload] -= items
         if not self.workloads[workload]:
             del self.workloads[workload]
-            self._pool.unwant(workload.setup, now)
+            self._pool.release_setup(workload.setup, now)

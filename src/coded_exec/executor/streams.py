@@ -17,7 +17,7 @@ from typing import Any, Literal
 
 from ..shipping.exceptions import add_note
 from ..shipping.packing import Packer
-from ..shipping.pickling import ATOMS
+from ..shipping.pickling import SCALAR_TYPES
 from .loop import FunctionLoop
 from .workload import Failure, FunctionWorkload, Item
 
@@ -148,7 +148,7 @@ class StreamWorkload(FunctionWorkload):
                 if self._error is not None:
                     return
                 self._read += 1
-                if type(item) in ATOMS:
+                if type(item) in SCALAR_TYPES:
                     add(self, (number, item, item, None))
                 elif self._send(number, item) > 2 * self._item_bytes:
                     until = 0  # the window was sized for much smaller items, so size it again
@@ -176,7 +176,7 @@ class StreamWorkload(FunctionWorkload):
     def _wait_for_room(self) -> int:
         """Waits until the window has room for a batch, and returns how many items may have been read by then."""
         self._item_bytes, self._largest = max(self._largest, self._item_bytes / 2, 1.0), 0
-        batch, slots = self.chunk or self.history.batch, self._loop.slots
+        batch, slots = self.chunk or self.history.batch_size, self._loop.slots
         fitting = min(BATCHES_AHEAD * slots * batch, int(MAX_WINDOW_BYTES / self._item_bytes))
         window = self._fixed_window or max(fitting, 2 * slots * (self.chunk or 1))
         self._resume_at = self._read - window + (self.chunk or max(1, min(batch, window // BATCHES_AHEAD)))

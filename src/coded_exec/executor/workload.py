@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
-from ..errors import time_limit, whole
+from ..errors import checked_int, checked_timeout
 from ..models.stragglers import Stragglers, checked_stragglers
 from ..scheduling.policies import Policy, policy
 from ..shipping.functions import SerializedFunction
@@ -35,8 +35,8 @@ class CallOptions(NamedTuple):
     def checked(cls, backup: object, timeout: object, retries: object, stragglers: object) -> Self:
         return cls(
             None if backup is None else policy(backup),
-            math.inf if timeout is None else time_limit("timeout", timeout),
-            whole("retries", retries, 0),
+            math.inf if timeout is None else checked_timeout("timeout", timeout),
+            checked_int("retries", retries, 0),
             checked_stragglers(stragglers),
         )
 

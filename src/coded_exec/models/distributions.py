@@ -7,7 +7,7 @@ from typing import ClassVar
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ..errors import real
+from ..errors import checked_float
 
 Floats = NDArray[np.float64]
 
@@ -46,7 +46,9 @@ class Distribution:
     def _check(self, *names: str, positive: bool = False, most: float = math.inf) -> None:
         """Checks that these fields are finite, not negative and within the bounds, and stores them as floats."""
         for name in names:
-            value = real(f"{type(self).__name__}'s {name}", getattr(self, name), positive=positive, most=most)
+            value = checked_float(
+                f"{type(self).__name__}'s {name}", getattr(self, name), positive=positive, most=most
+            )
             object.__setattr__(self, name, value)
 
 

@@ -5,7 +5,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from ..errors import real
+from ..errors import checked_float
 from .distributions import BY_NAME, Distribution, Exponential, Floats
 
 SCALINGS = ("server", "data", "additive")
@@ -30,7 +30,7 @@ class ServiceModel:
             )
         if self.scaling not in SCALINGS:
             raise ValueError(f"scaling must be one of {', '.join(SCALINGS)}, not {self.scaling!r}")
-        object.__setattr__(self, "delta", real("delta", self.delta))
+        object.__setattr__(self, "delta", checked_float("delta", self.delta))
 
     def allows(self, size: float) -> bool:
         """Whether tasks can have this size. Only exponential times can be added a fractional number of times."""

@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ..errors import real, whole
+from ..errors import checked_float, checked_int
 from .distributions import Floats
 from .service import ServiceModel
 
@@ -37,8 +37,8 @@ class Stragglers:
                 f"Stragglers needs a ServiceModel, such as ServiceModel(Exponential(5)), not {model!r}"
             )
         self.model = model
-        self.unit = real("unit", unit, positive=True)
-        self.seed = whole("seed", seed, 0, 2**63 - 1)
+        self.unit = checked_float("unit", unit, positive=True)
+        self.seed = checked_int("seed", seed, 0, 2**63 - 1)
         self.description: dict[str, Any] = {"kind": "model", "model": model.describe(), "unit": self.unit}
 
     @classmethod
@@ -50,8 +50,8 @@ class Stragglers:
             )
         times = {}
         for worker, time in seconds.items():
-            number = whole("a worker's number", worker, 0)
-            times[number] = FOREVER if time == math.inf else real("a worker's time", time)
+            number = checked_int("a worker's number", worker, 0)
+            times[number] = FOREVER if time == math.inf else checked_float("a worker's time", time)
 
         def draw(job: int, n: int, size: float, rng: np.random.Generator) -> list[float]:
             if times and max(times) >= n:
@@ -72,14 +72,14 @@ class Stragglers:
             raise TypeError(f"Stragglers.custom needs a function draw(job, n, size, rng), not {draw!r}")
         stragglers = cls.__new__(cls)
         stragglers.model, stragglers.unit, stragglers._draw = None, 1.0, draw
-        stragglers.seed = whole("seed", seed, 0, 2**63 - 1)
+        stragglers.seed = checked_int("seed", seed, 0, 2**63 - 1)
         stragglers.description = {"kind": "custom", "name": getattr(draw, "__name__", type(draw).__name__)}
         return stragglers
 
     def reseeded(self, seed: int) -> Self:
         """A copy that draws from another seed."""
         other = copy.copy(self)
-        other.seed = whole("seed", seed, 0, 2**63 - 1)
+        other.seed = checked_int("seed", seed, 0, 2**63 - 1)
         return other
 
     def allows(self, size: float) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import real, whole
+from ..errors import checked_float, checked_int
 from ..models.service import SCALINGS
 from ..scheduling.policies import Policy
 from .candidates import Candidate, Goal
@@ -137,31 +137,31 @@ def plan(
     >>> plan([1.0] * 95 + [20.0] * 5, workers=12, scaling="server").k
     9
     """
-    workers = None if workers is None else whole("workers", workers, 1, MAX_WORKERS)
-    last = None if last is None else whole("last", last)
+    workers = None if workers is None else checked_int("workers", workers, 1, MAX_WORKERS)
+    last = None if last is None else checked_int("last", last)
     if scaling is not None and scaling not in SCALINGS:
         raise ValueError(f"scaling must be one of {', '.join(SCALINGS)}, not {scaling!r}")
-    if quantile is not None and not 0 < real("quantile", quantile) <= 0.999999:
+    if quantile is not None and not 0 < checked_float("quantile", quantile) <= 0.999999:
         raise ValueError(f"quantile must be above 0 and at most 0.999999, such as 0.99, not {quantile}")
-    if max_storage is not None and real("max_storage", max_storage) < 1:
+    if max_storage is not None and checked_float("max_storage", max_storage) < 1:
         raise ValueError(f"max_storage is a multiple of the matrix's size, so at least 1, not {max_storage}")
     found = timings(durations_or_records, workers, column, name, last)
-    workers = whole("the log's number of workers", found.n, 1, MAX_WORKERS)
+    workers = checked_int("the log's number of workers", found.n, 1, MAX_WORKERS)
     goal = Goal(
         workers,
         quantile,
-        None if arrival_rate is None else real("arrival_rate", arrival_rate),
+        None if arrival_rate is None else checked_float("arrival_rate", arrival_rate),
         max_storage,
-        None if max_busy is None else real("max_busy", max_busy, positive=True),
-        whole("tolerate", tolerate, 0, workers - 1),
-        real("overhead", overhead),
-        None if ks is None else tuple(sorted({whole("each of ks", k, 1, workers) for k in ks})),
+        None if max_busy is None else checked_float("max_busy", max_busy, positive=True),
+        checked_int("tolerate", tolerate, 0, workers - 1),
+        checked_float("overhead", overhead),
+        None if ks is None else tuple(sorted({checked_int("each of ks", k, 1, workers) for k in ks})),
         latency(found.records),
         parts(found.records[-1]) if found.records and found.records[-1].n == workers else None,
     )
     if goal.ks == ():
         raise ValueError("ks must hold at least one k to choose from")
-    seed = whole("seed", seed, 0)
+    seed = checked_int("seed", seed, 0)
     chosen, shown = _strategies(strategies, found)
     if MAP in chosen:  # a backup is the same size as its original, so scaling plays no part
         if tolerate:

@@ -1,11 +1,11 @@
 """`CodedMatrix`: what `Cluster.encode` returns."""
 
 from concurrent.futures import Future
-from typing import TYPE_CHECKING, Any, NoReturn, Self
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..engine.resident import ResidentData, Result, unsendable
+from ..engine.resident import DriverOnly, ResidentData, Result
 from ..engine.scipy_operator import JobOperator
 from ..errors import NoTranspose
 from .product import EncodedCopy
@@ -14,12 +14,14 @@ if TYPE_CHECKING:
     from ..planning.planner import Plan
 
 
-class CodedMatrix(JobOperator):
+class CodedMatrix(JobOperator, DriverOnly):
     """A matrix whose coded shards stay on a cluster's workers. `A @ x` is one job.
 
     It is a SciPy `LinearOperator`, so `cg`, `gmres`, `lsqr`, `eigsh` and `svds` take it as it is.
     `plan` is the one that it was encoded by, or that `k="auto"` made, and otherwise None.
     """
+
+    _called = "CodedMatrix"
 
     def __init__(
         self,
@@ -76,20 +78,11 @@ class CodedMatrix(JobOperator):
         """Frees the shards, those of the transpose too. Unfinished jobs end with an error."""
         self._resident.close()
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
     def __repr__(self) -> str:
         code = self._product.copy.code
         n, k = code.n, code.k
         setting = f"on {n} workers, tolerate={n - k}" if code.adaptive else f"({n},{k})"
         return f"<{self.shape[0]}x{self.shape[1]} CodedMatrix, {code.name} {setting}, {self.dtype}>"
-
-    def __reduce__(self) -> NoReturn:
-        unsendable("CodedMatrix")
 
     def __copy__(self) -> "CodedMatrix":
         return self._view(self._transposed, self._conjugated)

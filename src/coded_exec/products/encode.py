@@ -3,10 +3,10 @@
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..codes.code import Code
-from ..codes.layout import LinearCode, default_tolerate, layout, tolerant
+from ..codes.layout import LinearCode, adaptive_code, default_tolerate, layout
 from ..engine.context import Context
 from ..engine.resident import ResidentData
-from ..errors import real, whole
+from ..errors import checked_float, checked_int
 from ..scheduling.policies import Policy, policy
 from .coded_matrix import CodedMatrix
 from .loading import EncodingInputs, check_dense_fit, fullest_host, load, warn_if_crowded
@@ -46,7 +46,7 @@ def encode(
         raise ValueError("probe= goes with k='auto'")
     if k is None:
         tolerate = default_tolerate(n, fullest_host(context)[1]) if tolerate is None else tolerate
-        code: Code = tolerant(named, n, tolerate, chunks, backup)
+        code: Code = adaptive_code(named, n, tolerate, chunks, backup)
         start = None
     elif tolerate is not None and not auto:
         raise ValueError("tolerate= goes with no k, or with k='auto'. A given k tolerates n−k lost workers.")
@@ -55,8 +55,8 @@ def encode(
     if auto:
         from . import probing
 
-        tolerate = whole("tolerate", min(1, n - 1) if tolerate is None else tolerate, 0, n - 1)
-        probe = real("probe", 10 if probe is None else probe, positive=True)
+        tolerate = checked_int("tolerate", min(1, n - 1) if tolerate is None else tolerate, 0, n - 1)
+        probe = checked_float("probe", 10 if probe is None else probe, positive=True)
         probing.check_plannable(code, policy(backup))
     if columns is None:
         check_dense_fit(context, matrix, code)

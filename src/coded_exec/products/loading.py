@@ -66,7 +66,7 @@ def load(
             recipes = [ShardRecipe(references) for references in shards]
             suffice = enough or chosen.code.decodable_by
             context.master.load(lease.key, recipes, suffice, context.timeout, remedy)
-            copy = resident.copy(lease, chosen.code, kind=kind, direction=direction, shape=codec.shape)
+            copy = resident.layout(lease, chosen.code, kind=kind, direction=direction, shape=codec.shape)
             products.insert(0, EncodedCopy(copy, codec, source.labels))
     except BaseException:
         resident.close()

@@ -6,7 +6,7 @@ from typing import Protocol
 
 import numpy as np
 
-from ..backend.objects import Nodes, store
+from ..backend.objects import NodeIds, store
 from ..codes.scheme import Scheme
 from ..codes.survey import Survey, survey, symmetry
 from ..data.dataframes import Columns, Labels, check_columns, row_labels
@@ -31,7 +31,7 @@ class MatrixSource(Protocol):
     def surveys(self) -> Sequence[Survey]:
         """One survey for each part that is encoded on its own."""
 
-    def encode(self, scheme: Scheme, n: int, nodes: Nodes | None = None) -> StoredShards:
+    def encode(self, scheme: Scheme, n: int, nodes: NodeIds | None = None) -> StoredShards:
         """Encodes the matrix for n workers. `nodes` has the node of each, whose object store gets its shards."""
 
 
@@ -48,7 +48,7 @@ class InMemoryMatrix:
     def transposed(self) -> "InMemoryMatrix":
         return InMemoryMatrix(check_matrix(self._matrix.T), self._index, self.labels)
 
-    def encode(self, scheme: Scheme, n: int, nodes: Nodes | None = None) -> StoredShards:
+    def encode(self, scheme: Scheme, n: int, nodes: NodeIds | None = None) -> StoredShards:
         exponents, shards = scheme.encode(self._matrix)
         return [exponents], [[store(*pair)] for pair in zip(shards, nodes or [None] * n, strict=True)]
 

@@ -6,7 +6,7 @@ The driver sees only their surveys and their rows' exponents.
 
 from collections.abc import Iterator
 
-from ..backend.objects import Nodes, store
+from ..backend.objects import NodeIds, store
 from ..codes.scheme import Scheme
 from ..codes.shard import assemble
 from ..codes.survey import Survey, survey, symmetry
@@ -59,7 +59,7 @@ class RowParts:
     def transposed(self) -> TransposedParts:
         return TransposedParts(self._batches, self._columns, self._run, self._index)
 
-    def encode(self, scheme: Scheme, n: int, nodes: Nodes | None = None) -> StoredShards:
+    def encode(self, scheme: Scheme, n: int, nodes: NodeIds | None = None) -> StoredShards:
         tasks = runs(self._batches, 0 if self._run.local else n * MIN_SHARD)
         arguments = [(scheme, self._columns, *task_arguments(task)) for task in tasks]
         encoded = list(self._run("encoding parts", _encode_batches, arguments, n, to=nodes))

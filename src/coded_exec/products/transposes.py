@@ -10,7 +10,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..backend.objects import Nodes
+from ..backend.objects import NodeIds
 from ..codes.columns import column_band, joined_row_sizes, side_by_side, transposed_survey
 from ..codes.scheme import Exponents, Scheme
 from ..codes.shard import Shard
@@ -37,7 +37,7 @@ class TransposedParts:
         self._norms = None if rows is None else rows.log_norms
         self.surveys = [transposed_survey(parts, rows)]
 
-    def encode(self, scheme: Scheme, n: int, nodes: Nodes | None = None) -> StoredShards:
+    def encode(self, scheme: Scheme, n: int, nodes: NodeIds | None = None) -> StoredShards:
         whole, local = self.surveys[0], self._run.local
         tasks = list(runs(self._batches, 0 if local else n * MIN_SHARD))
         given = [(scheme, whole, self._norms, self._columns, *task_arguments(task)) for task in tasks]

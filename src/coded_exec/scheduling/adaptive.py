@@ -43,7 +43,7 @@ class AdaptiveJob(Job):
 
     def __init__(self, history: LatencyHistory, code: Code, workers: WorkerView, now: float) -> None:
         super().__init__(code, workers, now)
-        self.outlook, self._history = history.forecast, history
+        self.forecast, self._history = history.forecast, history
         self._own = code.own  # by worker: how many pieces its share has
         self._on_time: dict[int, Task] = {}  # the owners that are at work on their shares and not yet late
         self._late: set[int] = set()  # the owners that became late in this job and have not finished
@@ -53,7 +53,7 @@ class AdaptiveJob(Job):
         self._share_times: dict[int, float] = {}  # by owner, once it has finished
 
     def _begin(self, now: float) -> None:
-        code, (usual, eager, _) = self.code, self.outlook
+        code, (usual, eager, _) = self.code, self.forecast
         # Plain pieces alone are as accurate as can be, so the wait rule applies only once a spare has started.
         self._check_spares, self._checked = self._checked, self._checked and eager
         # An owner that keeps to the usual time sends one reply. If no time is known, it sends each piece.
@@ -97,7 +97,7 @@ class AdaptiveJob(Job):
 
     def _set_timeout(self) -> None:
         """Sets how long an owner may take over its share, and the timer for the first that could exceed that."""
-        usual, median = self.outlook.share_time, self._median
+        usual, median = self.forecast.share_time, self._median
         if median:
             # Earlier jobs guard against a lucky median. They count only up to twice it, as the work may have shrunk.
             self._timeout = max(LATE_FACTOR * max(median, min(usual, 2 * median)), median + JITTER)
@@ -113,7 +113,7 @@ class AdaptiveJob(Job):
 
     def _on_timer(self, now: float) -> None:
         """Finds the owners that are now late, and sets the timer for the next."""
-        timeout, lags, soonest = self._timeout, self.outlook.lags, math.inf
+        timeout, lags, soonest = self._timeout, self.forecast.lags, math.inf
         for worker, task in list(self._on_time.items()):
             since = min(self._busy_since[worker], min(task.start, now) + STOP_GRACE * timeout)
             if (due := since + self._timeout_from(since) * lags.get(worker, 1.0)) > now:
@@ -182,5 +182,5 @@ class AdaptiveJob(Job):
             median = self._longest or self._own[0] * self._piece_size * min(paces)
             lags = {w: t / median for w, t in self._share_times.items() if t > LATE_FACTOR * median > 0}
             rescued = bool(self._late) and not self.code.repeats
-            self._history.learn(median, None if self.outlook.eager else rescued, lags)
+            self._history.learn(median, None if self.forecast.eager else rescued, lags)
         super().end(outcome, now, reason)

@@ -93,7 +93,7 @@ class Job:
     spec: JobSpec  # set by the dispatcher; a simulated job has none
     next_tick = _deadline = math.inf
     reason: object = None  # why it was ended from outside, which only its error message reads
-    crasher: int | None = None  # a piece that has killed every worker that computed it
+    crashing_piece: int | None = None  # a piece that has killed every worker that computed it
     to_check: tuple[int, ...] = ()  # a set of pieces for the wait rule
     _decodable = False  # whether it has left the state "collecting"
     _checking = 0  # how many pieces the wait rule is now judging, from the first that came
@@ -190,7 +190,7 @@ class Job:
         if self._decodable:
             if not self.running and not self._checking:
                 self.end("done", now)
-        elif self.crasher is not None or (self.gone and self._is_impossible()):
+        elif self.crashing_piece is not None or (self.gone and self._is_impossible()):
             self.end("failed", now)
         else:
             self._cover(worker, now)
@@ -288,7 +288,7 @@ class Job:
         self._crashes = Counter(self._crashes) + Counter(suspects)
         holders = self.code.holders[self.code.group(suspects[0])]
         if task.end == task.first + 1 and self._crashes[suspects[0]] > len(holders):
-            self.crasher = suspects[0]
+            self.crashing_piece = suspects[0]
 
     def _is_impossible(self) -> bool:
         return not self.code.decodable_by(set(range(self.code.n)) - self.gone, self.pieces)

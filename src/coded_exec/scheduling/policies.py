@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from ..errors import real
+from ..errors import checked_float
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class After(Policy):
     seconds: float
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "seconds", real("After's seconds", self.seconds))
+        object.__setattr__(self, "seconds", checked_float("After's seconds", self.seconds))
 
     def patience(self, durations: Sequence[float], tasks: int) -> float:
         return self.seconds
@@ -62,7 +62,7 @@ class Speculative(Policy):
     def __post_init__(self) -> None:
         for name, value in asdict(self).items():
             most = 1 if name == "quantile" else math.inf
-            checked = real(f"Speculative's {name}", value, positive=name != "minimum", most=most)
+            checked = checked_float(f"Speculative's {name}", value, positive=name != "minimum", most=most)
             object.__setattr__(self, name, checked)
 
     def patience(self, durations: Sequence[float], tasks: int) -> float:

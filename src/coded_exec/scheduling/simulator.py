@@ -12,9 +12,9 @@ from operator import itemgetter
 import numpy as np
 
 from ..codes.code import Code
-from ..codes.layout import LinearCode, default_tolerate, layout, tolerant
+from ..codes.layout import LinearCode, adaptive_code, default_tolerate, layout
 from ..codes.replicated import ReplicatedParts
-from ..errors import real, whole
+from ..errors import checked_float, checked_int
 from ..models.service import ServiceModel
 from ..models.stragglers import Stragglers
 from ..records import Record, RecordTemplate
@@ -130,7 +130,7 @@ def simulate(
     >>> round(sum(record.elapsed for record in records) / 2000, 1)
     1.3
     """
-    plan, jobs = _choose_code(code, n, k, chunks, backup, tolerate, parts), whole("jobs", jobs)
+    plan, jobs = _choose_code(code, n, k, chunks, backup, tolerate, parts), checked_int("jobs", jobs)
     if jobs * max(plan.n * plan.chunks, (parts or 0) * (plan.n - plan.k + 1)) > MAX_TASKS:
         raise ValueError(
             f"jobs × n × chunks passes the limit of {MAX_TASKS:,}. Simulate fewer jobs at a time."
@@ -141,7 +141,7 @@ def simulate(
         stragglers = stragglers.reseeded(seed)
     arrivals = None
     if arrival_rate is not None:
-        gap = 1 / real("arrival_rate", arrival_rate, positive=True)
+        gap = 1 / checked_float("arrival_rate", arrival_rate, positive=True)
         stream = np.random.default_rng(np.random.SeedSequence(stragglers.seed, spawn_key=[1]))
         arrivals = stream.exponential(gap, jobs).cumsum().tolist()
     template = record_template(
@@ -186,10 +186,10 @@ def _choose_code(
         if tolerate is not None or parts is not None:
             raise ValueError("tolerate= and parts= go with no k. A given k tolerates n−k lost workers.")
         return layout(code, n, k, chunks)
-    n = whole("the number of workers", n)
+    n = checked_int("the number of workers", n)
     if parts is None:
-        return tolerant(code, n, default_tolerate(n) if tolerate is None else tolerate, chunks, backup)
+        return adaptive_code(code, n, default_tolerate(n) if tolerate is None else tolerate, chunks, backup)
     if (code, chunks, backup) != (None, 1, None):
         raise ValueError("a sum over parts= takes no code=, chunks= or backup=")
-    tolerate = whole("tolerate", min(1, n - 1) if tolerate is None else tolerate, 0, n - 1)
-    return ReplicatedParts(n, n - tolerate, parts=whole("parts", parts, 1, MAX_TASKS), hosts=("",) * n)
+    tolerate = checked_int("tolerate", min(1, n - 1) if tolerate is None else tolerate, 0, n - 1)
+    return ReplicatedParts(n, n - tolerate, parts=checked_int("parts", parts, 1, MAX_TASKS), hosts=("",) * n)

@@ -119,7 +119,7 @@ class SupervisedWorker:
     loaded: frozenset[int] = frozenset()
     failed: Mapping[int, BaseException | str] = field(default_factory=dict)
     # Its unanswered loads. There is at most one of each kind, so nothing piles up for a paused worker.
-    calls: dict[LoadKind, LoadData] = field(default_factory=dict)
+    loads: dict[LoadKind, LoadData] = field(default_factory=dict)
     crashes: Counter[int] = field(default_factory=Counter)  # by key: its deaths in a row while loading that
     unresponsive: bool = False  # it let a whole grace pass, so no load waits for it until it answers one
 
@@ -216,7 +216,7 @@ class Supervisor:
 
     def loaded(self, load: LoadData, error: BaseException | None, now: float) -> None:
         if member := self._current(load.worker, load.incarnation):
-            member.calls = {kind: other for kind, other in member.calls.items() if other is not load}
+            member.loads = {kind: other for kind, other in member.loads.items() if other is not load}
             member.unresponsive = False
             if load.key is not None:
                 del member.crashes[load.key]
@@ -232,7 +232,7 @@ class Supervisor:
         if member := self._current(worker, incarnation):
             member.incarnations_left = 0 if for_good else member.incarnations_left - 1
             member.problem = problem
-            if (load := member.calls.get("shard")) and load.key in self.wanted:
+            if (load := member.loads.get("shard")) and load.key in self.wanted:
                 member.crashes[load.key] += 1
             self._end_incarnation(member, now, dismissed=False)
 
@@ -294,7 +294,7 @@ class Supervisor:
         was_up, member.state = member.state == "up", "restarting" if member.incarnations_left else "dead"
         member.incarnation += 1
         member.running = member.connecting = member.unresponsive = False
-        member.link, member.loaded, member.calls = 0, frozenset(), {}
+        member.link, member.loaded, member.loads = 0, frozenset(), {}
         member.failed = {key: CRASHED_LOADING for key in self.wanted if member.crashes[key] >= MAX_CRASHES}
         self._retry_at.pop(member.index, None)
         if member.incarnations_left and was_up:
@@ -326,7 +326,7 @@ class Supervisor:
                 self.actions.append(ConnectWorker(member.index, member.incarnation))
             return
         for kind in get_args(LoadKind):
-            if kind in member.calls:
+            if kind in member.loads:
                 continue
             tried = member.loaded.union(member.failed)
             key = next((key for key in self.wanted if self.wanted[key] == kind and key not in tried), None)
@@ -334,9 +334,9 @@ class Supervisor:
             if key is not None or (unwanted and kind == "shard"):
                 member.loaded = member.loaded.difference(unwanted)
                 member.failed = {key: error for key, error in member.failed.items() if key in self.wanted}
-                member.calls[kind] = LoadData(member.index, member.incarnation, key, unwanted)
-                self.actions.append(member.calls[kind])
-        if "shard" not in member.calls:
+                member.loads[kind] = LoadData(member.index, member.incarnation, key, unwanted)
+                self.actions.append(member.loads[kind])
+        if "shard" not in member.loads:
             member.state, member.problem = "up", ""
 
     # Callers' waits

@@ -3,7 +3,7 @@
 The aim is that a function does on a worker what it would have done on the driver. So more travels than its pickle:
 the driver's working directory, import path, environment variables and the code of the user's own modules go with it.
 
-On the driver, `packing.pack` makes a `SerializedFunction`:
+On the driver, `packing.serialize_function` makes a `SerializedFunction`:
 
 1. snapshot.py takes the `DriverEnvironment`, and puts it in Ray's object store if it has changed.
 2. pickling.py pickles the function and what it captures. A function or class that a worker could not import, such
@@ -21,7 +21,7 @@ An Executor's items and results are pickled in the same way. Those of a sum use 
 so values.py encodes them. Exceptions come back through exceptions.py. identity.py recognizes a function from one
 call to the next.
 
-Start with `pack` in packing.py, and then read functions.py.
+Start with `serialize_function` in packing.py, and then read functions.py.
 
 An Executor's processes start without NumPy. Only packing.py and values.py, which they do not use, may import it.
 """

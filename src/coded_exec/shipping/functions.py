@@ -58,16 +58,16 @@ class SerializedFunction:
     digest: bytes  # It changes when the function, what it captures or the driver's environment does.
     content: bytes | SplitPickle
     driver: DriverEnvironment
-    residents: tuple[bytes, ...] = ()  # the keys of the `per_process` objects in it
+    per_process_keys: tuple[bytes, ...] = ()  # the keys of the `per_process` objects in it
     held: object = field(default=None, repr=False)  # what the driver must keep alive. It does not travel.
 
     def open(self) -> Any:
         """Applies the driver's environment to this process, and returns a fresh copy of the function."""
-        follow(self.driver)
+        apply_environment(self.driver)
         return loads(self.content, share=True)
 
     def __reduce__(self) -> tuple[object, ...]:
-        return SerializedFunction, (self.digest, self.content, self.driver, self.residents)
+        return SerializedFunction, (self.digest, self.content, self.driver, self.per_process_keys)
 
 
 class _EnvironmentMirror:
@@ -82,7 +82,7 @@ class _EnvironmentMirror:
         # The user's folders that were put on `sys.path`. They are taken off again when the driver drops them.
         self._added_paths: set[str] = set()
 
-    def follow(self, driver: DriverEnvironment) -> None:
+    def apply_environment(self, driver: DriverEnvironment) -> None:
         """Makes this process's environment and modules match the driver's."""
         with self._lock:
             if driver.digest != self._digest:
@@ -132,4 +132,4 @@ def _change_directory(folder: str, same_node: bool) -> None:
                 os.chdir(empty)
 
 
-follow = _EnvironmentMirror().follow
+apply_environment = _EnvironmentMirror().apply_environment

@@ -11,7 +11,7 @@ from .per_process import PerProcess
 MAX_WRAPPERS = 32  # Unwrapping needs a limit, since a chain of `__wrapped__` may never end.
 
 
-def kind_of(function: Any) -> tuple[Hashable, str]:
+def function_identity(function: Any) -> tuple[Hashable, str]:
     """Returns a key that is equal for callables that run the same code, and a name to show in records.
 
     Partials, bound methods and decorators count as the function that they wrap. What it captures is ignored.

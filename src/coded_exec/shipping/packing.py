@@ -72,7 +72,7 @@ class Packer(pickling.Pickler[_StoredBuffer]):
 
     def __init__(self) -> None:
         super().__init__(_store_once)
-        self.residents: list[bytes] = []  # the keys of the `per_process` objects in the value
+        self.per_process_keys: list[bytes] = []  # the keys of the `per_process` objects in the value
         self.held: list[object] = []  # buffers and classes, to be kept alive until the replies are in
         self.size = 0  # of the pickle and its buffers, in bytes
 
@@ -111,13 +111,13 @@ class Packer(pickling.Pickler[_StoredBuffer]):
         inner = Packer()
         recipe = inner.pack(value.recipe, "an argument of per_process")
         key = inner.digest(_current_directory())  # An argument may be a relative path.
-        self.residents.append(key)
+        self.per_process_keys.append(key)
         self.held += inner.held
         self.generators += inner.generators
         return get_or_build, (key, recipe)
 
 
-def pack(function: object) -> SerializedFunction:
+def serialize_function(function: object) -> SerializedFunction:
     """Serializes a function, with what it captures and the driver's environment as they are now."""
     global _last_packed
     driver, parts = driver_environment(), pickling.constant_parts(function)
@@ -135,7 +135,7 @@ def pack(function: object) -> SerializedFunction:
             "all of them draw the same numbers. Pass a seed with each item, and make the generator from that."
         )
     digest = packer.digest(driver.digest)
-    serialized = SerializedFunction(digest, content, driver, tuple(packer.residents), packer.held)
+    serialized = SerializedFunction(digest, content, driver, tuple(packer.per_process_keys), packer.held)
     if parts and isinstance(content, bytes):
         _last_packed = parts, len(sys.modules), serialized
     return serialized

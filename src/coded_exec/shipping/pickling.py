@@ -28,9 +28,11 @@ PROTOCOL = 5  # the first in which buffers can be kept out of band
 OUT_OF_BAND_BYTES = 2**18  # A buffer of this size or more travels apart from its pickle.
 SHARED_ARRAY_BYTES = 100_000_000  # A larger array may stay in the object store, with no copy in each process.
 # Values of these types are immutable and always picklable, so they can go in a message without a pickle of their own.
-ATOMS = frozenset({int, float, bool, type(None)})
-CACHED = type(functools.cache(abs))  # the type of a function wrapped by `functools.cache` or `lru_cache`
-_IMMUTABLE_TYPES = ATOMS | {str, bytes, types.CodeType, types.EllipsisType}
+SCALAR_TYPES = frozenset({int, float, bool, type(None)})
+CACHED_FUNCTION_TYPE = type(
+    functools.cache(abs)
+)  # the type of a function wrapped by `functools.cache` or `lru_cache`
+_IMMUTABLE_TYPES = SCALAR_TYPES | {str, bytes, types.CodeType, types.EllipsisType}
 _IMPORTABLE_TYPES = type, types.FunctionType, types.BuiltinFunctionType
 _MODULE_ATTRIBUTES = "__name__", "__package__", "__path__", "__file__"  # Every function takes these along.
 _FUNCTION_ATTRIBUTES = "__name__", "__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__"
@@ -127,7 +129,7 @@ class Pickler(cloudpickle.Pickler, Generic[StoredT]):
         """`reducer_override` for all but functions and classes. Subclasses add their own cases here."""
         if kind is types.BuiltinFunctionType:
             self.modules.add(value.__module__)
-        if kind is CACHED and not _is_importable(value):
+        if kind is CACHED_FUNCTION_TYPE and not _is_importable(value):
             return _with_cache, (value.__wrapped__, value.cache_parameters())
         if kind is functools.cached_property:  # It holds a lock, which cannot be pickled.
             return kind, (value.func,), {"attrname": value.attrname}
@@ -241,7 +243,7 @@ def constant_parts(function: object) -> list[object] | None:
     return parts
 
 
-def enclose(message: tuple[object, ...], plain: bool) -> bytes | tuple[object, ...]:
+def encode_message(message: tuple[object, ...], plain: bool) -> bytes | tuple[object, ...]:
     """Prepares a message for an actor call or its reply. Ray sends bytes much faster than other objects.
 
     Only a `plain` message is turned into bytes. One with references or large buffers must be left for Ray to see.
@@ -249,8 +251,8 @@ def enclose(message: tuple[object, ...], plain: bool) -> bytes | tuple[object, .
     return pickle.dumps(message, PROTOCOL) if plain else message
 
 
-def disclose(message: bytes | tuple[object, ...]) -> Any:
-    """The inverse of `enclose`."""
+def decode_message(message: bytes | tuple[object, ...]) -> Any:
+    """The inverse of `encode_message`."""
     return pickle.loads(message) if type(message) is bytes else message
 
 

@@ -29,10 +29,10 @@ _ALLOWED = "arrays and numbers, or tuples, lists and dicts of them"
 
 
 def pack(value: object) -> Array:
-    return lay_out(value).joined()
+    return pack_buffers(value).joined()
 
 
-def lay_out(value: object) -> BufferList:
+def pack_buffers(value: object) -> BufferList:
     """Like `pack`, but the buffers are not joined, so the value's contiguous arrays are not copied."""
     arrays: list[Array] = []
     description = _encode(_describe(value, arrays))

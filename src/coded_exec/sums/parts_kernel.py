@@ -144,4 +144,4 @@ class _PartsWork:
 
     def take(self) -> BufferList:
         results, self._results = self._results, []
-        return values.lay_out(self._total if self._adding else results)
+        return values.pack_buffers(self._total if self._adding else results)

@@ -16,8 +16,8 @@ from ..engine.resident import DriverOnly, Lease, PreparedJob, ResidentData, Resu
 from ..engine.submission import TaskReply
 from ..errors import CodedExecError
 from ..shipping import values
-from ..shipping.identity import kind_of
-from ..shipping.packing import pack
+from ..shipping.identity import function_identity
+from ..shipping.packing import serialize_function
 from .parts_kernel import FunctionRecipe, PartsRecipe
 
 if TYPE_CHECKING:
@@ -53,10 +53,10 @@ class Scattered(DriverOnly):
             len(nodes), len(nodes) - tolerate, parts=len(parts), hosts=tuple(nodes)
         )
         self._resident = resident = ResidentData(context, name, None, "data")
-        self._layout = resident.copy(resident.lease(), code, kind="sum", shape=(len(parts),))
+        self._layout = resident.layout(resident.lease(), code, kind="sum", shape=(len(parts),))
         self._functions: LRUCache[bytes, Lease] = LRUCache(MAX_FUNCTIONS)  # by digest
         self._sending = threading.Lock()
-        serialized, size = load and pack(load), _bytes_each(code, parts, nodes)
+        serialized, size = load and serialize_function(load), _bytes_each(code, parts, nodes)
         context.check_fit(size, f"parts do not fit in memory: at tolerate={tolerate}", "Lower tolerate=")
         try:
             context.held[resident] = size
@@ -123,12 +123,15 @@ class Scattered(DriverOnly):
             raise type(error)(
                 f"an argument cannot be sent: {error}, or let the function capture it."
             ) from None
-        decode, similar = self._added if adding else self._listed, (kind_of(function)[0], payload.size)
+        decode, similar = (
+            self._added if adding else self._listed,
+            (function_identity(function)[0], payload.size),
+        )
         return PreparedJob(self._layout, payload, decode, similar, function=self._send(function))
 
     def _send(self, function: object) -> Lease:
         """Gives the workers the function, unless they hold it already with all that it captures unchanged."""
-        serialized, master = pack(function), self._resident.context.master
+        serialized, master = serialize_function(function), self._resident.context.master
         with self._sending:
             if (lease := self._functions.get(serialized.digest)) is None:
                 lease = self._functions[serialized.digest] = Lease(master)

@@ -3,7 +3,7 @@
 import math
 
 from ..codes.kinds.repetition import Repetition
-from ..errors import real, whole
+from ..errors import checked_float, checked_int
 from ..models.distributions import Distribution
 from .derived import stretched
 from .jobs import MAX_WORKERS, JobTime
@@ -25,7 +25,7 @@ def backup_queue(
     """
     if not isinstance(distribution, Distribution):
         raise TypeError(f"backup_queue needs a distribution such as Weibull(1, 0.5), not {distribution!r}")
-    workers = whole("workers", workers, 1, MAX_WORKERS)
+    workers = checked_int("workers", workers, 1, MAX_WORKERS)
     if backup_after is not None and workers % 2:
         raise ValueError(f"backups pair the workers, so their number must be even, not {workers}")
     mean = JobTime([stretched(distribution, 0)]).mean
@@ -34,7 +34,7 @@ def backup_queue(
             f"{distribution} has mean {mean:g}, so it cannot be scaled to a given amount of work"
         )
     subtasks = workers if backup_after is None else workers // 2
-    each = real("work", work, positive=True) / subtasks
-    delay = each * real("backup_after", backup_after or 0)
+    each = checked_float("work", work, positive=True) / subtasks
+    delay = each * checked_float("backup_after", backup_after or 0)
     job = JobTime([stretched(distribution, 0, each / mean)], rule(Repetition(workers, subtasks)), delay)
     return job.queue(arrival_rate)

@@ -77,10 +77,10 @@ def _stretch(distribution: Distribution, count: int, top: float) -> Floats:
         # A cell's midpoint is also that of its middle third, so the error of order h² can be cancelled.
         fine = convolved(_cell_means(distribution, top, 3 * cells), count)
         better = (9 * fine[1::3] - coarse) / 8
-        settled = previous is not None and np.allclose(
+        prepared_task = previous is not None and np.allclose(
             better[1::3][cells // 12 :], previous[cells // 12 :], rtol=1e-5, atol=1e-10
         )
-        if settled or 9 * cells > _MAX_CELLS:
+        if prepared_task or 9 * cells > _MAX_CELLS:
             return np.array([(np.arange(cells) + 0.5) * top / cells, better])[:, cells // 4 :]
         cells, coarse, previous = 3 * cells, fine, better
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ..codes.layout import LinearCode, layout
-from ..errors import real, whole
+from ..errors import checked_float, checked_int
 from ..models.distributions import Distribution, Floats
 from ..models.service import ServiceModel
 from ..scheduling.policies import After, Immediately, Policy, policy
@@ -57,7 +57,7 @@ class JobTime:
 
     def quantile(self, p: float) -> float:
         """The least time within which a share p of the jobs ends."""
-        if not 0 < real("a quantile", p) < 1:
+        if not 0 < checked_float("a quantile", p) < 1:
             raise ValueError(f"a quantile must be above 0 and below 1, such as 0.99, not {p}")
         edges = self._edges
         if self._task.atoms is not None:
@@ -70,7 +70,7 @@ class JobTime:
 
     def queue(self, arrival_rate: float) -> Queue:
         """The figures of a cluster that serves a Poisson stream of these jobs, one at a time."""
-        return Queue.of(self.mean, self.second_moment, self.busy, real("arrival_rate", arrival_rate))
+        return Queue.of(self.mean, self.second_moment, self.busy, checked_float("arrival_rate", arrival_rate))
 
     def __repr__(self) -> str:
         return f"JobTime(mean={self.mean:.6g}, busy={self.busy:.6g})"
@@ -143,7 +143,7 @@ def job_time(
     (0.5, 1.0, 2.303)
     """
     check_model(model)
-    chosen = layout(code, whole("the number of workers", n, 1, MAX_WORKERS), k, chunks)
+    chosen = layout(code, checked_int("the number of workers", n, 1, MAX_WORKERS), k, chunks)
     start = policy(backup)
     if not isinstance(start, Immediately | After):
         raise ValueError(f"theory has no formula for {start}. Use After(t), or simulate() it.")

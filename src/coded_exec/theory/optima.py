@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 
-from ..errors import real, whole
+from ..errors import checked_float, checked_int
 from ..models.distributions import BiModal, Exponential, Pareto
 from ..models.service import ServiceModel
 from .jobs import MAX_WORKERS, JobTime, check_model
@@ -19,7 +19,7 @@ def best_k(model: ServiceModel, n: int, divisors_only: bool = False) -> int:
     Additive times other than the exponential have only the divisors of n to choose from.
     """
     check_model(model)
-    n = whole("the number of workers", n, 1, MAX_WORKERS)
+    n = checked_int("the number of workers", n, 1, MAX_WORKERS)
     ks = range(1, n + 1) if model.allows(0.5) and not divisors_only else _divisors(n)
 
     def bound(low: int, high: int) -> float:
@@ -55,7 +55,7 @@ def closed_form_k(model: ServiceModel, n: int) -> float:
     ceiling. For bi-modal times (server or data) it is the optimum as n grows, and k must stay a little below.
     """
     check_model(model)
-    n = whole("the number of workers", n)
+    n = checked_int("the number of workers", n)
     match model.distribution, model.scaling:
         case Exponential(mean=0), _:
             return float(n)
@@ -78,7 +78,7 @@ def closed_form_k(model: ServiceModel, n: int) -> float:
 def large_n_time(model: ServiceModel, rate: float) -> float:
     """The limit of `expected_time` as n grows with k/n = `rate`: that quantile of a task's time."""
     check_model(model)
-    task = task_distribution(model, 1 / real("rate", rate, positive=True, most=1))
+    task = task_distribution(model, 1 / checked_float("rate", rate, positive=True, most=1))
     if rate == 1 and task.atoms is None:
         return math.inf
     # Where the rate is exactly the share of fast tasks, half of the jobs wait for a slow one.

@@ -6,7 +6,7 @@ from functools import lru_cache
 import numpy as np
 from scipy import special
 
-from ..errors import whole
+from ..errors import checked_int
 from ..models.distributions import BiModal, Distribution, Exponential
 from ..models.service import ServiceModel
 from .derived import Gamma, Steps, stretched
@@ -50,6 +50,6 @@ def sum_distribution(distribution: Distribution, size: float) -> Distribution:
 def _convolved(distribution: Distribution, count: int) -> Distribution:
     from .convolution import summed  # needs scipy.interpolate, which is slow to import
 
-    whole(f"the task size n/k of additive {type(distribution).__name__} times", count, 1, MAX_TERMS)
+    checked_int(f"the task size n/k of additive {type(distribution).__name__} times", count, 1, MAX_TERMS)
     floor = minimum(distribution)
     return stretched(summed(stretched(distribution, -floor), count), count * floor)

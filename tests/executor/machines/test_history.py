@@ -13,7 +13,7 @@ def batch_sizes(*timings):
     history, sizes = FunctionHistory(1), []
     for items, seconds in timings:
         history.record_work(items, items * seconds)
-        sizes.append(history.batch)
+        sizes.append(history.batch_size)
     return sizes
 
 
@@ -38,7 +38,7 @@ def backups_left(budget):
 
 
 def test_a_function_that_has_never_run_goes_one_item_at_a_time():
-    assert FunctionHistory(4).batch == 1
+    assert FunctionHistory(4).batch_size == 1
 
 
 def test_a_batch_takes_about_20_ms_and_has_at_least_one_item():

@@ -60,14 +60,14 @@ def started(originals, backups=0, claims=NOTHING, slots=2, nodes="a", **options)
 
 def loading(setup, *arguments, **options):
     pool = started(*arguments, **options)
-    pool.want(setup, 0, 0)
+    pool.require_setup(setup, 0, 0)
     actions(pool)
     return pool
 
 
 def load(pool, setup):
     """Starts to use a setup, and returns how many processes had to load it."""
-    pool.want(setup, 0, 0)
+    pool.require_setup(setup, 0, 0)
     asked = actions(pool)
     for _, prepare in asked:
         pool.prepared(prepare.worker, 0)
@@ -154,9 +154,9 @@ class TestStarting:
     def test_dismissed_processes_stay_away_until_there_is_work(self):
         pool = started(2)
         load(pool, "f")
-        pool.unwant("f", 0)
+        pool.release_setup("f", 0)
         pool.dismiss(0)
-        assert scale(pool, keep_spare=True) == kills(0, 1) and not pool.wants("f")
+        assert scale(pool, keep_spare=True) == kills(0, 1) and not pool.requires_setup("f")
         assert scale(pool, originals=1) == spawns(0)
 
 
@@ -285,8 +285,8 @@ class TestLosers:
 class TestSetups:
     def test_a_process_loads_every_setup_in_order_before_it_is_idle(self):
         pool = ProcessPool(1, 60, NOTHING)
-        pool.want("initializer", math.inf, 0)
-        pool.want("f", 0, 0)
+        pool.require_setup("initializer", math.inf, 0)
+        pool.require_setup("f", 0, 0)
         scale(pool, originals=1)
         pool.started(0, "a", 1)
         for setup in "initializer", "f":
@@ -297,7 +297,7 @@ class TestSetups:
     def test_idle_processes_load_a_new_setup_at_once_and_busy_ones_afterwards(self):
         pool = started(2, 1, CPU)
         pool.take()
-        pool.want("f", 0, 0)
+        pool.require_setup("f", 0, 0)
         assert actions(pool) == prepares("f", 1, 2)
         pool.release(0, 0)
         assert actions(pool) == prepares("f", 0)
@@ -306,15 +306,15 @@ class TestSetups:
         pool = started(1)
         for setup in "fgg":
             load(pool, setup)
-        pool.unwant("f", 0)
-        pool.unwant("g", 0)
-        assert pool.wants("f") and pool.wants("g")
-        pool.unwant("g", 0)
-        assert not pool.wants("f") and pool.wants("g")
-        assert load(pool, "g") == 0 and pool.wants("g")
-        pool.unwant("g", 0)
+        pool.release_setup("f", 0)
+        pool.release_setup("g", 0)
+        assert pool.requires_setup("f") and pool.requires_setup("g")
+        pool.release_setup("g", 0)
+        assert not pool.requires_setup("f") and pool.requires_setup("g")
+        assert load(pool, "g") == 0 and pool.requires_setup("g")
+        pool.release_setup("g", 0)
         load(pool, "h")
-        assert not pool.wants("g")
+        assert not pool.requires_setup("g")
 
     @pytest.mark.parametrize(("others", "loads"), [(64, 0), (65, 1)])
     def test_a_function_that_returns_is_not_loaded_again_unless_64_have_been_retired_since(
@@ -323,13 +323,13 @@ class TestSetups:
         pool = started(1)
         for setup in range(1 + others):
             load(pool, setup)
-            pool.unwant(setup, 0)
+            pool.release_setup(setup, 0)
         assert load(pool, 0) == loads
 
     def test_a_new_process_inherits_nothing_from_the_last_with_its_number(self):
         pool = started(1)
         load(pool, "f")
-        pool.unwant("f", 0)
+        pool.release_setup("f", 0)
         load(pool, "g")
         pool.died(0, 0)
         scale(pool, originals=1)
@@ -340,8 +340,8 @@ class TestSetups:
 
     def test_a_process_that_loads_an_abandoned_setup_is_a_loser(self):
         pool = loading("f", 2)
-        pool.unwant("f", 0)
-        pool.want("g", 0, 10)
+        pool.release_setup("f", 0)
+        pool.require_setup("g", 0, 10)
         assert scale(pool, originals=1) == spawns(2)
         pool.prepared(0, 11, ERROR)
         assert actions(pool) == prepares("g", 0) and pool.next_tick == 15
@@ -351,9 +351,9 @@ class TestSetups:
     def test_retiring_a_setup_leaves_alone_the_processes_at_another(self):
         pool = loading("f", 2)
         pool.prepared(1, 0, ERROR)
-        pool.want("g", 0, 0)
-        pool.unwant("g", 0)
-        pool.want("h", 0, 0)
+        pool.require_setup("g", 0, 0)
+        pool.release_setup("g", 0)
+        pool.require_setup("h", 0, 0)
         assert actions(pool) == [] and pool.next_tick == 60
 
     def test_the_death_of_a_busy_process_has_the_idle_ones_checked(self):
@@ -384,8 +384,8 @@ class TestFailingSetups:
         pool = loading("f", 2)
         pool.prepared(0, 0, ImportError())
         pool.prepared(1, 0, ERROR)
-        assert actions(pool) == failure("f", "error", ERROR) and not pool.wants("f")
-        pool.unwant("f", 0)
+        assert actions(pool) == failure("f", "error", ERROR) and not pool.requires_setup("f")
+        pool.release_setup("f", 0)
         assert load(pool, "f") == 2
 
     def test_backup_processes_neither_fail_a_setup_nor_save_it(self):
@@ -399,7 +399,7 @@ class TestFailingSetups:
 
     def test_a_process_that_is_excluded_for_one_setup_does_not_save_another(self):
         pool = loading("f", 2)
-        pool.want("g", 0, 0)
+        pool.require_setup("g", 0, 0)
         pool.prepared(0, 0)
         pool.spawn_spare()
         pool.started(2, "a", 0)
@@ -429,7 +429,7 @@ class TestFailingSetups:
     @pytest.mark.parametrize(("timeout", "deadline"), [(1, 70), (100, 110)])
     def test_loading_may_take_the_items_timeout_or_the_start_timeout_if_longer(self, timeout, deadline):
         pool = started(1)
-        pool.want("f", timeout, 10)
+        pool.require_setup("f", timeout, 10)
         assert pool.next_tick == deadline
         pool.tick(deadline)
         assert actions(pool) == prepares("f", 0) + kills(0) + failure("f", "timeout")
@@ -456,7 +456,7 @@ class TestFailingSetups:
             return worker
 
         def deaths_until_failure(at_most=99):
-            pool.want("f", 0, 0)
+            pool.require_setup("f", 0, 0)
             for deaths in range(1, at_most + 1):
                 pool.died(start_one(), 0, ERROR)
                 if failure("f", "deaths", ERROR)[0] in actions(pool):

@@ -81,7 +81,7 @@ class Driver:
     @property
     def runs(self):
         """The time and the items of each attempt, which are in capitals for a backup."""
-        runs = [(time, "".join(run.items), run.attempt.copy) for time, run in self.seen(RunBatch)]
+        runs = [(time, "".join(run.items), run.attempt.backup) for time, run in self.seen(RunBatch)]
         return [(time, items.upper() if backup else items) for time, items, backup in runs]
 
     @property
@@ -126,7 +126,7 @@ class Cancellable(Workload):
 class Heavy(Workload):
     """Each item stands for four calls."""
 
-    def weigh(self, items):
+    def count_calls(self, items):
         return 4 * len(items)
 
 
@@ -200,9 +200,9 @@ class TestQueue:
         driver.add("abcd", chunk=2, kind=Heavy)
         assert driver.attempts[0].size == 8
         driver.reply(0, at=14, seconds=2)
-        assert (driver.history.durations, driver.history.pace) == ([0.5], 0.25)
+        assert (driver.history.durations, driver.history.seconds_per_item) == ([0.5], 0.25)
         driver.reply(1, at=30, failed=True, seconds=16)
-        assert (driver.history.durations, driver.history.pace) == ([0.5], 2)
+        assert (driver.history.durations, driver.history.seconds_per_item) == ([0.5], 2)
 
     def test_an_attempt_never_ends_before_it_starts(self):
         driver = Driver()
@@ -537,7 +537,7 @@ class TestInjectedTimes:
     def test_a_result_is_held_until_it_is_due_and_an_exception_is_not(self, at, failed, ends):
         driver = Driver()
         driver.add("a")
-        driver.attempts[0].due = 5
+        driver.attempts[0].held_until = 5
         driver.reply(0, at, failed)
         driver.wait(100)
         assert driver.ends == [(ends, "a", "replied")]
@@ -547,7 +547,7 @@ class TestInjectedTimes:
         for _ in range(2):
             driver.history.budget(AFTER_1).charge(10)
         driver.add("a", AFTER_1)
-        driver.attempts[0].due = 50
+        driver.attempts[0].held_until = 50
         driver.reply(0, at=0.5)
         driver.reply(1, at=5)
         assert not driver.scheduler.attempts and driver.scheduler.next_tick == math.inf
@@ -577,7 +577,7 @@ class TestCancelling:
         driver.scheduler.add(workload, list("abc"), 0)
         driver.scheduler.cancel({workload}, 0, ERROR)
         driver.add("d", setup="g")
-        assert len(driver.seen(SpawnProcess)) == 1 and not driver.pool.wants("f")
+        assert len(driver.seen(SpawnProcess)) == 1 and not driver.pool.requires_setup("f")
 
     @pytest.mark.parametrize(("begun", "dropped"), [(False, ["c"]), (True, ["b", "c", "a"])])
     def test_items_that_have_begun_can_be_spared_even_if_they_are_queued_again(self, begun, dropped):

@@ -75,7 +75,7 @@ class World:
         return [(time, action) for time, action in self.actions if type(action) is kind and time >= since]
 
     def backups(self):
-        return [action.attempt for _, action in self.seen(RunBatch, self.began) if action.attempt.copy]
+        return [action.attempt for _, action in self.seen(RunBatch, self.began) if action.attempt.backup]
 
     def run(self, seconds=None):
         until = math.inf if seconds is None else self.now + seconds
