@@ -95,10 +95,10 @@ def loopback_nodes(*nodes, store=200_000_000, dashboard=False, environment=None)
                 _kill(_trees([psutil.Process(keeper.pid)]))
 
 
-def join_new_nodes(head, *others, **options):
+def join_new_nodes(head, **options):
     """For a script that must be the driver on the head, before it imports Ray. The nodes last until it exits.
 
-    The others start after it has joined, since Ray 2.52 gives a driver any of the nodes at its address.
+    The script adds the other nodes afterwards, since Ray 2.52 gives a driver any of the nodes at its address.
     """
     atexit.register((stack := contextlib.ExitStack()).close)
     nodes = stack.enter_context(loopback_nodes(head, **options))
@@ -106,8 +106,6 @@ def join_new_nodes(head, *others, **options):
     import ray
 
     ray.init(nodes.address, logging_level="ERROR")
-    for node in others:
-        nodes.add(**_options(node))
     return nodes
 
 
@@ -143,7 +141,7 @@ def _keep():
             port = reserved_port()  # given 0, Ray 2.52 cannot find a job's logs
             with agents_may_be_late():
                 node = cluster.add_node(
-                    **json.loads(line), dashboard_port=0, dashboard_agent_listen_port=port
+                    **json.loads(line), no_monitor=True, dashboard_port=0, dashboard_agent_listen_port=port
                 )
             pids = [info.process.pid for infos in node.all_processes.values() for info in infos]
             answer = node.node_id, pids, cluster.address, cluster.webui_url

@@ -14,6 +14,9 @@ import pytest
 
 ROOT = Path(__file__).resolve().parents[1]
 
+# For a test of `small` that exercises the transport (sizes, stops, late replies and kills), and one of each feature.
+on_both_transports = pytest.mark.parametrize("transport", ["direct", "ray"])
+
 
 def shared(relative):
     """A path under ../shared. The test skips where that folder is absent, but never in CI."""
@@ -26,12 +29,6 @@ def shared(relative):
 def python(*arguments, timeout=200, **options):
     command = [sys.executable, *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, timeout=timeout, check=False, **options)
-
-
-def python_with_helpers(*arguments, **options):
-    """The script can import this module and `nodes`."""
-    path = os.pathsep.join([str(ROOT / "src"), str(ROOT / "tests")])
-    return python(*arguments, env={**os.environ, "PYTHONPATH": path}, **options)
 
 
 def cli(*arguments, **options):

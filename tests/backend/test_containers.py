@@ -89,6 +89,7 @@ def cramped(tmp_path_factory):
         yield json.loads(done.stdout) | {"top": top, "long": long, "listener": listener, "outside": outside}
 
 
+@pytest.mark.own_ray
 def test_it_inherits_nothing_that_points_outside(cramped):
     cramped["listener"].setblocking(False)
     with pytest.raises(BlockingIOError):
@@ -98,25 +99,30 @@ def test_it_inherits_nothing_that_points_outside(cramped):
     assert cramped["restored"]
 
 
+@pytest.mark.own_ray
 def test_it_starts_however_late_rays_agents_are_and_they_serve_afterwards(cramped):
     assert (cramped["held"], cramped["product"], cramped["late"]) == (2, [3, 4], "served")
 
 
+@pytest.mark.own_ray
 def test_a_long_tmpdir_works_and_still_gets_rays_files(cramped):
     assert cramped["product"] == [3, 4]
     assert list(cramped["long"].glob("ray/session_*/logs/raylet.out"))
 
 
+@pytest.mark.own_ray
 def test_a_read_only_install_keeps_its_kernels_in_the_users_cache(cramped):
     assert (cramped["cached"], cramped["home"]) == (1, str(cramped["top"] / "home"))
     assert cramped["inherited"]["XDG_CACHE_HOME"] == str(cramped["top"] / "home" / ".cache")
     assert list(cramped["top"].glob("home/.cache/numba/*/lagrange._weights*.nbi"))
 
 
+@pytest.mark.own_ray
 def test_thread_counts_in_the_environment_do_not_lift_the_limit(cramped):
     assert cramped["threads"] == [1]
 
 
+@pytest.mark.own_ray
 def test_the_users_sigterm_handler_stays(cramped):
     assert cramped["handled"] == 2
 
@@ -155,6 +161,7 @@ def test_the_tightest_control_group_counts_and_cached_files_are_free(tmp_path, m
     assert (memory.total_memory(), memory.free_memory()) == (1000, 600)
 
 
+@pytest.mark.own_ray
 def test_a_container_with_much_of_its_limit_in_use_and_a_small_dev_shm(tmp_path):
     """In a mount namespace, Ray and we read the same limit. Nothing enforces it."""
     script = """

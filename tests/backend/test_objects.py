@@ -53,7 +53,11 @@ def test_a_part_that_hangs_is_killed_at_the_timeout(ray_session, tmp_path):
             time.sleep(600)
 
     list(objects.run_each(part, [[False]], 60))  # so that a process is up
-    with pytest.raises(ce.JobTimeout, match=r"no part was finished in 5 s.*raise timeout="):
-        list(objects.run_each(part, [[True]], 5))
-    (marker,) = tmp_path.iterdir()
-    eventually(lambda: not running(int(marker.name)))
+    for seconds in 1, 5, 25:  # on a busy machine, the time may be up before the part has begun
+        with pytest.raises(ce.JobTimeout, match=rf"no part was finished in {seconds} s.*raise timeout="):
+            list(objects.run_each(part, [[True]], seconds))
+        if any(tmp_path.iterdir()):
+            break
+    pids = [int(marker.name) for marker in tmp_path.iterdir()]
+    assert pids
+    eventually(lambda: not any(map(running, pids)))

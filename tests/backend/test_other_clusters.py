@@ -9,6 +9,8 @@ import pytest
 from nodes import loopback_nodes
 from support import python
 
+pytestmark = pytest.mark.own_ray
+
 PRELUDE = """
 import json, os, sys, threading, time, warnings, numpy as np, ray, coded_exec as ce
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy

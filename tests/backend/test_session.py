@@ -3,6 +3,7 @@
 import contextlib
 import datetime
 import ipaddress
+import itertools
 import os
 import re
 import signal
@@ -43,25 +44,35 @@ def users_environment(tmp_path):
     return kept | {"HOME": str(tmp_path / "home")}
 
 
-@pytest.fixture
-def driver(tmp_path, users_environment):
+@contextlib.contextmanager
+def busy_driver(folder, environment):
+    """DRIVER, once it has finished its first job. Its `tree` holds it and the processes that it has started."""
     options = {
-        "cwd": tmp_path,
-        "env": users_environment,
+        "cwd": folder,
+        "env": environment,
         "start_new_session": True,
         "stderr": subprocess.DEVNULL,
     }
     with subprocess.Popen(
         [sys.executable, "-c", DRIVER], stdout=subprocess.PIPE, text=True, **options
     ) as process:
-        assert process.stdout.readline() == "0\n"
+        assert "0\n" in process.stdout  # reads past any notices from Ray
         process.tree = [psutil.Process(process.pid), *psutil.Process(process.pid).children(recursive=True)]
+        try:
+            yield process
+        finally:
+            for member in process.tree:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    member.kill()
+
+
+@pytest.fixture
+def driver(tmp_path, users_environment):
+    with busy_driver(tmp_path, users_environment) as process:
         yield process
-        for member in process.tree:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                member.kill()
 
 
+@pytest.mark.own_ray
 def test_a_private_ray_keeps_to_loopback_and_leaves_nothing_after_ctrl_c(driver, tmp_path):
     ends, homes, programs = [], set(), set()
     for process in driver.tree:
@@ -82,6 +93,7 @@ def test_a_private_ray_keeps_to_loopback_and_leaves_nothing_after_ctrl_c(driver,
     assert not any(map(os.path.exists, homes))
 
 
+@pytest.mark.own_ray
 def test_after_ctrl_c_while_ray_starts_another_cluster_works_and_python_exits_cleanly():
     script = """
 import signal, time, numpy as np, coded_exec as ce
@@ -106,10 +118,12 @@ except KeyboardInterrupt:
 
 
 @pytest.mark.filterwarnings("ignore:.*is torn")
-def test_a_killed_driver_loses_no_finished_job(driver, tmp_path):
-    finished = max(int(driver.stdout.readline()) for _ in range(200))
-    driver.kill()
-    driver.wait()
+def test_a_killed_driver_loses_no_finished_job(ray_session, tmp_path):
+    with busy_driver(tmp_path, os.environ | {"RAY_ADDRESS": ray.get_runtime_context().gcs_address}) as driver:
+        lines = (line.strip() for line in driver.stdout)
+        finished = max(map(int, itertools.islice(filter(str.isdigit, lines), 200)))
+        driver.kill()
+        driver.wait()
     jobs = [record.job for record in ce.read_log(tmp_path / "run.jsonl")]
     assert jobs == list(range(len(jobs))) and len(jobs) > finished
 
@@ -283,6 +297,7 @@ def test_workers_that_cannot_start(ray_session, options, error, message):
         ce.Cluster(**{"workers": 1, **options})
 
 
+@pytest.mark.own_ray
 def test_where_ray_uses_tls_the_channel_does_too(tmp_path, users_environment):
     from cryptography import x509
     from cryptography.hazmat.primitives import hashes, serialization

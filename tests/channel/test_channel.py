@@ -12,6 +12,7 @@ from dataclasses import replace
 
 import msgspec
 import numpy as np
+import psutil
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -28,8 +29,9 @@ M = np.arange(12.0).reshape(4, 3)
 
 @pytest.fixture(scope="module")
 def listening(ray_session):
+    """A connection counts as lost after a fifth of the timeout."""
     port = reserved_port()
-    with ce.Cluster(2, port=port, timeout=60) as cluster:
+    with ce.Cluster(2, port=port, timeout=20) as cluster:
         yield cluster, ("127.0.0.1", port)
 
 
@@ -69,7 +71,7 @@ def test_silent_strangers_do_not_crowd_out_a_restarting_worker(listening):
         for _ in range(150):
             strangers.enter_context(socket.create_connection(address))
         os.kill(cluster.workers[0].pid, 9)
-        assert np.array_equal(A @ np.ones(3), M.sum(axis=1))
+        assert np.array_equal(A.run(np.ones(3), timeout=60).value, M.sum(axis=1))
 
 
 def test_a_port_in_use_is_an_error_that_names_the_other_transport(listening):
@@ -91,33 +93,45 @@ def test_an_invitation_needs_its_secret_and_works_once():
     assert not admitted
 
 
+def socket_to(pid, port):
+    """The master's end of its connection with the worker in that process."""
+    theirs = {link.laddr.port for link in psutil.Process(pid).net_connections() if link.raddr[1:] == (port,)}
+    for each in gc.get_objects():
+        if type(each) is socket.socket and each.family == socket.AF_INET:
+            with contextlib.suppress(OSError):  # it is closed, or it only listens
+                if each.getsockname()[1] == port and each.getpeername()[1] in theirs:
+                    return each
+    raise AssertionError("the worker is not connected")
+
+
+def discard_arrivals(connection):
+    """Has the kernel drop every packet that comes in, as a firewall would."""
+    program = ctypes.create_string_buffer(struct.pack("HBBI", 6, 0, 0, 0))  # BPF: return 0
+    connection.setsockopt(socket.SOL_SOCKET, 26, struct.pack("HP", 1, ctypes.addressof(program)))
+
+
+def unacknowledged(connection):
+    return struct.unpack_from("24xI", connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 28))[0]
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="needs socket filters")
-@pytest.mark.parametrize("when", ["before the task", "before the reply"])
-def test_a_connection_that_a_firewall_drops_is_made_again_within_the_timeout(ray_session, when):
-    port = reserved_port()
-    with ce.Cluster(1, port=port, timeout=20) as cluster:
-        A, pid = cluster.encode(M, 1), cluster.workers[0].pid
-        (ours,) = [
-            each
-            for each in gc.get_objects()
-            if type(each) is socket.socket
-            and each.fileno() >= 0
-            and each.family == socket.AF_INET
-            and each.getsockname()[1] == port
-            and not each.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN)
-        ]
-        discard_all = ctypes.create_string_buffer(struct.pack("HBBI", 6, 0, 0, 0))  # BPF: return 0
-        if when == "before the reply":
-            cluster.stragglers = ce.Stragglers.fixed({0: 2})
-            future = A.submit(np.ones(3))
-            eventually(
-                lambda: future.running() and not struct.unpack_from("24xI", ours.getsockopt(6, 11, 28))[0]
-            )
-        ours.setsockopt(socket.SOL_SOCKET, 26, struct.pack("HP", 1, ctypes.addressof(discard_all)))
-        result = future.result() if when == "before the reply" else A.run(np.ones(3))
-        assert np.array_equal(result.value, M.sum(axis=1))
-        assert [attempt.outcome for attempt in result.record.attempts] == ["failed", "done"]
-        assert cluster.workers[0].pid == pid
+def test_connections_that_a_firewall_drops_are_made_again_within_the_timeout(listening):
+    """Worker 0 is cut off before its task is sent, and worker 1 between its task and its reply."""
+    cluster, (_, port) = listening
+    A, pids = cluster.encode(M, 2), [worker.pid for worker in cluster.workers]
+    before_the_task, before_the_reply = (socket_to(pid, port) for pid in pids)
+    discard_arrivals(before_the_task)
+    cluster.stragglers = ce.Stragglers.fixed({1: 2})
+    future = A.submit(np.ones(3))
+    cluster.stragglers = None
+    eventually(lambda: future.running() and not unacknowledged(before_the_reply))
+    discard_arrivals(before_the_reply)
+    result = future.result()
+    assert np.array_equal(result.value, M.sum(axis=1))
+    for worker in 0, 1:
+        outcomes = [attempt.outcome for attempt in result.record.attempts if attempt.worker == worker]
+        assert outcomes == ["failed", "done"]
+    assert [worker.pid for worker in cluster.workers] == pids
 
 
 @pytest.mark.parametrize(

@@ -2,13 +2,9 @@
 
 import json
 
-from support import python_with_helpers
-
 DRIVER = """
-from nodes import join_new_nodes
-join_new_nodes({"num_cpus": 0, "object_store_memory": 80_000_000}, 1, 1, store=500_000_000)
-
 import json, warnings, numpy as np, ray, coded_exec as ce
+from unittest.mock import patch
 from coded_exec.channel.link import Link
 from support import kill, paused
 
@@ -16,7 +12,6 @@ sent, queue = [0], Link.queue
 def counted(link, buffers):
     sent[0] += sum(map(len, buffers))
     queue(link, buffers)
-Link.queue = counted
 
 def copies(job):
     before, x = sent[0], rng.standard_normal(100_000)
@@ -25,7 +20,7 @@ def copies(job):
 
 rng, seen = np.random.default_rng(0), {}
 M = rng.standard_normal((120, 100_000))  # more than the head's store holds
-with ce.Cluster(4, timeout=100) as cluster:
+with patch.object(Link, "queue", counted), ce.Cluster(4, timeout=100) as cluster:
     nodes = [worker.node_id for worker in cluster.workers]
     with warnings.catch_warnings(action="error"):
         seen["default k"] = cluster.encode(M[:4, :4]).k
@@ -50,8 +45,7 @@ print(json.dumps(seen | {"nodes": len(set(nodes) - {head})}))
 """
 
 
-def test_one_copy_for_each_node_and_a_lost_relay_never_costs_the_job():
-    done = python_with_helpers("-c", DRIVER)
-    assert done.returncode == 0, done.stderr
-    seen = json.loads(done.stdout.splitlines()[-1])
+def test_one_copy_for_each_node_and_a_lost_relay_never_costs_the_job(three_nodes, tmp_path):
+    (tmp_path / "driver.py").write_text(DRIVER)
+    seen = json.loads(three_nodes.run(tmp_path / "driver.py", tmp_path)[-1])
     assert seen == {"default k": 2, "quiet": 2, "summed": 2, "a host paused": 120, "nodes": 2}

@@ -1,4 +1,4 @@
-"""Real kills and pauses, on both transports."""
+"""Real kills and pauses."""
 
 import gc
 import os
@@ -9,7 +9,7 @@ import numpy as np
 import psutil
 import pytest
 import ray
-from support import eventually, kill, paused, running, when
+from support import eventually, kill, on_both_transports, paused, running, when
 
 import coded_exec as ce
 
@@ -28,6 +28,7 @@ def is_loading(cluster, worker):
     return any(call.key for call in list(member.calls.values()))
 
 
+@on_both_transports
 def test_jobs_go_on_and_killed_workers_come_back_with_their_shards(small):
     A, pids = small.encode(M, 2), [worker.pid for worker in small.workers]
     kill(small, 0, 1)
@@ -38,6 +39,7 @@ def test_jobs_go_on_and_killed_workers_come_back_with_their_shards(small):
     assert check(A).used == (0, 1)
 
 
+@on_both_transports
 def test_a_job_waits_for_restarts_when_too_many_die_under_it(small):
     A = small.encode(M, 3)
     small.stragglers = ce.Stragglers.fixed(dict.fromkeys(range(4), 0.5))
@@ -71,6 +73,7 @@ def test_a_hung_worker_does_not_hold_up_loading_and_gets_its_shard_later(small):
     assert check(A).used == (0, 2, 3)
 
 
+@on_both_transports
 def test_loading_does_not_wait_for_a_worker_that_is_known_to_be_stuck(small, monkeypatch):
     monkeypatch.setattr("coded_exec.scheduling.supervisor.MIN_LOAD_GRACE", 999)
     A = small.encode(M, 3)
@@ -87,13 +90,14 @@ def test_k_auto_plans_around_a_paused_worker(small):
         check(A)
 
 
-def test_closing_the_cluster_during_encode_says_closed(small):
-    with ce.Cluster(1, transport=small.transport_name) as cluster, paused(cluster, 0):
+def test_closing_the_cluster_during_encode_says_closed(ray_session):
+    with ce.Cluster(1) as cluster, paused(cluster, 0):
         when(lambda: is_loading(cluster, 0), cluster.close)
         with pytest.raises(ce.CodedExecError, match="cluster is closed"):
             cluster.encode(M, 1)
 
 
+@on_both_transports
 def test_too_many_hung_workers_are_named_and_the_cluster_works_afterwards(small):
     A = small.encode(M, 3)
     with (
@@ -104,14 +108,17 @@ def test_too_many_hung_workers_are_named_and_the_cluster_works_afterwards(small)
     check(A, X[1])
 
 
-def test_a_worker_paused_for_2000_jobs_costs_no_memory_and_then_serves_the_newest(small):
+@pytest.mark.parametrize(("transport", "jobs", "columns"), [("direct", 2000, 1), ("ray", 250, 8)])
+def test_a_worker_paused_for_many_jobs_costs_no_memory_and_then_serves_the_newest(small, jobs, columns):
+    """Ray's calls are slower, so its transport gets the same bytes in fewer jobs."""
     A = small.encode(M, 1, backup=ce.Immediately())
+    vectors = [np.tile(x, (columns, 1)).T for x in X]
     with paused(small, 0, 1, 2):
         for _ in range(100):
-            check(A)
+            check(A, vectors[0])
         before = psutil.Process().memory_info().rss
-        for job in range(2000):
-            check(A, X[job % 8])
+        for job in range(jobs):
+            check(A, vectors[job % 8])
         assert psutil.Process().memory_info().rss - before < 8e6  # the three backlogs would be 48 MB
         small.stragglers = ce.Stragglers.fixed({3: 999})
         newest = A.submit(X[3])
@@ -153,7 +160,7 @@ def test_200_matrices_leave_nothing_behind(small):
 def test_without_restarts_too_many_deaths_are_an_error_at_once(small):
     """It runs beside the shared cluster, so it also shows that two clusters keep apart."""
     other = small.encode(-M, 2)
-    with ce.Cluster(3, transport=small.transport_name, restarts=0) as cluster:
+    with ce.Cluster(3, restarts=0) as cluster:
         A, pids = cluster.encode(M, 2), [worker.pid for worker in cluster.workers]
         kill(cluster, 0)
         assert check(A).used == (1, 2)
@@ -174,8 +181,8 @@ def test_without_restarts_too_many_deaths_are_an_error_at_once(small):
 
 
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
-def test_a_full_disk_does_not_cost_the_result(small):
-    with ce.Cluster(1, transport=small.transport_name, log="/dev/full") as cluster:
+def test_a_full_disk_does_not_cost_the_result(ray_session):
+    with ce.Cluster(1, log="/dev/full") as cluster:
         A = cluster.encode(M, 1)
         with pytest.warns(UserWarning, match="No space left"):
             check(A)

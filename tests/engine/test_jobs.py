@@ -1,21 +1,27 @@
-"""The contract that both transports keep while the workers are alive."""
+"""What jobs do while the workers are alive."""
 
+import itertools
+import os
+import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import psutil
 import pytest
-from support import eventually, paused
+from support import eventually, on_both_transports, paused
 
 import coded_exec as ce
 
 RNG = np.random.default_rng(0)
 M, X = RNG.standard_normal((37, 11)), RNG.standard_normal((40, 11))
+CODES = ["gaussian", "vandermonde", "repetition", "sparse"]
 
 
-@pytest.mark.parametrize("k", [1, 2, 3, 4])
-@pytest.mark.parametrize("code", ["gaussian", "vandermonde", "repetition", "sparse"])
+@pytest.mark.parametrize(
+    ("transport", "code", "k"), [*itertools.product(["direct"], CODES, [1, 2, 3, 4]), ("ray", "gaussian", 2)]
+)
 def test_every_code_and_k_under_random_stragglers(small, code, k):
     small.stragglers = ce.Stragglers(ce.ServiceModel(ce.Exponential(1), "data"), unit=0.004)
     with small.encode(M, k, code=code) as A:
@@ -24,6 +30,7 @@ def test_every_code_and_k_under_random_stragglers(small, code, k):
 
 
 @pytest.mark.parametrize("columns", [1, 700, 30_000])
+@on_both_transports
 def test_vectors_and_replies_of_every_size(small, columns):
     A = small.encode(M, 3)
     for _ in range(3):
@@ -31,6 +38,7 @@ def test_vectors_and_replies_of_every_size(small, columns):
         np.testing.assert_allclose(A @ x, M @ x, atol=1e-10)
 
 
+@on_both_transports
 def test_a_worker_injected_with_999_seconds_delays_no_later_job(small):
     A = small.encode(M, 3)
     small.stragglers = ce.Stragglers.fixed({0: 999})
@@ -42,6 +50,7 @@ def test_a_worker_injected_with_999_seconds_delays_no_later_job(small):
     assert A.run(X[0], timeout=20).record.used == (0, 2, 3)
 
 
+@on_both_transports
 def test_a_late_reply_is_never_used_for_a_later_job(small):
     """Worker 0 answers the first job when only it can finish the second."""
     A = small.encode(M, 1)
@@ -56,17 +65,37 @@ def test_a_late_reply_is_never_used_for_a_later_job(small):
         assert later.result().record.used == (0,)
 
 
-def test_vectors_of_changing_size_and_type_never_mix_though_late_workers_still_read_them(small, capfd):
+def test_vectors_of_changing_size_and_type_never_mix_though_late_workers_still_read_them(small, tmp_path):
+    """Vectors lie in shared memory. One that is overwritten and then read as its old type gives wild floats."""
+    late, dawdled, misread = small.workers[0].pid, tmp_path / "dawdled", tmp_path / "misread"
+
+    def dawdle(frame, event, function):
+        if event == "c_call" and function.__name__ == "dot":
+            dawdled.touch()
+            time.sleep(0.003)
+
+    def watch(_, on):
+        """A worker runs functions and products on one thread, so these settings apply to its products."""
+        np.seterr(over="call" if on else "warn", invalid="call" if on else "warn")
+        np.seterrcall(lambda *_: misread.touch())
+        sys.setprofile(dawdle if on and os.getpid() == late else None)
+
     matrix = RNG.integers(-99, 99, (40, 200))
     coded = [small.encode(matrix, 1), small.encode(matrix, 2, code="reed-solomon")]
     coded.append(small.encode(matrix, 2, dtype=np.float32))
     vectors = [RNG.integers(-9, 9, (200, columns)) for columns in RNG.choice([1, 2, 3, 50], 300)]
-    futures = [coded[which].submit(x) for which, x in zip(RNG.choice(3, 300), vectors, strict=True)]
-    for future, x in zip(futures, vectors, strict=True):
-        np.testing.assert_allclose(future.result().value, matrix @ x, atol=0.4)
-    assert "overflow" not in capfd.readouterr().err
+    each_worker = small.scatter(list(range(4)), tolerate=0)
+    each_worker.map(watch, True)
+    try:
+        futures = [coded[which].submit(x) for which, x in zip(RNG.choice(3, 300), vectors, strict=True)]
+        for future, x in zip(futures, vectors, strict=True):
+            np.testing.assert_allclose(future.result().value, matrix @ x, atol=0.4)
+    finally:
+        each_worker.map(watch, False)
+    assert dawdled.exists() and not misread.exists()
 
 
+@on_both_transports
 def test_a_loser_stops_in_the_middle_of_its_computation(small):
     A, x = small.encode(RNG.standard_normal((6000, 1500)), 1), RNG.standard_normal((1500, 1500))
     workers = [psutil.Process(worker.pid) for worker in small.workers]
@@ -79,10 +108,12 @@ def test_a_loser_stops_in_the_middle_of_its_computation(small):
     assert future.cancel()
     small.encode(M, 4) @ X[0]  # so every worker has left it
     cut_short, before = (spent() - before).mean(), spent()
-    A @ x
+    with paused(small, 1, 2, 3):  # one worker is enough to show what the whole computation costs
+        A @ x
     assert cut_short < (spent() - before).max() / 2
 
 
+@on_both_transports
 def test_the_record_and_the_log(small):
     small.stragglers = stragglers = ce.Stragglers(
         ce.ServiceModel(ce.Pareto(1, 3), "data", 2), unit=0.003, seed=7
@@ -111,6 +142,7 @@ def test_a_timeout_names_the_late_workers_and_is_logged(small):
     np.testing.assert_allclose(A @ X[0], M @ X[0])
 
 
+@on_both_transports
 def test_chunks_use_a_slow_workers_first_pieces(small):
     A = small.encode(M, 3, chunks=4)
     small.stragglers = ce.Stragglers.fixed({2: 0.4, 3: 0.6})

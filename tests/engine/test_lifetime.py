@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 import ray
 from scipy import sparse
-from support import eventually, paused, python, running
+from support import eventually, on_both_transports, paused, python, running
 
 import coded_exec as ce
 
@@ -32,6 +32,7 @@ def test_a_queued_job_times_out_while_the_one_before_it_goes_on(small):
     hung.cancel()
 
 
+@on_both_transports
 def test_cancel_stops_a_job_in_service(small):
     A, called = small.encode(M, 4), []
     small.stragglers = ce.Stragglers.fixed({0: 999})
@@ -66,7 +67,7 @@ def test_a_callback_that_blocks_holds_up_no_job(small):
         leave.set()
 
 
-@pytest.mark.parametrize("transport", ["direct", "ray"])
+@on_both_transports
 def test_with_several_in_flight_a_hung_job_and_a_long_decode_hold_up_no_other(ray_session, transport):
     with ce.Cluster(2, in_flight=3, transport=transport, timeout=60) as cluster:
         split, spared, tall = (

@@ -17,7 +17,7 @@ from concurrent.futures.process import BrokenProcessPool
 import numpy as np
 import pytest
 import ray
-from support import eventually, python, python_with_helpers, running
+from support import eventually, python, running
 
 import coded_exec as ce
 from coded_exec.executor import record_builder as builder
@@ -145,15 +145,15 @@ def test_one_bad_item_in_a_batch_fails_alone(pool):
     assert max(attempt.size for record in pool.logged("work") for attempt in record.attempts) > 1
 
 
-def test_dropping_the_iterator_stops_its_items(pool, first_try, tmp_path):
+def test_dropping_the_iterator_stops_its_items(pool, first_attempt, tmp_path):
     def dropped(item):
-        return item and first_try(item) and time.sleep(999)
+        return item and first_attempt(item) and time.sleep(999)
 
     results = pool.imap(dropped, itertools.count())
     assert next(results) == 0
     eventually(lambda: (tmp_path / "1").exists() and (tmp_path / "1").read_text())
     del results
-    eventually(lambda: not running(first_try.pid(1)))
+    eventually(lambda: not running(first_attempt.pid(1)))
     assert pool.logged("dropped")[-1].outcome == "cancelled"
 
 
@@ -186,18 +186,26 @@ def test_a_managers_queue_can_be_sent(pool):
         assert queue.get(timeout=60) == 7
 
 
-def test_a_loser_that_ends_keeps_its_process(pool, first_try, tmp_path):
+def test_a_loser_that_ends_keeps_its_process(pool, first_attempt, tmp_path):
     def stalls(item):
-        if item == "stall" and first_try(item):
+        if item == "stall" and first_attempt(item):
             wait_for(tmp_path / "go")
-            first_try("ended")
+            first_attempt("ended")
         return os.getpid()
 
     list(pool.map(stalls, range(8)))
     winner = pool.submit(stalls, "stall").result()
     (tmp_path / "go").touch()
     eventually((tmp_path / "ended").exists)
-    assert winner != first_try.pid("stall") and running(first_try.pid("stall"))
+    loser = first_attempt.pid("stall")
+    assert winner != loser and running(loser)
+
+    def only_in_the_loser():
+        """Any other process dies of it, so the loser's turn must come if it is back among the idle."""
+        return os.getpid() == loser or os._exit(1)
+
+    eventually(lambda: pool.submit(only_in_the_loser).exception() is None or not running(loser))
+    assert running(loser)
 
 
 def test_dead_processes_break_nothing(ray_session):
@@ -385,6 +393,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.own_ray
 def test_a_script_gives_what_it_gives_with_a_process_pool_and_its_work_is_done_at_exit(tmp_path):
     (tmp_path / "script.py").write_text(SCRIPT)
     done = python("script.py", cwd=tmp_path)
@@ -394,9 +403,6 @@ def test_a_script_gives_what_it_gives_with_a_process_pool_and_its_work_is_done_a
 
 
 DRIVER = """
-from nodes import join_new_nodes
-join_new_nodes(0, 1, 1)
-
 import os, sys, time, ray, coded_exec as ce
 import mine
 
@@ -419,11 +425,10 @@ with ce.Executor(1, backup=ce.After(1)) as pool:
 """
 
 
-def test_other_nodes_get_the_code_and_the_copies_but_not_the_environment(tmp_path):
+def test_other_nodes_get_the_code_and_the_copies_but_not_the_environment(three_nodes, tmp_path):
     (tmp_path / "mine.py").write_text("value = 7")
     (tmp_path / "driver.py").write_text(DRIVER)
-    done = python_with_helpers("driver.py", cwd=tmp_path)
-    assert done.stdout.splitlines()[-1:] == ["(None, 7, True) True"], done.stderr
+    assert three_nodes.run(tmp_path / "driver.py", tmp_path)[-1:] == ["(None, 7, True) True"]
 
 
 def test_references_are_resolved_as_items_and_travel_inside_them(pool):

@@ -31,10 +31,10 @@ def backend(log):
         yield
 
 
-def test_a_grid_search_with_a_fit_that_hangs_once(first_try, log):
+def test_a_grid_search_with_a_fit_that_hangs_once(first_attempt, log):
     class Hanging(SVC):
         def fit(self, X, y):
-            if self.C == 10 and first_try("fit"):
+            if self.C == 10 and first_attempt("fit"):
                 time.sleep(999)
             return super().fit(X, y)
 
@@ -43,7 +43,7 @@ def test_a_grid_search_with_a_fit_that_hangs_once(first_try, log):
     with joblib.parallel_config(backend="sequential"):
         plain = GridSearchCV(SVC(), grid).fit(*data).cv_results_
     assert all(np.array_equal(ours[key], plain[key]) for key in plain if "test_score" in key)
-    assert first_try.pid("fit") != os.getpid()
+    assert first_attempt.pid("fit") != os.getpid()
     eventually(
         lambda: (
             "stopped"
@@ -60,12 +60,25 @@ def test_many_short_tasks_are_batched(return_as):
     assert parallel.n_dispatched_batches < 1000
 
 
-def test_a_timeout_stops_its_own_tasks_and_no_others(first_try, tmp_path):
-    other = Parallel(return_as="generator")(delayed(abs)(item) for item in range(3000))
-    with pytest.raises(multiprocessing.TimeoutError):
-        Parallel(timeout=1)([delayed(lambda: first_try(0) * time.sleep(999))()])
+def test_a_timeout_stops_its_own_tasks_and_no_others(first_attempt, tmp_path):
+    def held_up(item):
+        while item == 0 and not (tmp_path / "go").exists():
+            time.sleep(0.01)
+        return item
+
+    other = Parallel(return_as="generator")(delayed(held_up)(item) for item in range(3000))
+    # joblib's clock starts when the results are asked for, so this task is sure to be running by then.
+    hung = Parallel(timeout=0.1, return_as="generator")(
+        [delayed(lambda: first_attempt(0) * time.sleep(999))()]
+    )
+    try:
+        eventually(lambda: (tmp_path / "0").exists() and (tmp_path / "0").read_text())
+        with pytest.raises(multiprocessing.TimeoutError):
+            list(hung)
+        eventually(lambda: not running(first_attempt.pid(0)))
+    finally:
+        (tmp_path / "go").touch()
     assert list(other) == list(range(3000))
-    eventually(lambda: not (tmp_path / "0").exists() or not running(first_try.pid(0)))
 
 
 def test_errors_leave_it_usable():

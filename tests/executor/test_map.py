@@ -15,7 +15,7 @@ import coded_exec as ce
 @pytest.fixture(scope="module")
 def mapper(ray_session, tmp_path_factory):
     log = tmp_path_factory.mktemp("log") / "map.jsonl"
-    with ce.Cluster(3, log=log, timeout=90) as cluster:
+    with ce.Cluster(2, log=log, timeout=90) as cluster:
         cluster.last = lambda: ce.read_log(log)[-1]
         yield cluster
 
@@ -39,29 +39,28 @@ def test_closures_more_items_than_workers_and_the_record(mapper, capsys):
     ]
 
 
-@pytest.mark.parametrize(
-    "hang", [lambda: time.sleep(999), lambda: ctypes.PyDLL(None).sleep(999)], ids=["sleep", "C"]
-)
-def test_copies_win_over_originals_that_fill_every_slot_and_the_losers_die(mapper, first_try, hang):
-    A, pids = mapper.encode(np.eye(3), 3), [worker.pid for worker in mapper.workers]
+def test_copies_win_over_originals_that_fill_every_slot_and_the_losers_die(mapper, first_attempt):
+    """One hangs in Python, and the other in C with the GIL held."""
+    hangs = [lambda: time.sleep(999), lambda: ctypes.PyDLL(None).sleep(999)]
+    A, pids = mapper.encode(np.eye(3), 2), [worker.pid for worker in mapper.workers]
     results = mapper.map(
-        lambda item: hang() if item < 3 and first_try(item) else item,
+        lambda item: hangs[item]() if item < 2 and first_attempt(item) else item,
         range(6),
         backup=ce.Speculative(fallback=0.5),
     )
     assert results == list(range(6))
-    eventually(lambda: not any(running(first_try.pid(item)) for item in range(3)))
+    eventually(lambda: not any(running(first_attempt.pid(item)) for item in range(2)))
     assert np.array_equal(A @ np.ones(3), np.ones(3))
     assert [worker.pid for worker in mapper.workers] == pids
 
 
-def test_copies_start_when_hung_originals_hold_every_cpu_and_the_cpus_come_back(mapper, first_try):
+def test_copies_start_when_hung_originals_hold_every_cpu_and_the_cpus_come_back(mapper, first_attempt):
     cpus = ray.cluster_resources()["CPU"]
 
     def claimed(item):
         return (
             time.sleep(999)
-            if first_try(item)
+            if first_attempt(item)
             else ray.get_runtime_context().get_assigned_resources().get("CPU")
         )
 
@@ -72,12 +71,12 @@ def test_copies_start_when_hung_originals_hold_every_cpu_and_the_cpus_come_back(
         mapper.map(abs, [0], ray_options={"num_gpus": 1000})
 
 
-def test_a_copy_that_fails_does_not_beat_a_healthy_original(mapper, first_try, tmp_path):
+def test_a_copy_that_fails_does_not_beat_a_healthy_original(mapper, first_attempt, tmp_path):
     """The order in which the driver hears of the two is tested on a virtual clock. Here either must do."""
 
     def original_only(item):
-        if not first_try(item):
-            first_try("copy")
+        if not first_attempt(item):
+            first_attempt("copy")
             raise OSError("the copy")
         while not (tmp_path / "copy").exists():
             time.sleep(0.01)
@@ -99,7 +98,7 @@ def test_the_users_exception_comes_back_with_its_traceback_and_item(mapper):
     assert mapper.last().outcome == "failed"
 
 
-def test_bad_items_do_not_cost_the_other_results(mapper, first_try):
+def test_bad_items_do_not_cost_the_other_results(mapper, first_attempt):
     class Awkward(Exception):
         def __init__(self, one, two):
             super().__init__(f"{one} {two}")
@@ -107,7 +106,7 @@ def test_bad_items_do_not_cost_the_other_results(mapper, first_try):
     def work(item):
         if item == "hang":
             time.sleep(999)
-        if item == "crash" or (item == "crash once" and first_try(item)):
+        if item == "crash" or (item == "crash once" and first_attempt(item)):
             os._exit(1)
         if item == "awkward":
             raise Awkward("cannot be", "unpickled")
@@ -126,21 +125,23 @@ def test_bad_items_do_not_cost_the_other_results(mapper, first_try):
     assert isinstance(hang, ce.JobTimeout) and fine == "fine"
 
 
-def test_ctrl_c_stops_the_functions_and_leaves_the_cluster_usable(mapper, first_try, tmp_path):
+def test_ctrl_c_stops_the_functions_and_leaves_the_cluster_usable(mapper, first_attempt, tmp_path):
     def interrupt():
         eventually(lambda: (tmp_path / "0").exists() and (tmp_path / "0").read_text())
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
     threading.Thread(target=interrupt).start()
     with pytest.raises(KeyboardInterrupt):
-        mapper.map(lambda item: first_try(item) and time.sleep(999), [0])
+        mapper.map(lambda item: first_attempt(item) and time.sleep(999), [0])
     assert mapper.last().outcome == "cancelled"
-    eventually(lambda: not running(first_try.pid(0)))
+    eventually(lambda: not running(first_attempt.pid(0)))
     assert mapper.map(abs, [-1]) == [1]
 
 
 def test_injected_times_apply_to_map(mapper):
-    mapper.stragglers = ce.Stragglers.custom(lambda job, n, size, rng: [999 if job == 0 else 0, 0, 0])
+    mapper.stragglers = ce.Stragglers.custom(
+        lambda job, n, size, rng: [999 if job == 0 else 0] + [0] * (n - 1)
+    )
     try:
         assert mapper.map(abs, [-1, -2, -3], backup=ce.After(0.5)) == [1, 2, 3]
     finally:
@@ -183,7 +184,7 @@ def test_state_on_claimed_resources_lasts_until_another_map_wants_them(mapper):
     eventually(lambda: ray.available_resources().get("CPU") == cpus)
 
 
-def test_closing_from_another_thread_ends_a_map(ray_session, first_try, tmp_path):
+def test_closing_from_another_thread_ends_a_map(ray_session, first_attempt, tmp_path):
     def close():
         eventually(lambda: (tmp_path / "0").exists() and (tmp_path / "0").read_text())
         cluster.close()
@@ -191,8 +192,10 @@ def test_closing_from_another_thread_ends_a_map(ray_session, first_try, tmp_path
     with ce.Cluster(1) as cluster:
         threading.Thread(target=close).start()
         with pytest.raises(ce.CodedExecError, match="closed during map"):
-            cluster.map(lambda item: first_try(item) and time.sleep(999), [0], backup=None, errors="return")
-    eventually(lambda: not running(first_try.pid(0)))
+            cluster.map(
+                lambda item: first_attempt(item) and time.sleep(999), [0], backup=None, errors="return"
+            )
+    eventually(lambda: not running(first_attempt.pid(0)))
 
 
 def test_refusals(mapper):

@@ -11,6 +11,7 @@ from functools import partial
 
 import numpy as np
 import pytest
+import ray
 from PIL import Image
 from support import ROOT, python
 
@@ -81,15 +82,14 @@ def measured(path):
 
 
 @pytest.fixture(scope="module")
-def resumed(tmp_path_factory):
+def resumed(ray_session, tmp_path_factory):
     """A run that was interrupted within its first point, and then resumed."""
     folder = tmp_path_factory.mktemp("run")
     (folder / "figures.toml").write_text(FIGURES)
     log, deadline = folder / "logs" / "jobs.jsonl", time.monotonic() + 200
+    command = [*arguments(folder), "--quick", "--address", ray.get_runtime_context().gcs_address]
     heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a background shell ignores Ctrl-C
-    with subprocess.Popen(
-        [sys.executable, *arguments(folder), "--quick"], stderr=subprocess.PIPE, preexec_fn=heed
-    ) as first:
+    with subprocess.Popen([sys.executable, *command], stderr=subprocess.PIPE, preexec_fn=heed) as first:
         while not log.exists() or log.read_bytes().count(b'"name":"curve"') < 3:
             assert first.poll() is None and time.monotonic() < deadline
             time.sleep(0.005)
@@ -97,7 +97,7 @@ def resumed(tmp_path_factory):
         assert b"Interrupted" in first.communicate(timeout=60)[1]
     with log.open("ab") as file:
         file.write(b'{"version":1,"kind":"prod')
-    second = python(*arguments(folder), "--quick")
+    second = python(*command)
     assert second.returncode == 0, second.stderr
     with pytest.warns(UserWarning, match="torn"):
         return folder, second.stdout, [record for record in ce.read_log(log) if record.outcome == "done"]

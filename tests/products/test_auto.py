@@ -16,6 +16,11 @@ def test_the_choice_is_the_planners_for_the_probes_own_records(cluster):
     A = cluster.encode(M, "auto", tolerate=2, probe=2, name="probed")
     probes = [record for record in cluster.records if record.name == "probed"]
     assert {(record.kind, record.k) for record in probes} == {("probe", 12), ("probe", 6)}
+    by_size = [[record for record in probes if record.k == k] for k in (12, 6)]
+    # The first job of each size pays for paging the shards in, so it is left out if there are enough others.
+    counted = [record for jobs in by_size for record in (jobs[1:] if len(jobs) > 3 else jobs)]
+    expected = ce.plan(counted, 12, tolerate=2, strategies=["mds"], ks=range(1, 11))
+    assert (A.k, str(A.plan)) == (expected.k, str(expected))
     assert A.k == A.plan.k <= 10 and f"k={A.k}" in str(A.plan)
     np.testing.assert_allclose(A @ M[0], M @ M[0])
 

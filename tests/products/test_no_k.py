@@ -1,4 +1,4 @@
-"""`encode` with no k, on both transports."""
+"""`encode` with no k."""
 
 import itertools
 
@@ -6,7 +6,7 @@ import galois
 import numpy as np
 import pytest
 from scipy import sparse
-from support import kill, paused
+from support import kill, on_both_transports, paused
 
 import coded_exec as ce
 
@@ -23,7 +23,7 @@ KINDS = {
 }
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(("transport", "kind"), [*(("direct", kind) for kind in KINDS), ("ray", "single")])
 def test_any_tolerated_workers_may_hang(small, kind):
     matrix, options = KINDS[kind]
     A = small.encode(matrix, tolerate=2, transpose=True, **options)
@@ -46,6 +46,7 @@ def test_row_parts_with_their_transpose(small):
     np.testing.assert_allclose(A.T @ (A @ M[0]), M.T @ (M @ M[0]), atol=1e-7)
 
 
+@on_both_transports
 def test_parity_is_computed_only_for_a_late_worker_and_the_records_carry_the_limit(small):
     A = small.encode(M)
     assert (A.k, A.code) == (3, "gaussian")

@@ -1,7 +1,6 @@
 """A matrix in row parts, which Ray tasks read and encode."""
 
 import os
-import signal
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +9,7 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy import sparse
 from scipy.sparse.linalg import lsqr, svds
-from support import eventually
+from support import eventually, kill
 
 import coded_exec as ce
 from coded_exec.products.row_parts import RowParts
@@ -138,13 +137,13 @@ def test_a_part_that_changes_between_the_passes(cluster, tmp_path, monkeypatch, 
         cluster.encode(paths, 9)
 
 
-def test_a_killed_worker_takes_its_shard_from_the_object_store(ray_session, tmp_path):
+def test_a_killed_worker_takes_its_shard_from_the_object_store(small, tmp_path):
     parts = normal(2, 300, 200)
     paths = save(tmp_path, *parts)
-    with ce.Cluster(2, timeout=60) as cluster, cluster.encode(paths, 2) as A:
+    with small.encode(paths, 4) as A:
         rewrite(paths[0])
         paths[1].unlink()
-        pid = cluster.workers[0].pid
-        os.kill(pid, signal.SIGKILL)
-        eventually(lambda: cluster.workers[0].pid != pid and cluster.workers[0].state == "up")
+        pid = small.workers[0].pid
+        kill(small, 0)
+        eventually(lambda: small.workers[0].pid != pid and small.workers[0].state == "up")
         assert_allclose(A @ np.ones(200), whole(parts).sum(axis=1), atol=1e-9)

@@ -8,21 +8,19 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from nodes import join_new_nodes
 from numpy.testing import assert_allclose
-from support import eventually, python_with_helpers
+from support import eventually
 
 import coded_exec as ce
 
 
-def test_shards_go_to_their_nodes_and_are_rebuilt_unless_their_source_has_changed(tmp_path):
-    done = python_with_helpers(__file__, cwd=tmp_path)
-    assert done.returncode == 0, done.stderr
-    assert re.search(r"refused: .*changed\.npy has changed or gone", done.stdout), done.stdout
+def test_shards_go_to_their_nodes_and_are_rebuilt_unless_their_source_has_changed(three_nodes, tmp_path):
+    printed = "\n".join(three_nodes.run(__file__, tmp_path))
+    assert re.search(r"refused: .*changed\.npy has changed or gone", printed), printed
 
 
 def lose_a_node(nodes):
-    """Runs in a process of its own, on a head with no CPUs."""
+    """Runs in the driver of `three_nodes`, on a head with no CPUs."""
     import ray
 
     from coded_exec.backend.process_state import setting
@@ -40,8 +38,11 @@ def lose_a_node(nodes):
     matrix = np.random.default_rng(0).standard_normal((600, 200))
     for name, rows in {"top": matrix[:300], "bottom": matrix[300:], "changed": matrix}.items():
         np.save(f"{name}.npy", rows)
-    with ce.Cluster(2, address=nodes.address, timeout=60) as cluster:
-        homes, tempfile.tempdir = [worker.node_id for worker in cluster.workers], os.getcwd()
+    with (
+        setting(tempfile, "tempdir", os.getcwd()),
+        ce.Cluster(2, address=nodes.address, timeout=60) as cluster,
+    ):
+        homes = [worker.node_id for worker in cluster.workers]
         assert sorted(homes) == sorted(nodes.ids[1:])
         sources = [
             lambda: matrix,
@@ -80,4 +81,4 @@ def lose_a_node(nodes):
 
 
 if __name__ == "__main__":
-    lose_a_node(join_new_nodes(0, 1, 1))
+    lose_a_node(globals()["nodes"])

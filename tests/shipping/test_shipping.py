@@ -1,4 +1,4 @@
-"""A parcel, opened in a plain actor that lives through every test, against the same call made here."""
+"""A serialized function, opened in a plain actor that lives through every test, against the same call made here."""
 
 import dataclasses
 import errno
@@ -85,15 +85,15 @@ def test_the_digest_changes_with_each_thing_that_is_followed_and_with_nothing_el
         lambda: importlib.reload(fees),
         lambda: importlib.reload(fees),
     ]
-    parcels = [pack(function)]
+    versions = [pack(function)]
     for change in changes:
-        assert pack(function).digest == parcels[-1].digest
+        assert pack(function).digest == versions[-1].digest
         change()
-        parcels.append(pack(function))
-    assert len({serialized.digest for serialized in parcels}) == len(parcels)
+        versions.append(pack(function))
+    assert len({serialized.digest for serialized in versions}) == len(versions)
     monkeypatch.setenv("OMP_NUM_THREADS", "7")
-    assert pack(function).digest == parcels[-1].digest
-    assert parcels[-1].content.buffers == parcels[2].content.buffers != parcels[1].content.buffers
+    assert pack(function).digest == versions[-1].digest
+    assert versions[-1].content.buffers == versions[2].content.buffers != versions[1].content.buffers
 
 
 def test_a_function_of_constants_is_sent_as_it_is_now(there):

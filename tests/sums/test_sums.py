@@ -1,4 +1,4 @@
-"""Sums over scattered parts, on both transports, against plain loops."""
+"""Sums over scattered parts, against plain loops."""
 
 import itertools
 import os
@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 import ray
 from scipy import sparse
-from support import eventually, kill, paused
+from support import eventually, kill, on_both_transports, paused
 
 import coded_exec as ce
 from coded_exec.data.parts import Part
@@ -36,6 +36,7 @@ def bits(total):
     return total["slope"].tobytes(), total["rows"]
 
 
+@on_both_transports
 def test_the_same_bits_whoever_answers(small, gradient):
     data = small.scatter((X, Y), tolerate=2, name="samples")
     expected = data.run(gradient, W)
@@ -62,8 +63,8 @@ def test_few_unequal_and_empty_parts(small, sizes, monkeypatch):
     parts = [RNG.integers(9, size=size) for size in sizes]
     with small.scatter(parts) as data:
         for slow in None, ce.Stragglers.fixed({0: 999}):
-            assert data.sum(lambda part: sum(part.tolist())) == np.concatenate(parts).sum()
             small.stragglers = slow
+            assert data.sum(lambda part: sum(part.tolist())) == np.concatenate(parts).sum()
             assert data.map(lambda part, extra: [len(part), extra], "x") == [[size, "x"] for size in sizes]
     with pytest.raises(ce.CodedExecError, match="closed"):
         data.sum(len)
@@ -86,6 +87,7 @@ def test_the_function_is_the_one_passed_with_what_it_captures_now(small, monkeyp
     assert data.sum(scaled) == 414
 
 
+@on_both_transports
 def test_a_function_may_keep_its_argument_and_reuse_its_result(small):
     kept, out = [], np.zeros(1)
 
@@ -98,6 +100,7 @@ def test_a_function_may_keep_its_argument_and_reuse_its_result(small):
     assert [data.sum(stateful, np.full(100_000, first))[0] for first in (2.0, 3.0, 4.0)] == [240] * 3
 
 
+@on_both_transports
 def test_large_results_of_many_kinds(small):
     def several(part, w):
         return {
@@ -143,6 +146,7 @@ def test_a_part_that_cannot_be_rebuilt_gives_its_own_error_however_many_tasks_li
     assert type(caught.value.__cause__) is ZeroDivisionError
 
 
+@on_both_transports
 def test_an_exception_comes_at_once_with_its_class_part_and_traceback(small):
     class Rejected(Exception):
         def __init__(self, row, reason):
@@ -179,6 +183,7 @@ def test_results_that_cannot_be_added_name_the_part(small, odd):
     assert np.isnan(data.sum(lambda part: np.nan if part == odd else 1.0))
 
 
+@on_both_transports
 def test_kills_and_pauses_change_no_bit_and_lost_copies_are_rebuilt(small, gradient):
     data = small.scatter((X, Y), load=tuple)
     expected, pid = bits(data.sum(gradient, W)), small.workers[0].pid

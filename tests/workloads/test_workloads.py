@@ -8,6 +8,7 @@ import runpy
 import networkx as nx
 import numpy as np
 import pytest
+import ray
 from support import ROOT, python, shared
 
 import coded_exec as ce
@@ -32,10 +33,19 @@ def run_alone(inputs, capsys):
 
 
 @pytest.fixture
-def run(run_alone, cluster, monkeypatch):
-    """Lends the scripts the shared workers, since starting their own takes most of a run."""
-    monkeypatch.setattr("common.start", lambda args: contextlib.nullcontext(cluster))
-    return run_alone
+def run_on(run_alone, monkeypatch):
+    """Lends a script some shared workers, since starting its own takes most of a run."""
+
+    def run(cluster, script, *arguments):
+        monkeypatch.setattr("common.start", lambda args: contextlib.nullcontext(cluster))
+        return run_alone(script, *arguments)
+
+    return run
+
+
+@pytest.fixture
+def run(run_on, small):
+    return lambda *arguments: run_on(small, *arguments, "--workers", 4)
 
 
 @pytest.mark.parametrize(
@@ -48,8 +58,8 @@ def run(run_alone, cluster, monkeypatch):
         ("eigenvectors", "LAPACK"),
     ],
 )
-def test_defaults(run, command, oracle):
-    out = run(*command.split())
+def test_defaults(run_on, cluster, command, oracle):
+    out = run_on(cluster, command)
     assert f"Agrees with {oracle}" in out
     assert re.search(
         r"^coded \(12,9\) .* s to solution\nuncoded \(12,12\) .* s to solution", out, re.MULTILINE
@@ -57,10 +67,10 @@ def test_defaults(run, command, oracle):
 
 
 @pytest.mark.parametrize("command", ["regression --logistic", "kmeans"])
-def test_sums(run, cluster, command):
+def test_sums(run, small, command):
     out = run(*command.split())
     assert "Agrees with scikit-learn" in out and "The same bits" in out
-    assert [record.kind for record in cluster.records[-5:]] == ["sum"] * 5
+    assert [record.kind for record in small.records[-5:]] == ["sum"] * 5
 
 
 @pytest.mark.parametrize(
@@ -118,11 +128,21 @@ def test_coded_and_uncoded_get_the_same_draws(run_alone, ray_session, tmp_path):
     assert len(set(coded)) == 5
 
 
-def test_bootstrap_as_a_command(tmp_path):
-    done = python(FOLDER / "bootstrap.py", "--workers", 2, "--batches", 6, "--unit", 0.01, cwd=tmp_path)
+def test_bootstrap_as_a_command(ray_session, tmp_path):
+    options = [
+        "--workers",
+        2,
+        "--batches",
+        6,
+        "--unit",
+        0.01,
+        "--address",
+        ray.get_runtime_context().gcs_address,
+    ]
+    done = python(FOLDER / "bootstrap.py", *options, cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     assert "Agrees with scikit-learn" in done.stdout
-    low, high = map(float, done.stdout.splitlines()[-1].strip(" []").split())
+    low, high = map(float, re.search(r"\[([^][]*)]]", done.stdout)[1].split())
     assert 143 < low < 152 < high < 161  # the targets' mean is 152, with a standard error of 2.6
 
 
