@@ -156,8 +156,8 @@ def test_the_tightest_control_group_counts_and_cached_files_are_free(tmp_path, m
     write(tmp_path, {"own": own})
     for name, files in groups.items():
         write(tmp_path / name, files)
-    monkeypatch.setattr(memory, "_GROUPS", tmp_path)
-    monkeypatch.setattr(memory, "_OWN", tmp_path / "own")
+    monkeypatch.setattr(memory, "_CGROUP_ROOT", tmp_path)
+    monkeypatch.setattr(memory, "_OWN_CGROUPS", tmp_path / "own")
     assert (memory.total_memory(), memory.free_memory()) == (1000, 600)
 
 

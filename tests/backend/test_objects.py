@@ -10,7 +10,7 @@ from coded_exec.backend import objects
 
 @pytest.fixture
 def two_at_a_time(ray_session, monkeypatch):
-    monkeypatch.setattr(objects, "capacities", lambda: {objects._here(): {"CPU": 2}})
+    monkeypatch.setattr(objects, "capacities", lambda: {objects.current_node(): {"CPU": 2}})
 
 
 def test_the_first_bad_part_is_named_though_a_later_one_fails_sooner(two_at_a_time, tmp_path):

@@ -189,5 +189,5 @@ def test_memory_is_shared_on_a_python_that_lacks_memfd_create(monkeypatch):
     monkeypatch.delattr(os, "memfd_create", raising=False)
     slots = Slots.create()
     slots.array(3, 0, (2,))[:] = 7, 9
-    assert Slots.find(slots.place).array(3, 0, (2,)).tolist() == [7, 9]
-    assert not os.get_inheritable(int(slots.place[0].rpartition("/")[2]))
+    assert Slots.find(slots.address).array(3, 0, (2,)).tolist() == [7, 9]
+    assert not os.get_inheritable(int(slots.address[0].rpartition("/")[2]))

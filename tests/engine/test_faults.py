@@ -25,7 +25,7 @@ def check(A, x=X[0], matrix=M):
 
 def is_loading(cluster, worker):
     member = cluster._context.master._supervisor.members[worker]
-    return any(call.key for call in list(member.calls.values()))
+    return any(call.key for call in list(member.loads.values()))
 
 
 @on_both_transports

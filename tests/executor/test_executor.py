@@ -21,7 +21,7 @@ from support import eventually, python, running
 
 import coded_exec as ce
 from coded_exec.executor import record_builder as builder
-from coded_exec.shipping.identity import kind_of
+from coded_exec.shipping.identity import function_identity
 
 
 def wait_for(path):
@@ -281,8 +281,8 @@ def test_calls_are_of_the_same_function_when_they_have_the_same_code():
         delayed(scaled(5))()[0],
     ]
     others = [scaled, abs, len, np.sin, np.cos, int, str, ce.per_process(dict), lambda item: item]
-    assert len({kind_of(function)[0] for function in same}) == 1
-    assert len({kind_of(function)[0] for function in [same[0], *others]}) == 1 + len(others)
+    assert len({function_identity(function)[0] for function in same}) == 1
+    assert len({function_identity(function)[0] for function in [same[0], *others]}) == 1 + len(others)
 
 
 def test_shutdown(ray_session, tmp_path):

@@ -7,7 +7,7 @@ import ray
 from scipy import sparse
 
 from coded_exec.codes.encoding import scheme
-from coded_exec.codes.layout import LinearCode, layout, tolerant
+from coded_exec.codes.layout import LinearCode, adaptive_code, layout
 from coded_exec.codes.shard import assemble
 from coded_exec.products import row_parts, transposes
 from coded_exec.products.matrix_sources import source_of
@@ -28,8 +28,8 @@ CODES = {
     "repetition": layout("repetition", 4, 2),
     "linear": layout(LinearCode([[1, 0], [0, 1], [1, 1]]), 3, 2),
     "reed-solomon": layout("reed-solomon", 4, 3, 2),
-    "no k": tolerant(None, 4, 1),
-    "no k, reed-solomon": tolerant("reed-solomon", 4, 1),
+    "no k": adaptive_code(None, 4, 1),
+    "no k, reed-solomon": adaptive_code("reed-solomon", 4, 1),
 }
 
 

@@ -20,7 +20,7 @@ import ray
 import coded_exec as ce
 from coded_exec.shipping import pickling
 from coded_exec.shipping.exceptions import pack_exception, unpack_exception
-from coded_exec.shipping.packing import pack
+from coded_exec.shipping.packing import serialize_function
 
 
 @pytest.fixture(scope="module")
@@ -34,7 +34,7 @@ def there(ray_session):
                 return None, pack_exception(error)
 
     def run(function):
-        value, error = ray.get(actor.run.remote(ray.put(pack(function))))
+        value, error = ray.get(actor.run.remote(ray.put(serialize_function(function))))
         if error:
             raise unpack_exception(error)
         return pickling.loads(value)
@@ -85,14 +85,14 @@ def test_the_digest_changes_with_each_thing_that_is_followed_and_with_nothing_el
         lambda: importlib.reload(fees),
         lambda: importlib.reload(fees),
     ]
-    versions = [pack(function)]
+    versions = [serialize_function(function)]
     for change in changes:
-        assert pack(function).digest == versions[-1].digest
+        assert serialize_function(function).digest == versions[-1].digest
         change()
-        versions.append(pack(function))
+        versions.append(serialize_function(function))
     assert len({serialized.digest for serialized in versions}) == len(versions)
     monkeypatch.setenv("OMP_NUM_THREADS", "7")
-    assert pack(function).digest == versions[-1].digest
+    assert serialize_function(function).digest == versions[-1].digest
     assert versions[-1].content.buffers == versions[2].content.buffers != versions[1].content.buffers
 
 
@@ -148,7 +148,7 @@ def test_a_reloaded_module_is_followed_and_one_that_is_only_edited_is_not(there,
     write("rates", "def rate():\n    return 2")
     write("bills", "import rates\ndef bill():\n    return 10 * rates.rate()")
     bills = importlib.import_module("bills")
-    pack(abs)
+    serialize_function(abs)
     write("rates", "def rate():\n    return 3")
     assert there(bills.bill) == bills.bill() == 20
     importlib.reload(bills.rates)
@@ -235,7 +235,7 @@ def test_closures_submodules_and_references(there):
 @pytest.mark.parametrize("generator", [np.random.default_rng(), np.random.RandomState(), random.Random()])
 def test_a_captured_generator_gives_a_warning_at_the_users_line(ray_session, generator):
     with pytest.warns(UserWarning, match="random generator") as caught:
-        pack(lambda: generator.random())
+        serialize_function(lambda: generator.random())
     assert caught[0].filename == __file__
 
 
@@ -251,7 +251,7 @@ def test_what_cannot_be_pickled_is_refused_with_its_reason(ray_session):
             raise TypeError("it lives on the workers")
 
     with pytest.raises(TypeError, match=r"function cannot be pickled.*it lives on the workers"):
-        pack(functools.partial(print, Stubborn()))
+        serialize_function(functools.partial(print, Stubborn()))
 
 
 def errors():

@@ -206,7 +206,9 @@ def test_a_part_that_crashes_its_holders_is_named(small):
 def test_a_worker_that_never_returns_from_a_stopped_function_is_replaced(ray_session):
     with ce.Cluster(2, timeout=60) as cluster:
         data, hung = cluster.scatter([1, 2]), cluster.workers[0].pid
-        cluster._context.master._dispatcher._patience = 0.5  # the timeout, but loading must not be so hurried
+        cluster._context.master._dispatcher._stop_timeout = (
+            0.5  # the timeout, but loading must not be so hurried
+        )
         assert data.sum(lambda part: time.sleep(999) if os.getpid() == hung else part) == 3
         eventually(lambda: cluster.workers[0].state == "up" and cluster.workers[0].pid != hung)
         with paused(cluster, 1):
