@@ -26,13 +26,14 @@ def test_closures_more_items_than_workers_and_the_record(mapper, capsys):
     def shifted(item):
         return offset + item
 
-    results = mapper.map(shifted, iter(range(40)), backup=None, progress=True)
-    assert np.array_equal(results, np.arange(40)[:, None] + offset)
+    # Few enough that they are not batched, so each has an attempt of its own.
+    results = mapper.map(shifted, iter(range(30)), backup=None, progress=True)
+    assert np.array_equal(results, np.arange(30)[:, None] + offset)
     assert results[0].flags.writeable
     record = mapper.last()
-    assert (record.kind, record.name, record.k, record.outcome) == ("map", "shifted", 40, "done")
-    assert sorted(attempt.task for attempt in record.attempts) == list(range(40))
-    assert "shifted: 40/40" in capsys.readouterr().err
+    assert (record.kind, record.name, record.k, record.outcome) == ("map", "shifted", 30, "done")
+    assert sorted(attempt.task for attempt in record.attempts) == list(range(30))
+    assert "shifted: 30/30" in capsys.readouterr().err
     assert mapper.map(shifted, []) == []
     assert mapper.map(lambda item: (item, os.path.expanduser("~")), [ray.put(5)]) == [
         (5, os.path.expanduser("~"))
