@@ -162,13 +162,13 @@ def test_a_ray_job_joins_its_cluster_imports_its_folder_and_keeps_to_its_threads
     )
     script = """
         from beside import look
-        from coded_exec.backend.worker_setup import settled
+        from coded_exec.backend.worker_setup import prepared_task
         with ce.Cluster(2) as cluster:
             seen = [sorted(worker.node_id for worker in cluster.workers)]
             seen += cluster.scatter([0], tolerate=0).map(look)
             for options in {}, {"num_cpus": 2}, {"runtime_env": {"env_vars": {"OMP_NUM_THREADS": "2"}}}:
                 seen += cluster.map(look, [0], backup=None, ray_options=options)
-            seen.append(ray.get(ray.remote(settled(look)).remote()))
+            seen.append(ray.get(ray.remote(prepared_task(look)).remote()))
         json.dump(seen, open(sys.argv[1], "w"))
     """
     (tmp_path / "job" / "main.py").write_text(PRELUDE + textwrap.dedent(script))
