@@ -65,19 +65,22 @@ def test_a_late_reply_is_never_used_for_a_later_job(small):
         assert later.result().record.used == (0,)
 
 
-def test_vectors_of_changing_size_and_type_never_mix_though_late_workers_still_read_them(small, tmp_path):
-    """Vectors lie in shared memory. One that is overwritten and then read as its old type gives wild floats."""
-    late, dawdled, misread = small.workers[0].pid, tmp_path / "dawdled", tmp_path / "misread"
+def test_vectors_of_changing_size_and_type_never_mix_though_late_workers_still_read_them(
+    small, tmp_path, capfd
+):
+    """Vectors lie in shared memory, where none may be overwritten while a late worker can still read it."""
+    late, dawdled, overwritten = small.workers[0].pid, tmp_path / "dawdled", tmp_path / "overwritten"
 
     def dawdle(frame, event, function):
+        """Holds the worker up just before it multiplies, and notes whether its arrays change meanwhile."""
         if event == "c_call" and function.__name__ == "dot":
-            dawdled.touch()
-            time.sleep(0.003)
+            arrays = [value for value in frame.f_locals.values() if isinstance(value, np.ndarray)]
+            before = [array.tobytes() for array in arrays]
+            time.sleep(0.01)
+            (dawdled if [array.tobytes() for array in arrays] == before else overwritten).touch()
 
     def watch(_, on):
-        """A worker runs functions and products on one thread, so these settings apply to its products."""
-        np.seterr(over="call" if on else "warn", invalid="call" if on else "warn")
-        np.seterrcall(lambda *_: misread.touch())
+        """A worker runs functions and products on one thread, so this hook sees its products."""
         sys.setprofile(dawdle if on and os.getpid() == late else None)
 
     matrix = RNG.integers(-99, 99, (40, 200))
@@ -92,7 +95,8 @@ def test_vectors_of_changing_size_and_type_never_mix_though_late_workers_still_r
             np.testing.assert_allclose(future.result().value, matrix @ x, atol=0.4)
     finally:
         each_worker.map(watch, False)
-    assert dawdled.exists() and not misread.exists()
+    assert dawdled.exists() and not overwritten.exists()
+    assert "overflow" not in capfd.readouterr().err
 
 
 @on_both_transports
