@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 from statistics import median
 
@@ -31,6 +32,15 @@ def typical(job, count):
     return median(times)
 
 
+def look_up(table, item):
+    """Reads from all over the table, and takes 1 ms."""
+    until = time.perf_counter() + 0.001
+    total = table[item::100_003].sum()
+    while time.perf_counter() < until:
+        pass
+    return total
+
+
 def serve():
     """A driver. It answers each case's name on its standard input with that case's seconds."""
     import coded_exec as ce
@@ -45,11 +55,15 @@ def serve():
         ce.Executor(2) as pool,
     ):
         coded, data = cluster.encode(matrix[:12], 12), cluster.scatter(matrix)
+        holding = partial(look_up, rng.standard_normal(6_250_000))
         cases = {
             "a near-empty product": lambda: typical(lambda: coded @ x, 300),
             "a near-empty sum": lambda: typical(lambda: data.sum(lambda part, x: part[0] @ x, x), 200),
             "100,000 trivial items through `map`": lambda: typical(
                 lambda: list(pool.map(abs, range(100_000))), 1
+            ),
+            "1,000 items of 1 ms through a `partial` that holds 50 MB": lambda: typical(
+                lambda: list(pool.map(holding, range(1000))), 1
             ),
         }
         for case in cases.values():

@@ -5,7 +5,17 @@ import sys
 from pathlib import Path
 
 ALL = (
-    *("round_trip", "injected", "pauses", "no_tuning", "sums", "functions", "backups", "several_nodes"),
+    *(
+        "round_trip",
+        "injected",
+        "pauses",
+        "no_tuning",
+        "sums",
+        "captures",
+        "functions",
+        "backups",
+        "several_nodes",
+    ),
     *("algebra", "scaling", "startup", "soak", "large_matrix"),
 )
 

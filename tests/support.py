@@ -31,6 +31,13 @@ def python(*arguments, timeout=200, **options):
     return subprocess.run(command, capture_output=True, text=True, timeout=timeout, check=False, **options)
 
 
+def script(text, **given):
+    """The globals of a main script with this text. Its functions and classes travel by value."""
+    names = {"__name__": "__main__", **given}
+    exec(text, names)
+    return names
+
+
 def cli(*arguments, **options):
     return python("-m", "coded_exec", *arguments, **options)
 

@@ -16,10 +16,12 @@ import xml.dom.minidom
 import numpy as np
 import pytest
 import ray
+from support import script
 
 import coded_exec as ce
 from coded_exec.shipping import pickling
 from coded_exec.shipping.exceptions import pack_exception, unpack_exception
+from coded_exec.shipping.loaded import LoadedFunction
 from coded_exec.shipping.packing import serialize_function
 
 
@@ -29,7 +31,7 @@ def there(ray_session):
     class Opener:
         def run(self, serialized):
             try:
-                return pickling.Pickler(reply=True).dumps(serialized.open()()), None
+                return pickling.Pickler(reply=True).dumps(LoadedFunction(serialized).get()()), None
             except BaseException as error:
                 return None, pack_exception(error)
 
@@ -59,12 +61,6 @@ def write(tmp_path, monkeypatch):
     yield write
     for name in edits:
         sys.modules.pop(name, None)
-
-
-def script(text):
-    names = {"__name__": "__main__"}
-    exec(text, names)
-    return names
 
 
 def test_the_digest_changes_with_each_thing_that_is_followed_and_with_nothing_else(
@@ -165,7 +161,7 @@ def test_a_module_that_was_edited_before_it_was_first_sent(there, write, monkeyp
     if cached:
         assert there(early.value) == 1
     else:
-        with pytest.raises(RuntimeError, match=r"early was edited.*reload"):
+        with pytest.raises(ce.CodedExecError, match=r"early was edited.*reload"):
             there(early.value)
 
 

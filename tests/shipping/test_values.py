@@ -1,7 +1,9 @@
 """How the values of a sum travel and add, against Python's exact arithmetic."""
 
+import collections
+import contextlib
+import enum
 import functools
-import pickle
 
 import galois
 import numpy as np
@@ -10,9 +12,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
+from samples_of_values import ODD, spelled
+from scipy import sparse
 
-from coded_exec.shipping import values
+import coded_exec as ce
+from coded_exec.shipping import kinds, values
 
+SECRET = b"s" * 32
 NUMERIC = hnp.integer_dtypes() | hnp.unsigned_integer_dtypes() | hnp.floating_dtypes() | hnp.boolean_dtypes()
 LEAVES = (
     st.integers()
@@ -32,25 +38,127 @@ VALUES = st.recursive(
 )
 
 
-def spelled(value):
-    if isinstance(value, dict):
-        return [(spelled(key), spelled(entry)) for key, entry in value.items()]
-    if isinstance(value, tuple | list):
-        return type(value), list(map(spelled, value))
-    if isinstance(value, np.ndarray | np.generic):
-        return type(value), value.dtype.str, value.shape, value.tobytes()
-    return pickle.dumps(value)
+ANY_VALUES = st.recursive(
+    LEAVES | st.sampled_from(ODD) | hnp.arrays(hnp.scalar_dtypes(), hnp.array_shapes(min_dims=0, max_side=2)),
+    lambda inner: (
+        st.lists(inner, max_size=3)
+        | st.tuples(inner, inner)
+        | st.dictionaries(KEYS, inner, max_size=3).flatmap(
+            lambda d: st.sampled_from([d, collections.OrderedDict(d)])
+        )
+    ),
+    max_leaves=6,
+)
+
+
+def packed(value):
+    return values.pack_reply(value, SECRET).joined()
 
 
 def total(*results):
     return functools.reduce(
-        lambda sum, each: values.accumulate(sum, each[1], each[0], True), enumerate(results), None
+        lambda sum, each: kinds.accumulate(sum, each[1], each[0], True), enumerate(results), None
     )
 
 
 @given(VALUES)
-def test_a_value_arrives_with_its_types_and_bits(value):
-    assert spelled(values.unpack(values.pack(value))) == spelled(value)
+def test_arrays_and_numbers_arrive_with_their_types_and_bits_and_no_pickle(value):
+    assert spelled(values.unpack(packed(value), SECRET)) == spelled(value)
+    assert not values.is_signed(packed(value))
+
+
+@given(ANY_VALUES)
+def test_anything_arrives_as_what_it_was(value):
+    assert spelled(values.unpack(packed(value), SECRET)) == spelled(value)
+
+
+@pytest.mark.parametrize("value", ODD, ids=lambda value: type(value).__name__)
+def test_an_odd_value_shifts_no_array_after_it_and_is_lent_as_it_is(value):
+    whole = value, np.arange(3.0)
+    assert spelled(arrived := values.unpack(packed(whole), SECRET)) == spelled(whole)
+    assert spelled(kinds.lender(arrived)()) == spelled(whole)
+
+
+def test_a_list_that_holds_itself():
+    (circle := [np.ones(2)]).append(circle)
+    arrived = values.unpack(packed(circle), SECRET)
+    assert arrived[1] is arrived and arrived[0].tolist() == [1, 1]
+
+
+def test_large_arrays_are_not_copied_even_inside_a_pickle():
+    array = np.ones(10**5)
+    for value in (
+        {"w": [array]},
+        collections.OrderedDict(w=array),
+        sparse.csr_array((array, range(10**5), [0, 10**5])),
+    ):
+        buffers = [each for each in values.pack_reply(value, SECRET).buffers if isinstance(each, np.ndarray)]
+        assert any(np.shares_memory(each, array) for each in buffers)
+
+
+def test_nothing_is_unpickled_without_its_mac(tmp_path):
+    class Trap:
+        def __reduce__(self):
+            return open, (str(tmp_path / "sprung"), "w")
+
+    signed = packed([Trap(), np.ones(2)])
+    for place in range(1, len(signed), 7):
+        (changed := signed.copy())[place] ^= 1
+        with pytest.raises(ce.CodedExecError, match="not unpickled"):
+            values.unpack(changed, SECRET)
+    for secret in b"t" * 32, b"":
+        with pytest.raises(ce.CodedExecError, match="not unpickled"):
+            values.unpack(signed, secret)
+    (unsigned := signed.copy())[0] = 0
+    with pytest.raises((TypeError, LookupError, AttributeError)):
+        values.unpack(unsigned, SECRET)
+    assert not (tmp_path / "sprung").exists()
+    values.unpack(signed, SECRET)[0].close()
+    assert (tmp_path / "sprung").exists()
+
+
+def _frame():
+    return pd.DataFrame(
+        {"x": [1.0, 2.0], "s": ["a", "b"], "tags": [[1], [2]], "c": pd.Categorical(["u", "v"])}
+    )
+
+
+CHANGES = [
+    (lambda: np.ones((2, 2)), lambda p: setattr(p, "shape", (4,))),
+    (lambda: np.array([[1], None], dtype=object), lambda p: p[0].append(2)),
+    (lambda: np.ma.masked_array([1.0, 2.0]), lambda p: p.__setitem__(0, np.ma.masked)),
+    (lambda: np.ma.masked_array([1.0, 2.0], [False, True]), lambda p: p.mask.fill(True)),
+    (lambda: np.ma.masked_array([1.0, 2.0]), lambda p: setattr(p, "fill_value", 7)),
+    (lambda: np.rec.fromrecords([(1, 2.0)], names="a,b"), lambda p: p.a.fill(5)),
+    *[
+        (lambda f=f: sparse.csr_array(np.eye(2)).asformat(f), lambda p: p.resize(3, 3))
+        for f in ("coo", "bsr", "dia")
+    ],
+    *[
+        (lambda f=f: sparse.csr_array(np.eye(2)).asformat(f), lambda p: p.__setitem__((0, 0), 5))
+        for f in ("csc", "lil", "dok")
+    ],
+    (lambda: sparse.csr_matrix(np.eye(2)), lambda p: setattr(p, "data", 2 * p.data)),
+    (_frame, lambda p: p.loc.__setitem__((0, "s"), "z")),
+    (_frame, lambda p: p.loc.__setitem__((0, "c"), "v")),
+    (_frame, lambda p: p.iloc.__setitem__((0, 0), 9.0)),
+    (_frame, lambda p: p["tags"][0].append(3)),
+    (_frame, lambda p: setattr(p.index, "name", "row")),
+    (lambda: pd.Categorical(["u", "v"]), lambda p: p.__setitem__(0, "v")),
+    (lambda: collections.namedtuple("Pair", "a b")(_frame(), [1]), lambda p: (p.b.clear(), p.a.pop("x"))),
+    (lambda: collections.defaultdict(list, a=[1]), lambda p: (p["b"], p["a"].clear())),
+    (lambda: [{1}, bytearray(2)], lambda p: (p[0].clear(), p[1].clear())),
+]
+
+
+@pytest.mark.parametrize(("make", "change"), CHANGES)
+def test_a_call_cannot_change_a_part(make, change):
+    change(mine := make())
+    assert spelled(mine) != spelled(make())  # so the change is a real one
+    lend = kinds.lender(make())
+    with contextlib.suppress(ValueError):  # read-only
+        change(lend())
+    assert spelled(lend()) == spelled(make())
 
 
 @given(
@@ -73,6 +181,10 @@ def test_how_things_add():
     assert total(0, 0.5, np.float32(1)) == 1.5
     assert total({"a": [1, 2], "b": 3}, {"b": 4, "a": [5, 6]}) == {"a": [6, 8], "b": 7}
     assert total(np.ones(2, int), np.full(2, 0.5)).tolist() == [1.5, 1.5]
+    Pair, Level = collections.namedtuple("Pair", "loss rows"), enum.IntEnum("Level", "LOW HIGH")
+    assert repr(total(Pair(1.5, Level.LOW), Pair(1, Level.HIGH))) == "Pair(loss=2.5, rows=3)"
+    with pytest.raises(ValueError, match="fields"):
+        total(Pair(1, 2), collections.namedtuple("Pair", "rows loss")(1, 2))
     with pytest.raises(OverflowError, match="part 1"):
         total(np.int64(2**62), 2**62)
 

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import threading
 import time
 from fractions import Fraction
 
@@ -206,9 +207,8 @@ def test_a_part_that_crashes_its_holders_is_named(small):
 def test_a_worker_that_never_returns_from_a_stopped_function_is_replaced(ray_session):
     with ce.Cluster(2, timeout=60) as cluster:
         data, hung = cluster.scatter([1, 2]), cluster.workers[0].pid
-        cluster._context.master._dispatcher._stop_timeout = (
-            0.5  # the timeout, but loading must not be so hurried
-        )
+        # This is the cluster's timeout, but loading must not be so hurried.
+        cluster._context.master._dispatcher._stop_timeout = 0.5
         assert data.sum(lambda part: time.sleep(999) if os.getpid() == hung else part) == 3
         eventually(lambda: cluster.workers[0].state == "up" and cluster.workers[0].pid != hung)
         with paused(cluster, 1):
@@ -236,8 +236,8 @@ def test_refusals(small):
         (lambda: small.scatter(X, tolerate=4), ValueError, "tolerate"),
         (lambda: small.scatter(np.broadcast_to(1.0, (10**7, 10**5))), ce.CodedExecError, "do not fit"),
         (lambda: data.sum(W), TypeError, "function"),
-        (lambda: data.sum(max, pd.Series(W)), TypeError, "to_numpy"),
-        (lambda: data.map(lambda part: {1}), TypeError, "part"),
+        (lambda: data.sum(max, threading.Lock()), TypeError, "argument.*cannot be pickled"),
+        (lambda: data.map(lambda part: threading.Lock()), TypeError, "part.*cannot be pickled"),
         (data.gram, TypeError, "Scatter the matrix alone"),
         (small.scatter([X, X[:, :2]]).gram, ValueError, "part 1"),
     ]:

@@ -47,6 +47,7 @@ class DirectTransport:
                 f"the direct channel cannot listen on {host}:{port}: {error.strerror}. "
                 'Choose another port=, or use transport="ray".'
             ) from None
+        self.signing_key = self._acceptor.signing_key
         self._slots = Slots.create()  # for arguments, if this system can share memory
         # These three are keyed by worker.
         self._links: dict[int, Link] = {}

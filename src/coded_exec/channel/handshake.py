@@ -33,6 +33,7 @@ class Invitation:
     port: int
     unix_path: str  # of a Unix socket, for a worker on the master's own node. It is empty for others.
     silence: float  # seconds without an acknowledgement, after which a connection counts as lost
+    signing_key: bytes = field(repr=False)  # the same for all of a cluster's workers: see shipping/values.py
     name: bytes = field(default_factory=lambda: secrets.token_bytes(_NAME_BYTES))
     secret: bytes = field(default_factory=lambda: secrets.token_bytes(32), repr=False)
 
@@ -97,6 +98,7 @@ class Acceptor:
         self._room, self._silence = room, silence
         self._lock = threading.Lock()  # guards `_pending`
         # The open invitations by name, each with the function to call with the socket of the worker that uses it.
+        self.signing_key = secrets.token_bytes(32)
         self._invited: dict[bytes, tuple[Invitation, Callable[[socket.socket], None]]] = {}
         self._pending: dict[socket.socket, None] = {}  # sockets in mid-handshake, oldest first
         for listener in self._listeners:
@@ -105,7 +107,9 @@ class Acceptor:
 
     def invite(self, admitted: Callable[[socket.socket], None], near: bool) -> Invitation:
         """`admitted` will be called with the socket, on another thread. `near` offers the Unix socket too."""
-        invitation = Invitation(self.host, self.port, self._unix_path if near else "", self._silence)
+        invitation = Invitation(
+            self.host, self.port, self._unix_path if near else "", self._silence, self.signing_key
+        )
         self._invited[invitation.name] = invitation, admitted
         return invitation
 

@@ -6,6 +6,7 @@ return at once. Since only one call waits at a time, the replies keep their orde
 """
 
 import itertools
+import secrets
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -42,10 +43,13 @@ class RayTransport:
         self._peers: dict[int, ActorConnection] = {}  # by worker
         self._unflushed: set[int] = set()  # workers that may need a call, for stops or to wait for replies
         self._posted: SimpleQueue[Callable[[], object]] = SimpleQueue()
+        self.signing_key = secrets.token_bytes(32)
         self._numbers = itertools.count()  # for connections
 
     def invite(self, actor: Actor, near: bool) -> tuple[ObjectRef, FinishConnecting[ActorConnection]]:
-        return actor.open.remote(next(self._numbers)), lambda result: ActorConnection(actor, result())
+        return actor.open.remote(next(self._numbers), self.signing_key), lambda result: ActorConnection(
+            actor, result()
+        )
 
     def attach(self, worker: int, connection: ActorConnection) -> int:
         self._peers[worker] = connection

@@ -51,6 +51,7 @@ class Transport(Protocol[ConnectionT]):
 
     name: str
     listener: Listener
+    signing_key: bytes  # Each worker gets it as it connects. It signs the values that hold pickles.
 
     def invite(self, actor: Actor, near: bool) -> tuple[ObjectRef, FinishConnecting[ConnectionT]]:
         """Asks a worker to connect. `near` says that it is on the master's node.

@@ -3,7 +3,7 @@
 A tuple or a dict, such as (features, labels), is a *collection*: its members are all cut at the same rows.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import pairwise
 from typing import Any
 
@@ -24,10 +24,12 @@ class Part:
     def __init__(self, value: object, nbytes: int, view: bool = False) -> None:
         self._value, self.nbytes, self._view = value, nbytes, view
 
-    def stored(self, node: str | None = None) -> ObjectRef:
-        """The part's reference. A part that is still in the driver's memory goes to that node's object store."""
+    def stored(
+        self, node: str | None = None, pack: Callable[[object], object] = lambda part: part
+    ) -> ObjectRef:
+        """The part's reference. A part that is still in the driver's memory is packed, and stored on that node."""
         if not isinstance(self._value, ObjectRef):
-            self._value = store(_detached(self._value) if self._view else self._value, node)
+            self._value = store(pack(_detached(self._value) if self._view else self._value), node)
         return self._value
 
 

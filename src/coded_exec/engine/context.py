@@ -23,6 +23,14 @@ class Injection(NamedTuple):
     )
 
 
+class Lease:
+    """A key under which the workers hold something. They drop it when it is released, or this object is collected."""
+
+    def __init__(self, master: Master) -> None:
+        self.key = next(master.keys)
+        weakref.finalize(self, master.release, [self.key])
+
+
 class Context:
     """`workers` closes the worker processes, and `session` lets go of Ray and the log."""
 
@@ -40,6 +48,8 @@ class Context:
         self.submitting = threading.RLock()  # so that jobs reach the master in the order of their numbers
         # For each open matrix or scattering, the bytes that it takes on each worker.
         self.held: weakref.WeakKeyDictionary[object, float] = weakref.WeakKeyDictionary()
+        # The leases of the sums' functions that the workers hold, by digest, so that all data shares one copy of each.
+        self.functions: weakref.WeakValueDictionary[bytes, Lease] = weakref.WeakValueDictionary()
 
     @contextlib.contextmanager
     def loading(self) -> Iterator[None]:

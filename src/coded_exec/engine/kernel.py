@@ -4,7 +4,7 @@ The driver sends each worker a `Recipe`, from which it builds a `Kernel`. For ea
 which computes one piece at a time, so that the worker can send early pieces and look for a stop in between.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, Protocol
 
 from ..buffers import Array, BufferList
@@ -12,6 +12,12 @@ from ..channel.frames import RunFrame
 
 # Waits up to that many seconds for the task to be stopped, and says if it has.
 StopCheck = Callable[[float], bool]
+
+
+class Holdings(dict[int, Any]):
+    """All that a worker holds, by key: kernels, and sums' functions."""
+
+    signing_key = b""  # from the handshake. It signs the values that hold pickles.
 
 
 class Work(Protocol):
@@ -28,11 +34,18 @@ class Kernel(Protocol):
     def at_once(self, run: RunFrame, argument: Array) -> Array | None:
         """The reply to the whole task, if it is so small that going piece by piece would cost more. Else None."""
 
-    def start(self, run: RunFrame, argument: Array, stopped: StopCheck, held: Mapping[int, Any]) -> Work:
-        """`held` is all that the worker holds, by key."""
+    def start(self, run: RunFrame, argument: Array, stopped: StopCheck, held: Holdings) -> Work: ...
 
 
-class Recipe(Protocol):
+class Recipe:
     """What the driver sends through Ray, for a worker to hold."""
 
-    def build(self) -> object: ...
+    def build(self) -> object:
+        raise NotImplementedError
+
+    def receipt(self, built: Any) -> object:
+        """Runs on the worker, and gives what the driver should know of what was built."""
+        return None
+
+    def accept(self, receipt: Any) -> None:
+        """Runs on the driver, with a worker's receipt. A `CodedExecError` counts as that worker's failure to load."""

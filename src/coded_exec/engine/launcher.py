@@ -135,10 +135,14 @@ class Launcher:
         self._then(action, call, answered)
 
     def _load(self, action: LoadData, recipe: Recipe | None, actor: Actor) -> None:
-        def answered(done: Future[bytes | None]) -> None:
+        def answered(done: Future[tuple[bytes | None, object]]) -> None:
             try:
-                packed = done.result()
+                packed, receipt = done.result()
                 error = None if packed is None else unpack_exception(packed)
+                if recipe and receipt:
+                    recipe.accept(receipt)
+            except CodedExecError as refusal:
+                error = refusal
             except RayTaskError as failure:  # the recipe itself could not be unpickled
                 error = root_cause(failure)
             self._tell(self._supervisor.loaded, action, error)

@@ -338,7 +338,11 @@ class Master:
                 self._decoding.put(lambda: submitted.deliver(job, raised() or error))
             else:
                 queue.put(partial(submitted.deliver, job, error))
-        elif submitted.replies[0][3].nbytes > SMALL_BYTES or len(job.pieces) > SMALL_PIECES:
+        elif (
+            submitted.replies[0][3].nbytes > SMALL_BYTES
+            or len(job.pieces) > SMALL_PIECES
+            or (submitted.decodes_user_code and submitted.decodes_user_code(submitted.replies))
+        ):
             dispatcher.send_stops()  # or the losers would take cores from the decoding
             self._decoding.put(partial(submitted.deliver, job, None))
         elif dispatcher.serving or self._decoding.unfinished or type(submitted.waiter) is not BlockingWaiter:

@@ -5,8 +5,7 @@ import itertools
 import math
 import pickle
 import time
-import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
@@ -21,9 +20,8 @@ from ..scheduling.forecast import LatencyHistory
 from ..scheduling.job import Job
 from ..scheduling.policies import Policy
 from ..scheduling.simulator import draw, limit, record_template
-from .context import Context
-from .master import Master
-from .submission import AccuracyRule, BlockingWaiter, JobFuture, PieceDecoder, SubmittedJob
+from .context import Context, Lease
+from .submission import AccuracyRule, BlockingWaiter, JobFuture, PieceDecoder, SubmittedJob, TaskReply
 
 MAX_HISTORIES = 64  # kinds of job on one piece of data whose times are remembered
 _CANCELLED = "the job was cancelled"
@@ -63,14 +61,6 @@ def unsendable(what: str) -> NoReturn:
     )
 
 
-class Lease:
-    """A key under which the workers hold something. They drop it when it is released, or this object is collected."""
-
-    def __init__(self, master: Master) -> None:
-        self.key = next(master.keys)
-        weakref.finalize(self, master.release, [self.key])
-
-
 class ResidentLayout(NamedTuple):
     """Some data as it lies on the workers under one code. A matrix with its transpose has two."""
 
@@ -88,6 +78,9 @@ class PreparedJob(NamedTuple):
     similar: Hashable  # jobs with an equal value here should take about as long, and so share a history
     accurate: AccuracyRule | None = None
     function: Lease | None = None  # under which the workers hold a sum's function
+    # Says whether decoding these replies may run a user's code, which the master's thread must never do.
+    decodes_user_code: Callable[[Sequence[TaskReply]], bool] | None = None
+    held: object = None  # whatever must stay alive until the replies are decoded
 
 
 class ResidentData:
@@ -157,6 +150,7 @@ class ResidentData:
             payload=prepared.payload,
             function=prepared.function.key if prepared.function else 0,
             accurate=prepared.accurate,
+            decodes_user_code=prepared.decodes_user_code,
             waiter=waiter,
             complete=partial(self._complete, prepared),
         )

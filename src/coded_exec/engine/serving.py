@@ -5,9 +5,8 @@ One thread both computes and listens. So it looks for a stop between pieces, and
 
 import contextlib
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from time import perf_counter
-from typing import Any
 
 from ..buffers import MAX_ARRAY_BYTES, Array, BufferList
 from ..channel.frames import (
@@ -23,7 +22,7 @@ from ..channel.frames import (
 from ..channel.ports import Port
 from ..errors import summary
 from ..scheduling.job import is_due
-from .kernel import Kernel
+from .kernel import Holdings, Kernel
 
 _OVERSLEEP = (
     0.0003  # seconds by which a sleep ends late. The last of an injected time is spent polling instead.
@@ -34,9 +33,7 @@ _STOP_CHECK_INTERVAL = (
 
 
 class TaskServer:
-    def __init__(
-        self, port: Port, held: Mapping[int, Any], keep: Callable[[int, BaseException], None]
-    ) -> None:
+    def __init__(self, port: Port, held: Holdings, keep: Callable[[int, BaseException], None]) -> None:
         """`keep` is given each job's exception, which the channel cannot carry, for the master to fetch."""
         self._port, self._held, self._keep = port, held, keep
         # Each waiting task's job, hold, frame, argument and time of arrival.

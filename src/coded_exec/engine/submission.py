@@ -117,6 +117,7 @@ class SubmittedJob(JobSpec, kw_only=True):
     payload: Array
     function: int  # the key of a sum's function, or 0
     accurate: AccuracyRule | None
+    decodes_user_code: Callable[[Sequence[TaskReply]], bool] | None
     waiter: BlockingWaiter | JobFuture
     complete: Callable[["SubmittedJob", Job, BaseException | None], None] | None
     number: int = 0  # among the jobs on its data, as its record counts them

@@ -8,7 +8,6 @@ import signal
 import sys
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from ..backend.ray_errors import root_cause
 from ..buffers import Array
@@ -16,7 +15,7 @@ from ..channel.frames import Message, SlotsAddress
 from ..channel.handshake import Invitation, dial
 from ..channel.ports import CallPort, Port, SocketPort
 from ..shipping.exceptions import pack_exception
-from .kernel import Recipe
+from .kernel import Holdings, Recipe
 from .serving import TaskServer
 
 # Ray calls that may run at once. `watch`, two loads and a wait for replies can all block, and others need room too.
@@ -28,7 +27,7 @@ class Worker:
     """Ray's threads call these methods. Tasks are served on one more thread, which each connection starts."""
 
     def __init__(self) -> None:
-        self._held: dict[int, Any] = {}  # kernels and sums' functions, by key
+        self._held = Holdings()
         self._failures: dict[int, bytes] = {}  # by job
         self._port: Port | None = None
         self._thread: threading.Thread | None = None
@@ -44,16 +43,19 @@ class Worker:
         """Never returns, so the call fails as soon as Ray knows that this actor is dead."""
         threading.Event().wait()
 
-    def load(self, key: int | None, recipe: Recipe | None, unwanted: Sequence[int]) -> bytes | None:
-        """Drops the unwanted keys and builds the new one. Returns the packed exception, if there is one."""
+    def load(
+        self, key: int | None, recipe: Recipe | None, unwanted: Sequence[int]
+    ) -> tuple[bytes | None, object]:
+        """Drops the unwanted keys and builds the new one. Returns any packed exception, and the recipe's receipt."""
         for old in unwanted:
             self._held.pop(old, None)
         try:
             if key is not None and recipe is not None:
-                self._held[key] = recipe.build()
+                built = self._held[key] = recipe.build()
+                return None, recipe.receipt(built)
         except BaseException as error:
-            return pack_exception(root_cause(error))
-        return None
+            return pack_exception(root_cause(error)), None
+        return None, None
 
     def failure(self, job: int) -> bytes | None:
         return self._failures.get(job)
@@ -63,6 +65,7 @@ class Worker:
 
         Returns the shared memory that this worker will use, or the text of what went wrong.
         """
+        self._held.signing_key = invitation.signing_key
         try:
             port = SocketPort(dial(invitation), master_slots, self._held)
         except OSError as error:
@@ -70,8 +73,9 @@ class Worker:
         self._serve(port)
         return port.address
 
-    def open(self, number: int) -> int:
+    def open(self, number: int, signing_key: bytes) -> int:
         """Opens the Ray transport's connection of this number."""
+        self._held.signing_key = signing_key
         self._serve(CallPort(number))
         return number
 

@@ -8,7 +8,8 @@ from collections import Counter
 from collections.abc import Hashable, Iterable
 from concurrent.futures import CancelledError
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import lru_cache, partial
+from types import FunctionType
 from typing import TypeVar
 
 from cachetools import LRUCache
@@ -19,6 +20,8 @@ from ..records import Recorder
 from ..shipping.functions import SerializedFunction
 from ..shipping.identity import function_identity
 from ..shipping.packing import serialize_function
+from ..shipping.per_process import PerProcess
+from ..shipping.pickling import CACHED_FUNCTION_TYPE, constant_parts
 from .futures import FutureWorkload
 from .history import FunctionHistory
 from .loop import FunctionLoop
@@ -93,14 +96,15 @@ class Client:
         self,
         function: object,
         options: CallOptions,
-        style: CallStyle,
         chunk: int | None,
         count: int | None,
+        spread: bool = False,
         name: str | None = None,
     ) -> StreamWorkload:
         """A workload for one map over `count` items, if their number is known. `start` sets it going."""
         known = self.known(function, options)
         builder = self._builder(name or known.name, options, count)
+        style = CallStyle(spread, copied=_can_change(function))
         return self._workload(
             StreamWorkload, known, options, serialize_function(function), style, chunk, builder
         )
@@ -168,6 +172,21 @@ class Client:
         injected = _injected_time(stragglers, self.loop.slots) if stragglers else None
         scheduling = known.history, None, policy, timeout, retries, chunk
         return kind(*scheduling, serialized, known.identity, style, builder, injected)
+
+
+def is_plain_function(function: object) -> bool:
+    """As in a process pool, a worker keeps one of these, with any cache, from one call to the next."""
+    return isinstance(function, FunctionType | CACHED_FUNCTION_TYPE | PerProcess)
+
+
+def _can_change(function: object) -> bool:
+    """Whether calls could change what was passed as the function, such as a partial's arguments or an object."""
+    if isinstance(function, partial):
+        return (
+            _can_change(function.func)
+            or constant_parts((*function.args, *function.keywords.values())) is None
+        )
+    return not is_plain_function(function) and constant_parts(function) is None
 
 
 def _injected_time(stragglers: Stragglers, n: int) -> InjectedTime:

@@ -46,7 +46,7 @@ class ClusterMap:
         if not items:
             return []
         client, chunk = self._client(ray_options), 1 if len(items) <= UNBATCHED_ITEMS * self._n else None
-        stream = client.stream(function, options, "one", chunk, len(items), name)
+        stream = client.stream(function, options, chunk, len(items), name=name)
         results: list[object] = [None] * len(items)
         try:
             with progress(name or client.known(function, options).name, len(items), show_progress) as advance:

@@ -5,7 +5,6 @@ import contextlib
 import math
 import os
 import threading
-import types
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from functools import partial
@@ -23,9 +22,7 @@ from ..models.stragglers import Stragglers
 from ..records import Recorder
 from ..scheduling.policies import Policy, Speculative
 from ..shipping.packing import serialize_function
-from ..shipping.per_process import PerProcess
-from ..shipping.pickling import CACHED_FUNCTION_TYPE
-from .client import Client
+from .client import Client, is_plain_function
 from .futures import FutureWorkload
 from .loop import FunctionLoop
 from .runner import CallStyle
@@ -37,9 +34,6 @@ MAX_SUBMITTED_FUNCTIONS = (
     8  # that can be submitted again without being sent again. Each keeps what it captures alive.
 )
 _SPECULATIVE = Speculative()
-# As in a process pool, a worker keeps a plain function, with any state, from one submit to the next. Any other
-# callable is an object, of which each call gets a fresh copy.
-_KEPT_BETWEEN_CALLS = types.FunctionType, CACHED_FUNCTION_TYPE, PerProcess
 
 
 class Executor(concurrent.futures.Executor):
@@ -116,7 +110,7 @@ class Executor(concurrent.futures.Executor):
         with self._submitting:
             workload = self._submitted.get(known.identity)
             if workload is None or workload.serialized.digest != serialized.digest:
-                style: CallStyle = "spread" if isinstance(fn, _KEPT_BETWEEN_CALLS) else "fresh"
+                style = CallStyle(spread=True, submitted=True, copied=not is_plain_function(fn))
                 workload = self._client.futures(known, self._options, serialized, style, self._chunk)
                 self._submitted[known.identity] = workload
         return workload.submit(self._client.loop, next(known.numbers), (args, kwargs))
@@ -139,13 +133,11 @@ class Executor(concurrent.futures.Executor):
         deadline = math.inf if timeout is None else monotonic() + timeout
         chunk = None if chunksize is None else checked_int("chunksize", chunksize)
         window = None if buffersize is None else checked_int("buffersize", buffersize) * (chunk or 1)
-        style: CallStyle = "one" if len(iterables) == 1 else "spread"
-        items = (
-            iter(iterables[0]) if style == "one" else ((args, {}) for args in zip(*iterables, strict=False))
-        )
+        spread = len(iterables) != 1
+        items = ((args, {}) for args in zip(*iterables, strict=False)) if spread else iter(iterables[0])
         listed = None if window else list(items)
         count = None if listed is None else len(listed)
-        stream = self._client.stream(fn, self._options, style, chunk or self._chunk, count)
+        stream = self._client.stream(fn, self._options, chunk or self._chunk, count, spread)
         self._client.start(stream, listed or items, "lazy" if window else "eager", window)
         return stream.results(ordered=True, raising=True, deadline=deadline)
 
@@ -166,7 +158,7 @@ class Executor(concurrent.futures.Executor):
         """
         if errors not in ("raise", "return"):
             raise ValueError(f"errors must be 'raise' or 'return', not {errors!r}")
-        source, stream = iter(items), self._client.stream(fn, self._options, "one", self._chunk, None)
+        source, stream = iter(items), self._client.stream(fn, self._options, self._chunk, None)
 
         def results() -> Iterator[T]:
             # Referring to `self` keeps the executor open for as long as this iterator lives.

@@ -14,6 +14,8 @@ from .workload import Failure, FunctionWorkload, Item
 class FutureWorkload(FunctionWorkload):
     """The calls of one function. An item's tag is its future and its weight, the number of calls that it stands for."""
 
+    reclaimable = True
+
     def submit(
         self, loop: FunctionLoop, number: int, value: Any, weight: int = 1, packer: Packer | None = None
     ) -> Future[Any]:

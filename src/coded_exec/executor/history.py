@@ -13,6 +13,7 @@ from ..scheduling.timers import Timers
 
 # A batch aims to take this long: some thirty times the cost of a call, and well below a noticeable delay.
 BATCH_SECONDS = 0.02
+OVERHEAD_FACTOR = 20  # A batch lasts this many times as long as copying its function, if that is longer.
 MAX_BATCH_ITEMS = 1024  # No batch is larger, however quick its items are.
 MAX_BATCH_GROWTH = 8  # A batch is at most this many times the largest that has been timed.
 MIN_SPEEDUP = 1.5  # A backup was worth starting if its original took more than this many times as long.
@@ -29,9 +30,9 @@ class FunctionHistory:
     def __init__(self, slots: int) -> None:
         # Seconds per item of the latest batches, as the driver saw them. They are kept sorted, for the policy.
         self.durations: list[float] = []
-        self.seconds_per_item = (
-            0.0  # Seconds per item as the processes measure it, smoothed. It is 0 until one has.
-        )
+        # Seconds per item as the processes measure it, smoothed. It is 0 until one has.
+        self.seconds_per_item = 0.0
+        self.overhead = 0.0  # Seconds that each batch spends on its own copy of the function.
         self.batch_size = 1  # How many items the next batch should have.
         self._arrivals: deque[float] = deque()  # The same values as `durations`, the oldest first.
         self._window = max(256, 8 * slots)  # How many are kept: enough to outnumber the batches in flight.
@@ -45,16 +46,12 @@ class FunctionHistory:
         if len(self._arrivals) > self._window:
             del self.durations[bisect_left(self.durations, self._arrivals.popleft())]
 
-    def record_work(self, items: int, seconds: float) -> None:
+    def record_work(self, items: int, seconds: float, overhead: float = 0.0) -> None:
         """Notes the time that a process spent on some items. Batches shrink at once, but grow by steps."""
         self.seconds_per_item = max(seconds / items, (self.seconds_per_item + seconds / items) / 2, 1e-9)
-        self._largest = max(self._largest, items)
-        self.batch_size = max(
-            1,
-            min(
-                int(BATCH_SECONDS / self.seconds_per_item), MAX_BATCH_GROWTH * self._largest, MAX_BATCH_ITEMS
-            ),
-        )
+        self._largest, self.overhead = max(self._largest, items), overhead
+        fitting = int(max(BATCH_SECONDS, OVERHEAD_FACTOR * overhead) / self.seconds_per_item)
+        self.batch_size = max(1, min(fitting, MAX_BATCH_GROWTH * self._largest, MAX_BATCH_ITEMS))
 
     def budget(self, policy: Policy) -> "SpeculationBudget":
         if policy not in self._budgets:

@@ -24,6 +24,7 @@ from .executor import Executor, cpus
 from .futures import FutureWorkload
 from .history import MAX_BATCH_GROWTH, FunctionHistory
 from .joblib_worker import mapped, run_batch
+from .runner import CallStyle
 
 _OPTIONS = set(inspect.signature(Executor).parameters)
 
@@ -167,7 +168,9 @@ class ParallelRun(ParallelBackendBase):
         if known.identity not in self._workloads:
             # The batch carries its own function. Sending one ahead makes spare processes import what it needs.
             serialized = serialize_function(partial(run_batch, function))
-            self._workloads[known.identity] = client.futures(known, options, serialized, "shared", 1)
+            self._workloads[known.identity] = client.futures(
+                known, options, serialized, CallStyle(joblib=True), 1
+            )
         number, self._history = self._submitted, known.history
         self._submitted += len(batch)
         return self._workloads[known.identity].submit(client.loop, number, batch, len(batch), _MemmapPacker())

@@ -28,10 +28,19 @@ from ..shipping.exceptions import unpack_exception
 from ..shipping.functions import SerializedFunction
 from ..shipping.pickling import SCALAR_TYPES, SplitPickle, decode_message, encode_message, loads
 from .history import BATCH_SECONDS
+from .partial_results import PackedResults, ResultFile
 from .pool import KillProcess, PrepareProcess, ProcessPool, SetupFailed, SpawnProcess
 from .processes import MAX_BLOCKING_SECONDS, Process, Processes
 from .record_builder import RecordBuilder
-from .scheduler import BatchAttempt, BatchEnded, BatchReply, BatchScheduler, ExecutorAction, RunBatch
+from .scheduler import (
+    BatchAttempt,
+    BatchEnded,
+    BatchReply,
+    BatchScheduler,
+    ExecutorAction,
+    ReclaimBatch,
+    RunBatch,
+)
 from .workload import Failure, FunctionWorkload, Item
 
 POLL_SECONDS = (
@@ -209,6 +218,10 @@ class FunctionLoop:
             match action := self._actions.popleft():
                 case RunBatch():
                     self._run(action)
+                case ReclaimBatch(attempt) if attempt in attempt.batch.running:
+                    self._processes.reclaim(
+                        self._processes.by_number[attempt.worker], partial(self._reclaimed, attempt)
+                    )
                 case BatchEnded():
                     self._ended(action)
                 case PrepareProcess():
@@ -286,8 +299,10 @@ class FunctionLoop:
         self._pool.nodes, self._pool.room = room_for_actors(self._processes.options, self._pool.placed)
         self._counted_at = perf_counter()
 
-    def _started(self, process: Process, whereabouts: tuple[int, str, str], now: float) -> None:
-        identity = locate_actor(*whereabouts)
+    def _started(
+        self, process: Process, answer: tuple[tuple[int, str, str], ResultFile | None], now: float
+    ) -> None:
+        identity, process.results = locate_actor(*answer[0]), answer[1]
         process.node, process.node_id = identity.node, identity.node_id
         self._pool.started(process.number, identity.node_id, now)
         self._count_room()
@@ -297,9 +312,11 @@ class FunctionLoop:
         if action.setup == _INITIALIZER:
             call = process.actor.initialize.remote(self._initializer)
         elif workload := self._by_setup.get(action.setup):
-            call = process.actor.prepare.remote(*process.cache_slot(workload), sorted(workload.modules or ()))
+            call = process.actor.prepare.remote(
+                *process.cache_slot(workload), workload.style, sorted(workload.modules or ())
+            )
         else:  # the setup is no longer wanted, but the pool still awaits an answer
-            call = process.actor.call.remote(type(None))
+            call = process.actor.ping.remote()
         self._processes.expect(process, call, self._prepared)
 
     def _prepared(self, process: Process, packed_error: bytes | None, now: float) -> None:
@@ -327,7 +344,9 @@ class FunctionLoop:
         slot, function = process.cache_slot(workload)
         packed = [item[1] for item in items]
         # A batch that we have sized is cut short if it proves slow. One that the user has sized is not.
-        message = slot, function, workload.style, math.inf if workload.chunk else 2 * BATCH_SECONDS, packed
+        seconds = math.inf if workload.chunk else 2 * BATCH_SECONDS
+        process.batches += 1
+        message = process.batches, slot, function, (*workload.style,), seconds, packed
         plain = function is None and SplitPickle not in map(type, packed)
         try:
             if workload.injected:
@@ -345,9 +364,17 @@ class FunctionLoop:
             self._processes.expect(process, call, self._replied)
 
     def _replied(self, process: Process, answer: bytes | tuple[object, ...], now: float) -> None:
-        results, failed, seconds = decode_message(answer)
-        reply = BatchReply(len(results), bool(failed), seconds, (results, failed))
+        results, failed, seconds, overhead = decode_message(answer)
+        if (kept := self._scheduler.attempts[process.number].kept) is not None:
+            results, failed = results[kept : kept + 1], [0] if kept in failed else []
+        reply = BatchReply(len(results), bool(failed), seconds, (results, failed), overhead)
         self._scheduler.replied(process.number, reply, now)
+
+    def _reclaimed(self, attempt: BatchAttempt, _: Process, found: PackedResults, now: float) -> None:
+        results, failed, seconds = found
+        self._scheduler.reclaimed(
+            attempt, BatchReply(len(results), bool(failed), seconds, (results, failed)), now
+        )
 
     def _ended(self, batch: BatchEnded) -> None:
         workload, cause = cast(FunctionWorkload, batch.workload), batch.cause

@@ -1,5 +1,7 @@
 """The loop's hold on the Ray actors that run functions: it starts them, awaits their answers and kills them."""
 
+import contextlib
+import threading
 from collections.abc import Callable, Hashable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -8,14 +10,17 @@ from time import perf_counter
 from typing import Any
 
 from ..backend.actors import RayError, kill_actor, start_actor
-from ..backend.nodes import claimed_resources, report_location
+from ..backend.nodes import claimed_resources, current_node
+from ..backend.objects import run_each
 from ..backend.primitives import Actor, ObjectRef, fetch
 from ..shipping.functions import SerializedFunction
+from .partial_results import PackedResults, ResultFile, discard, reclaim
 from .pool import ResourceClaims
 from .runner import CACHE_SLOTS, FunctionRunner
 from .workload import FunctionWorkload
 
 MAX_BLOCKING_SECONDS = 0.004  # The loop may block for this long on an answer that it expects at once.
+RECLAIM_TIMEOUT = 10.0  # seconds for another node to hand over partial results
 
 
 @dataclass(eq=False)
@@ -24,6 +29,8 @@ class Process:
     actor: Actor
     node_id: str  # where it was sent, until it says where it is
     node: str = ""  # that node's address
+    results: ResultFile | None = None  # where it writes partial results
+    batches: int = 0  # how many it has been sent
     # A mirror of the process's cache of functions, the least recently used first. For each function's identity it
     # has the slot, and the token of the workload whose version of the function is there.
     _cached: dict[Hashable, tuple[int, object]] = field(default_factory=dict)
@@ -58,7 +65,7 @@ class Processes:
         taken = [process.node_id for process in self.by_number.values()]
         actor, node_id = start_actor(FunctionRunner, options, taken, [avoid] if avoid else [])
         process = self.by_number[number] = Process(number, actor, node_id)
-        self.expect(process, actor.call.remote(report_location), then)
+        self.expect(process, actor.start.remote(), then)
 
     def expect(self, process: Process, call: ObjectRef, then: AnswerHandler) -> None:
         """Hands the call's answer to `then`, unless the process has been killed by that time."""
@@ -78,6 +85,23 @@ class Processes:
         else:
             self._post(partial(self._answered, process, then, answer, perf_counter()))
 
+    def reclaim(self, process: Process, then: Callable[[Process, PackedResults, float], None]) -> None:
+        """Hands `then` the results that the process's batch has so far. If they cannot be had, the batch goes on."""
+        if not (file := process.results):
+            return
+        batch = process.batches
+
+        def through_ray() -> None:
+            with contextlib.suppress(Exception):
+                for _, found, _ in run_each(reclaim, [(file, batch)], RECLAIM_TIMEOUT, on=[process.node_id]):
+                    self._post(partial(self._answered, process, then, found, perf_counter()))
+
+        with contextlib.suppress(OSError):
+            if process.node_id == current_node():
+                self._post(partial(self._answered, process, then, reclaim(file, batch), perf_counter()))
+                return
+        threading.Thread(target=through_ray, name="coded-exec reclaiming", daemon=True).start()
+
     def _answered(self, process: Process, then: AnswerHandler, answer: object, now: float) -> None:
         if self.by_number.get(process.number) is process:
             then(process, answer, now)
@@ -85,3 +109,5 @@ class Processes:
     def kill(self, number: int) -> None:
         if process := self.by_number.pop(number, None):
             kill_actor(process.actor)
+            if process.results:
+                discard(process.results)

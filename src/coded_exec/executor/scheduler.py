@@ -17,6 +17,10 @@ behind hung originals. A batch fails only when no attempt is left running, so a 
 healthy original. And a batch of several items that crashes or overruns does not fail, because nobody knows which
 item is to blame. It is split, and each item runs alone.
 
+A caller waits for each submitted call by itself, so a batch of those must not hold finished results back. If it takes
+much longer than a batch should, it is *reclaimed*: the finished items are delivered, those not begun are queued again,
+and the batch goes on with only the item that holds it up.
+
 Like the pool, the scheduler has no clock and does no I/O. `loop.py` reports events with their times, in seconds,
 and then calls `step` to learn what to do. The work for one event does not grow with the number of slots.
 """
@@ -24,8 +28,8 @@ and then calls `step` to learn what to do. The work for one event does not grow 
 import math
 from collections import OrderedDict, deque
 from collections.abc import Container, Hashable, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, cast
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, Literal, NamedTuple, cast
 
 from ..records.record import AttemptOutcome
 from ..scheduling.policies import Policy
@@ -35,6 +39,7 @@ from .pool import GRACE_SECONDS, KillProcess, PoolAction, PooledProcess, Process
 
 OTHER_NODE_SECONDS = 5.0  # A backup waits this long for a process on another node, and then takes any.
 SPLIT_SECONDS = 2.0  # A batch is split this long after its backup starts, lest one item hold up the rest.
+RECLAIM_SECONDS = 0.06  # A process ends a batch by itself after 0.04 s, unless one item holds it up.
 SHORT_GRACE_SECONDS = 0.25  # The grace period of an attempt whose batch was cancelled, split or timed out.
 BatchOutcome = Literal["replied", "crashed", "timeout", "dropped", "split"]
 
@@ -49,6 +54,7 @@ class Workload:
     timeout: float  # Seconds for an item, from its first start.
     retries: int  # How many deaths of its process an item survives.
     chunk: int | None  # Items in a batch. None leaves that to measured times.
+    reclaimable: ClassVar[bool] = False  # Whether its processes keep partial results.
 
     def admit(self, items: list[Any]) -> list[Any]:
         """Returns the items that are still wanted. It is asked once for each, just before its first start."""
@@ -66,6 +72,7 @@ class BatchReply(NamedTuple):
     failed: bool  # Whether any of them raised.
     seconds: float  # How long they took, by the process's own clock.
     content: object = None  # The results, which the scheduler only passes on.
+    overhead: float = 0.0  # The seconds that it took to copy the function for this batch.
 
 
 @dataclass(eq=False, slots=True)
@@ -81,6 +88,9 @@ class BatchAttempt:
     held_until: float = 0.0  # To inject a straggler, the loop sets a time until which a result is held back.
     first_item: int = 0  # The number of its first item, which the loop notes for the log.
     node_name: str = ""  # The name of its node, which the loop notes for the log.
+    kept: int | None = (
+        None  # After a reclaim, the position in its reply of the one item that is still its own.
+    )
     end: float = math.inf  # When it left the race. A loser's process may run on after that.
     outcome: AttemptOutcome = "stopped"
     reply: BatchReply | None = None
@@ -113,6 +123,12 @@ class RunBatch(NamedTuple):
     items: list[Any]
 
 
+class ReclaimBatch(NamedTuple):
+    """Fetch the results that the attempt has so far, stop it after its present item, and report with `reclaimed`."""
+
+    attempt: BatchAttempt
+
+
 class BatchEnded(NamedTuple):
     """Deliver these items' outcome, and log the attempts. A split has attempts to log, but ends no items."""
 
@@ -123,7 +139,7 @@ class BatchEnded(NamedTuple):
     cause: EndCause = None  # A timeout has one only if an attempt had raised by then.
 
 
-ExecutorAction = RunBatch | BatchEnded | PoolAction
+ExecutorAction = RunBatch | ReclaimBatch | BatchEnded | PoolAction
 
 
 class _QueuedItems(NamedTuple):
@@ -151,7 +167,7 @@ class BatchScheduler:
         self._late: dict[Batch, float | None] = {}
         # The timer of a batch is for its timeout or split, that of a budget for its next late batch, and that of an
         # attempt for its held reply. A bare time only causes a step, when a wait for another node ends.
-        self._timers: Timers[Batch | SpeculationBudget | BatchAttempt | float] = Timers()
+        self._timers: Timers[Batch | SpeculationBudget | BatchAttempt | ReclaimBatch | float] = Timers()
         self._keep_spare = False  # Whether the latest workload may need a process for a backup.
 
     @property
@@ -194,12 +210,20 @@ class BatchScheduler:
         if attempt not in batch.running:  # A loser has finished within its grace period.
             self._release(attempt, now)
             return
+        if (
+            not reply.done
+        ):  # It was reclaimed between two items, and did not begin the one that it was left with.
+            self._close(attempt, "stopped", now)
+            self._release(attempt, now)
+            if not batch.running:
+                self._end(batch, "split", now)
+            return
         if now < attempt.held_until and not reply.failed:
             self._timers.set(attempt, attempt.held_until)
             return
         workload = batch.workload
         attempt.size = workload.count_calls(batch.items[: reply.done])
-        workload.history.record_work(attempt.size, reply.seconds)
+        workload.history.record_work(attempt.size, reply.seconds, reply.overhead)
         self._close(attempt, "failed" if reply.failed else "done", now)
         self._release(attempt, now)
         if reply.failed:
@@ -213,6 +237,26 @@ class BatchScheduler:
             for loser in batch.running:
                 loser.beaten_by = attempt
         self._end(batch, "replied", now, attempt)
+
+    def reclaimed(self, attempt: BatchAttempt, reply: BatchReply, now: float) -> None:
+        """The answer to `ReclaimBatch`, with the items that were finished. The attempt may have ended meanwhile."""
+        batch, done = attempt.batch, reply.done
+        if attempt not in batch.running or done >= len(batch.items):
+            return
+        workload, finished, rest = batch.workload, batch.items[:done], batch.items[done + 1 :]
+        batch.items, batch.failure = [batch.items[done]], None
+        if finished:  # The log gets an attempt for them, and the real one goes on from its end.
+            end = min(attempt.start + reply.seconds, now)
+            past = replace(
+                attempt, size=done, end=end, outcome="failed" if reply.failed else "done", reply=reply
+            )
+            attempt.start, attempt.first_item = end, attempt.first_item + done
+            self._actions.append(BatchEnded(workload, finished, "replied", [past], past))
+            self._count_ended(workload, done, now)
+        for running in batch.running:
+            running.kept, running.size = done, 1
+        self._requeue(workload, rest, alone=False)
+        self._timers.set(batch, batch.deadline)  # A backup had brought it forward, for a split.
 
     def died(self, worker: int, now: float, error: BaseException | None = None) -> None:
         """A process has died, in whatever state."""
@@ -270,6 +314,8 @@ class BatchScheduler:
             if isinstance(key, BatchAttempt):  # Its reply has been held back for long enough.
                 assert key.reply
                 self.replied(key.worker, key.reply, now)
+            elif isinstance(key, ReclaimBatch):
+                self._actions.append(key)
             elif isinstance(key, Batch) and len(key.items) == 1:
                 self._end(key, "timeout", now, key.failure)
             elif isinstance(key, Batch):
@@ -299,9 +345,8 @@ class BatchScheduler:
             self._count_ended(workload, len(taken) - len(items), now)
         if items:
             calls = workload.count_calls(items)
-            allowance = (
-                2 * (calls - 1) * workload.history.seconds_per_item
-            )  # Twice the usual time leaves room for noise.
+            # Twice the usual time leaves room for noise.
+            allowance = 2 * ((calls - 1) * workload.history.seconds_per_item + workload.history.overhead)
             timeout = workload.timeout * calls / len(items) + allowance
             budget = workload.history.budget(workload.policy) if workload.policy else None
             batch = Batch(workload, items, budget, allowance, now + timeout)
@@ -343,6 +388,8 @@ class BatchScheduler:
         self._actions.append(RunBatch(attempt, batch.items))
         if not backup:
             self._schedule_backup(batch, now)
+            if batch.workload.reclaimable and len(batch.items) > 1:
+                self._timers.set(ReclaimBatch(attempt), now + RECLAIM_SECONDS)
 
     def _schedule_backup(self, batch: Batch, since: float) -> None:
         """Counts the policy's delay for this batch from `since`. Infinity calls off a backup that has not started."""
@@ -356,6 +403,8 @@ class BatchScheduler:
         attempt.end, attempt.outcome = max(now, attempt.start), outcome
         attempt.batch.running.remove(attempt)
         self._timers.clear(attempt)
+        if attempt.batch.workload.reclaimable:
+            self._timers.clear(ReclaimBatch(attempt))
 
     def _release(self, attempt: BatchAttempt, now: float) -> None:
         """Returns the process of an attempt that has replied to the pool."""
@@ -389,13 +438,16 @@ class BatchScheduler:
         split = outcome == "split"
         reply = cause.reply if isinstance(cause, BatchAttempt) else None
         ended = 0 if split else reply.done if reply else len(batch.items)
-        if rest := batch.items[ended:]:
-            self._queue.appendleft(_QueuedItems(batch.workload, deque(rest), admitted=True, alone=split))
-            self._queued += len(rest)
+        self._requeue(batch.workload, batch.items[ended:], alone=split)
         self._actions.append(BatchEnded(batch.workload, batch.items[:ended], outcome, batch.attempts, cause))
         self._count_ended(batch.workload, ended, now)
         # A loser may run on, and must not keep the items alive. Nor may a cycle keep the results until a collection.
         batch.items, batch.attempts, batch.failure = [], [], None
+
+    def _requeue(self, workload: Workload, items: list[object], alone: bool) -> None:
+        if items:
+            self._queue.appendleft(_QueuedItems(workload, deque(items), admitted=True, alone=alone))
+            self._queued += len(items)
 
     def _count_ended(self, workload: Workload, items: int, now: float) -> None:
         self.workloads[workload] -= items

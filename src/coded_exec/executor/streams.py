@@ -123,7 +123,7 @@ class StreamWorkload(FunctionWorkload):
         if Failure in map(type, results):
             for item, result in zip(items, results, strict=True):
                 if type(result) is Failure and result.own:
-                    shown = item[2][0] if self.style == "spread" else item[2]
+                    shown = item[2][0] if self.style.spread else item[2]
                     add_note(result.error, f"This came from item {item[0]} of map: {reprlib.repr(shown)}")
         self._results.put(([item[0] for item in items], results))
         if self._reading == "eager":

@@ -9,8 +9,8 @@ from dataclasses import replace
 import numpy as np
 
 from ..codes.code import Code
-from ..engine.context import Context
-from ..engine.resident import Lease, ResidentData
+from ..engine.context import Context, Lease
+from ..engine.resident import ResidentData
 from ..errors import AccuracyError, CodedExecError, JobTimeout, NotEnoughWorkers
 from ..planning.planner import Plan, plan
 from ..records import Record

@@ -3,7 +3,7 @@
 The classes here implement `Recipe`, `Kernel` and `Work` from `engine/kernel.py`.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,12 +12,12 @@ from ..backend.primitives import ObjectRef, fetch
 from ..buffers import Array
 from ..channel.frames import RunFrame
 from ..codes.shard import SHORT_COST, DenseBlock, Shard, assemble
-from ..engine.kernel import StopCheck, Work
+from ..engine.kernel import Holdings, Recipe, StopCheck, Work
 
 TINY = 100_000  # Up to this many entries, a shard's pieces are also kept as one array, for `at_once`.
 
 
-class RollCall:
+class RollCall(Recipe):
     """A recipe for nothing. Loading it shows which workers are answering."""
 
     def build(self) -> None:
@@ -25,7 +25,7 @@ class RollCall:
 
 
 @dataclass(frozen=True)
-class ShardRecipe:
+class ShardRecipe(Recipe):
     """Tells a worker where its shard lies in the object store."""
 
     references: list[ObjectRef]  # There is one for each task that encoded some rows.
@@ -54,7 +54,7 @@ class ShardKernel:
         value = rows[run.first * self._height : run.end * self._height].dot(argument)
         return value if len(value) == self._height else value.reshape(-1, self._height, value.shape[1])
 
-    def start(self, run: RunFrame, argument: Array, stopped: StopCheck, held: Mapping[int, object]) -> Work:
+    def start(self, run: RunFrame, argument: Array, stopped: StopCheck, held: Holdings) -> Work:
         return _ProductWork(self._shard, argument, lambda: stopped(0))
 
 

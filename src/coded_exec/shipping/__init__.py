@@ -14,14 +14,15 @@ Ray carries that to a worker, which opens it:
 
 4. functions.py applies the driver's environment to the worker's process.
 5. modules.py makes imports give the user's modules as the driver has them, even if their files have since changed.
-6. pickling.py loads the pickle. namespaces.py rebuilds what was pickled by value, and per_process.py builds each
-   `per_process` object that this process does not have yet.
+6. loaded.py unpickles it, and keeps it from call to call. namespaces.py rebuilds what was pickled by value, and
+   per_process.py builds each `per_process` object that this process does not have yet.
 
-An Executor's items and results are pickled in the same way. Those of a sum use the channel, which carries no pickles,
-so values.py encodes them. Exceptions come back through exceptions.py. identity.py recognizes a function from one
-call to the next.
+An Executor's items and results are pickled in the same way. Those of a sum use the channel: values.py packs them, by
+the table in kinds.py. Exceptions come back through exceptions.py. identity.py recognizes a function from one call to
+the next.
 
 Start with `serialize_function` in packing.py, and then read functions.py.
 
-An Executor's processes start without NumPy. Only packing.py and values.py, which they do not use, may import it.
+An Executor's processes start without NumPy. Only packing.py, values.py and kinds.py, which they do not use, may
+import it.
 """

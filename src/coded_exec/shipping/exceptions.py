@@ -20,16 +20,11 @@ class _ExceptionPickler(pickling.Pickler[None]):
     """If `error` is given, that one object is pickled as `reduced` says, whatever its class would do."""
 
     def __init__(self, error: BaseException | None = None, reduced: object = None) -> None:
-        super().__init__(reply=True)
+        super().__init__(reply=True, references=False)
         self._error, self._reduced = error, reduced
 
     def reducer_override(self, value: object) -> Any:
-        if value is self._error:
-            return self._reduced
-        reduced = super().reducer_override(value)
-        # An exception returns as bytes alone, with no list of references beside it. So let Ray's own pickling
-        # handle a reference that has just been set aside.
-        return NotImplemented if self.references and self.references.pop() else reduced
+        return self._reduced if value is self._error else super().reducer_override(value)
 
 
 def pack_exception(error: BaseException) -> bytes:

@@ -9,12 +9,12 @@ import tempfile
 import threading
 import time
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ..backend.primitives import ObjectRef, fetch, runtime_context
 from ..backend.process_state import set_variables
 from .modules import ModuleSnapshot, importer, is_library
-from .pickling import SplitPickle, loads
+from .pickling import SplitPickle
 
 DIGEST_BYTES = 16  # Digests are SHA-256, cut to this length.
 # Environment variables that each process keeps to itself: Ray's settings and ours, thread counts, and devices.
@@ -60,11 +60,6 @@ class SerializedFunction:
     driver: DriverEnvironment
     per_process_keys: tuple[bytes, ...] = ()  # the keys of the `per_process` objects in it
     held: object = field(default=None, repr=False)  # what the driver must keep alive. It does not travel.
-
-    def open(self) -> Any:
-        """Applies the driver's environment to this process, and returns a fresh copy of the function."""
-        apply_environment(self.driver)
-        return loads(self.content, share=True)
 
     def __reduce__(self) -> tuple[object, ...]:
         return SerializedFunction, (self.digest, self.content, self.driver, self.per_process_keys)

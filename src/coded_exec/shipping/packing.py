@@ -7,7 +7,6 @@ import hashlib
 import operator
 import os
 import sys
-import warnings
 import weakref
 from collections.abc import Hashable
 from functools import cached_property
@@ -18,6 +17,7 @@ import numpy as np
 from ..backend.objects import store
 from ..backend.primitives import fetch, runtime_context
 from ..buffers import Array
+from ..data.notices import warn_at_users_line
 from ..errors import CodedExecError
 from . import pickling
 from .functions import DIGEST_BYTES, SerializedFunction
@@ -27,7 +27,6 @@ from .snapshot import driver_environment
 
 _COMPARE_BYTES = 2**20  # Buffers are compared this much at a time, so that a difference ends the work early.
 _SAMPLE_BYTES = 1024  # About this many evenly spaced bytes of a buffer are used to look up its stored copy.
-_PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__))
 
 
 class _StoredBuffer:
@@ -130,7 +129,7 @@ def serialize_function(function: object) -> SerializedFunction:
     packer = Packer()
     content = packer.pack(function, "the function")
     if packer.generators:
-        _warn_at_users_line(
+        warn_at_users_line(
             f"the function captures a random generator ({packer.generators[0]}). Each process gets a copy, so "
             "all of them draw the same numbers. Pass a seed with each item, and make the generator from that."
         )
@@ -146,10 +145,3 @@ def _current_directory() -> bytes:
         return os.getcwdb()
     except OSError:  # It has been removed.
         return b""
-
-
-def _warn_at_users_line(message: str) -> None:
-    level, frame = 1, sys._getframe()
-    while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE_FOLDER):
-        level, frame = level + 1, frame.f_back
-    warnings.warn(message, stacklevel=level)

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 from .modules import importer
+from .namespaces import Scope
 from .pickling import SplitPickle, loads
 
 # What this worker has built, by the importer's generation and the recipe's key.
@@ -49,7 +50,8 @@ def get_or_build(key: bytes, recipe: bytes | SplitPickle) -> PerProcess:
     if (generation, key) not in _cache:
         for old in [old for old in _cache if old[0] != generation]:  # Their modules have been reloaded.
             del _cache[old]
-        factory = loads(recipe, share=True)
+        with Scope():  # The object outlives the function that brought it, so it has globals of its own.
+            factory = loads(recipe, share=True)
         try:
             _cache[generation, key] = PerProcess(factory, (factory(),))
         except BaseException as error:

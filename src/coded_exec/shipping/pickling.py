@@ -2,6 +2,7 @@
 
 - Functions and classes that cannot be imported are rebuilt by namespaces.py.
 - An exception is rebuilt without calling its `__init__`.
+- A subclass of NumPy's array keeps its attributes, and a masked array the hardness of its mask.
 - `functools.cache` and `functools.cached_property` can be sent by value. A cached function arrives with no entries.
 - The global generators of `random` and `numpy.random` stand for the receiving process's own.
 - Large buffers, and Ray's references, are kept outside the pickle: see `SplitPickle`.
@@ -62,7 +63,7 @@ class SplitPickle(NamedTuple):
     references: list[Reference]  # those that were in the user's value
 
 
-class _Deferred:
+class Deferred:
     """Unpickles as the result of a call."""
 
     def __init__(self, function: Callable[..., object], *arguments: object) -> None:
@@ -78,18 +79,28 @@ class Pickler(cloudpickle.Pickler, Generic[StoredT]):
     Args:
         store: Takes each large buffer, which is then left out of the pickle. Without it, all stay in.
         reply: Whether the value is going back to the driver, which has the classes that came from there.
+        references: Whether Ray's references are set aside, for a `SplitPickle`. Otherwise Ray pickles them itself,
+            and keeps their objects for as long as this process lives.
+        smallest: The bytes from which a buffer counts as large.
     """
 
-    def __init__(self, store: Callable[[memoryview], StoredT] | None = None, reply: bool = False) -> None:
+    def __init__(
+        self,
+        store: Callable[[memoryview], StoredT] | None = None,
+        reply: bool = False,
+        references: bool = True,
+        smallest: int = OUT_OF_BAND_BYTES,
+    ) -> None:
         buffers: list[StoredT] = []
 
         def in_band(buffer: pickle.PickleBuffer) -> bool:
-            if store is None or buffer.raw().nbytes < OUT_OF_BAND_BYTES:
+            if store is None or buffer.raw().nbytes < smallest:
                 return True
             buffers.append(store(buffer.raw()))
             return False
 
         self._file, self._reply, self._out_of_band = io.BytesIO(), reply, store is not None
+        self._sets_references_aside = references
         # cloudpickle's table is a ChainMap, which would be searched by Python code for every object. Flatten it.
         self.dispatch_table: Any = {}
         for table in reversed(cloudpickle.Pickler.dispatch_table.maps):
@@ -101,7 +112,7 @@ class Pickler(cloudpickle.Pickler, Generic[StoredT]):
         self.generators: list[str] = []  # the class names of the random generators that were copied
         self.modules: set[str | None] = set()  # those that unpickling will import
         # By the id of a dict of globals or a cell: that object, so that its id is not reused, and its stand-in.
-        self._stand_ins: dict[int, tuple[object, _Deferred]] = {}
+        self._stand_ins: dict[int, tuple[object, Deferred]] = {}
 
     def dumps(self, value: object) -> bytes:
         self.dump(value)
@@ -121,7 +132,7 @@ class Pickler(cloudpickle.Pickler, Generic[StoredT]):
         if issubclass(kind, type):
             self.modules.add(value.__module__)
             return NotImplemented if _is_importable(value) else self._reduce_class(value)
-        if kind is _Deferred:
+        if kind is Deferred:
             return value.__reduce__()
         return self.reduce_instance(kind, value)
 
@@ -133,7 +144,7 @@ class Pickler(cloudpickle.Pickler, Generic[StoredT]):
             return _with_cache, (value.__wrapped__, value.cache_parameters())
         if kind is functools.cached_property:  # It holds a lock, which cannot be pickled.
             return kind, (value.func,), {"attrname": value.attrname}
-        if kind is ObjectRef or kind is ActorHandle:
+        if (kind is ObjectRef or kind is ActorHandle) and self._sets_references_aside:
             self.references.append(value)
             return _reference_at, (len(self.references) - 1,)
         if issubclass(kind, BaseException) and _has_default_pickling(kind):
@@ -144,6 +155,8 @@ class Pickler(cloudpickle.Pickler, Generic[StoredT]):
             contiguous = value.copy()
             contiguous.flags.writeable = value.flags.writeable
             return contiguous.__reduce_ex__(PROTOCOL)
+        if _is_array_subclass(kind):
+            return _reduce_array_subclass(value)
         if _is_generator(kind):
             for module in "random", "numpy.random":
                 if module in sys.modules and value is _global_generator(module):
@@ -177,17 +190,18 @@ class Pickler(cloudpickle.Pickler, Generic[StoredT]):
             for submodule in _used_submodules(value.__name__, all_names)
         ]
         attributes = {name: getattr(function, name) for name in _FUNCTION_ATTRIBUTES}
-        attributes |= {"__annotations__": function.__annotations__, **vars(function)}
+        attributes |= {"__annotations__": _annotations(function), **vars(function)}
         module_attributes = {name: scope[name] for name in _MODULE_ATTRIBUTES if name in scope}
         new_globals = self._stand_in(scope, namespaces.globals_for, id(scope), module_attributes)
         new_cells = tuple(self._stand_in(cell, namespaces.empty_cell) for cell in closure) or None
-        skeleton = code, new_globals, new_cells
+        top_level_name = function.__name__ if scope.get(function.__name__) is function else ""
+        skeleton = code, new_globals, new_cells, top_level_name
         state = attributes, used_globals, cell_contents, submodules
         return namespaces.empty_function, skeleton, state, None, None, namespaces.fill_function
 
-    def _stand_in(self, original: object, make: Callable[..., object], *arguments: object) -> _Deferred:
+    def _stand_in(self, original: object, make: Callable[..., object], *arguments: object) -> Deferred:
         """Each original has one stand-in, so that functions which share their globals or a cell still do."""
-        return self._stand_ins.setdefault(id(original), (original, _Deferred(make, *arguments)))[1]
+        return self._stand_ins.setdefault(id(original), (original, Deferred(make, *arguments)))[1]
 
 
 def loads(packed: bytes | SplitPickle, share: bool = False) -> Any:
@@ -195,21 +209,43 @@ def loads(packed: bytes | SplitPickle, share: bool = False) -> Any:
 
     With `share`, an array above `SHARED_ARRAY_BYTES` is a read-only view of the object store instead.
     """
-    global has_shared_arrays
     if isinstance(packed, bytes):
         return pickle.loads(packed)
-    data, stored, references = packed
-    buffers = fetch(stored) if stored and isinstance(stored[0], ObjectRef) else list(stored)
-    for index, buffer in enumerate(buffers):
-        if share and buffer.nbytes > SHARED_ARRAY_BYTES:
-            has_shared_arrays = True
-        else:
-            buffers[index] = buffer.copy()
-    token = _loading_references.set(references)
+    stored = packed.buffers
+    buffers = fetch(stored) if stored and isinstance(stored[0], ObjectRef) else stored
+    return loads_with(
+        packed, [buffer if share and is_shared(buffer) else buffer.copy() for buffer in buffers]
+    )
+
+
+def loads_with(packed: SplitPickle, buffers: Sequence[object]) -> Any:
+    """Unpickles a value whose arrays are to be views of these buffers."""
+    token = _loading_references.set(packed.references)
     try:
-        return pickle.loads(data if isinstance(data, bytes) else fetch(data), buffers=buffers)
+        return pickle.loads(
+            packed.data if isinstance(packed.data, bytes) else fetch(packed.data), buffers=buffers
+        )
     finally:
         _loading_references.reset(token)
+
+
+def is_shared(buffer: Any) -> bool:
+    """Whether a buffer from the object store is too large to copy. A later error can then say why it is read-only."""
+    global has_shared_arrays
+    has_shared_arrays |= (shared := buffer.nbytes > SHARED_ARRAY_BYTES)
+    return shared
+
+
+def split(value: object, reply: bool, smallest: int = OUT_OF_BAND_BYTES) -> tuple[SplitPickle, list[type]]:
+    """Pickles a value for Ray to carry, without copying its large buffers. Also returns the classes sent by value."""
+
+    def as_array(buffer: memoryview) -> object:
+        import numpy as np  # here, since it is a large part of a process's start and many functions do without it
+
+        return np.frombuffer(buffer, np.uint8)
+
+    pickler = Pickler(as_array, reply, smallest=smallest)
+    return SplitPickle(pickler.dumps(value), pickler.buffers, pickler.references), pickler.classes
 
 
 def constant_parts(function: object) -> list[object] | None:
@@ -231,7 +267,7 @@ def constant_parts(function: object) -> list[object] | None:
                 expanded.add(part)
                 code, scope = part.__code__, part.__globals__
                 parts += [code, *(getattr(part, name) for name in _FUNCTION_ATTRIBUTES)]
-                parts += part.__annotations__.values()
+                parts += _annotations(part).values()
                 # An Ellipsis stands for a global or a cell that has no value.
                 parts += [scope.get(name, ...) for name in _analyze(code, code.co_filename)[1]]
                 parts += [next(iter(_cell_content(cell)), ...) for cell in part.__closure__ or ()]
@@ -288,6 +324,51 @@ def _fill_exception(error: BaseException, attributes: dict[str, object]) -> None
     for name, value in attributes.items():
         with contextlib.suppress(AttributeError):  # The attribute is read-only, so `__new__` has set it.
             object.__setattr__(error, name, value)
+
+
+@functools.lru_cache(1024)
+def _is_array_subclass(kind: type) -> bool:
+    """Whether it is a subclass of NumPy's array that leaves its pickling to NumPy, which would lose something."""
+    bases = [(str(base.__module__).partition(".")[0], base.__name__) for base in kind.__mro__]
+    own = kind.__mro__[: bases.index(("numpy", "ndarray"))] if ("numpy", "ndarray") in bases else ()
+    methods = {"__reduce__", "__reduce_ex__", "__getstate__", "__setstate__"}
+    return bool(own) and all(base.__name__ == "MaskedArray" or methods.isdisjoint(vars(base)) for base in own)
+
+
+def _reduce_array_subclass(value: Any) -> tuple[object, ...]:
+    """The plain array, and the attributes, which hold a mask too. A memory map arrives without its file."""
+    ndarray = sys.modules["numpy"].ndarray
+    attributes = _without_maps(getattr(value, "__dict__", {}))
+    return _view_as, (ndarray.view(value, ndarray), type(value)), attributes, None, None, _set_attributes
+
+
+def _without_maps(attributes: dict[str, Any]) -> dict[str, object]:
+    """A masked array keeps the attributes of the array that it masks, in two dicts."""
+    return {
+        name: None
+        if name == "_mmap"
+        else _without_maps(value)
+        if name in ("_optinfo", "_basedict")
+        else value
+        for name, value in attributes.items()
+    }
+
+
+def _view_as(array: Any, kind: type) -> object:
+    return array.view(kind)
+
+
+def _set_attributes(value: object, attributes: dict[str, object]) -> None:
+    getattr(value, "__dict__", {}).update(attributes)
+
+
+def _annotations(function: types.FunctionType) -> dict[str, object]:
+    """From Python 3.14 they are evaluated when asked for, and may name what was imported only for type checkers."""
+    try:
+        return function.__annotations__
+    except Exception:
+        annotationlib = importlib.import_module("annotationlib")
+        return annotationlib.get_annotations(function, format=annotationlib.Format.STRING)
 
 
 def _has_default_pickling(kind: type) -> bool:

@@ -1,12 +1,10 @@
 """The functions that `Gram` runs on each part. Workers import this, so it does without SciPy."""
 
-import contextlib
 from typing import Any
 
 import numpy as np
 
 from ..buffers import Array
-from ..shipping import values
 
 GRAM_BLOCK = (
     1 << 18
@@ -16,10 +14,7 @@ GRAM_BLOCK = (
 def describe(part: Any) -> tuple[int, bool, list[object] | None]:
     """A part's number of columns, whether it is complex, and a frame's labels."""
     rows = _rows(part)
-    labels = None
-    with contextlib.suppress(AttributeError, TypeError):
-        labels = values.unpack(values.pack(part.columns.tolist()))
-    return rows.shape[1], rows.dtype.kind == "c", labels
+    return rows.shape[1], rows.dtype.kind == "c", part.columns.tolist() if hasattr(part, "columns") else None
 
 
 def _rows(part: Any) -> Any:

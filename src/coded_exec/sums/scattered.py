@@ -1,24 +1,27 @@
 """`Scattered`, which `Cluster.scatter` returns: it places the parts, sends functions, and adds up the replies."""
 
-import threading
+import operator
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 from cachetools import LRUCache
 
 from ..buffers import Array
 from ..codes.replicated import ReplicatedParts
 from ..data.parts import Part
-from ..engine.context import Context
-from ..engine.resident import DriverOnly, Lease, PreparedJob, ResidentData, Result
+from ..engine.context import Context, Lease
+from ..engine.resident import DriverOnly, PreparedJob, ResidentData, Result
 from ..engine.submission import TaskReply
 from ..errors import CodedExecError
-from ..shipping import values
+from ..shipping import kinds, pickling, values
 from ..shipping.identity import function_identity
 from ..shipping.packing import serialize_function
+from .fingerprints import Fingerprints
 from .parts_kernel import FunctionRecipe, PartsRecipe
+from .turns import Needs
 
 if TYPE_CHECKING:
     from .gram import Gram
@@ -55,19 +58,30 @@ class Scattered(DriverOnly):
         self._resident = resident = ResidentData(context, name, None, "data")
         self._layout = resident.layout(resident.lease(), code, kind="sum", shape=(len(parts),))
         self._functions: LRUCache[bytes, Lease] = LRUCache(MAX_FUNCTIONS)  # by digest
-        self._sending = threading.Lock()
-        serialized, size = load and serialize_function(load), _bytes_each(code, parts, nodes)
+        self._secret = context.master.transport.signing_key
+        self._packed = False  # whether any part is more than a plain array or number
+        # The classes of the parts that were sent by value, such as the main script's.
+        self._classes: dict[type, None] = {}
+        serialized, size = serialize_function(load), _bytes_each(code, parts, nodes)
         context.check_fit(size, f"parts do not fit in memory: at tolerate={tolerate}", "Lower tolerate=")
         try:
             context.held[resident] = size
             stored = [
-                parts[part].stored(node)
+                parts[part].stored(node, self._pack)
                 for share, node in zip(code.shares, context.homes(), strict=True)
                 for part in share
             ]
+            loader = (
+                FunctionRecipe(serialized, Needs.of(serialized, self._classes))
+                if load or self._packed
+                else None
+            )
+            fingerprints: Fingerprints = {}
             recipes = [
-                PartsRecipe(held, [stored[part] for part in held], serialized or None) for held in code.held
+                PartsRecipe(held, [stored[part] for part in held], loader, fingerprints) for held in code.held
             ]
+            # Without `load`, functions get instances of these classes, so each function is sent with them.
+            self._companions = () if load else tuple(self._classes)
             context.master.load(
                 self._layout.lease.key, recipes, code.decodable_by, context.timeout, "Raise tolerate="
             )
@@ -117,26 +131,43 @@ class Scattered(DriverOnly):
         self._resident.require_open()
         if not callable(function):
             raise TypeError(f"the first argument must be a function of a part, not {function!r:.60}")
+        writer = values.ValueWriter(self._secret, reply=False)
         try:
-            payload = values.pack((adding, args))
+            payload = writer.pack((adding, *args)).joined()
         except (TypeError, ValueError) as error:
-            raise type(error)(
-                f"an argument cannot be sent: {error}, or let the function capture it."
-            ) from None
-        decode, similar = (
-            self._added if adding else self._listed,
-            (function_identity(function)[0], payload.size),
+            raise type(error)(f"an argument cannot be sent: {error}.") from None
+        similar, lease = (function_identity(function)[0], payload.size), self._send(function)
+        # A map's reply is a list of packed results, whose own pickles do not show from outside.
+        decode, runs_user_code = (self._added, _any_signed) if adding else (self._listed, bool)
+        return PreparedJob(
+            self._layout, payload, decode, similar, None, lease, runs_user_code, writer.classes
         )
-        return PreparedJob(self._layout, payload, decode, similar, function=self._send(function))
+
+    def _pack(self, part: object) -> object:
+        """Ray's own pickling would lose a subclass's attributes, and give a class globals apart from the function's."""
+        if type(part) in pickling.SCALAR_TYPES or (type(part) is np.ndarray and not part.dtype.hasobject):
+            return part
+        packed, classes = pickling.split(part, reply=False, smallest=0)
+        self._packed = True
+        self._classes.update(dict.fromkeys(classes))
+        return packed
 
     def _send(self, function: object) -> Lease:
         """Gives the workers the function, unless they hold it already with all that it captures unchanged."""
-        serialized, master = serialize_function(function), self._resident.context.master
-        with self._sending:
+        # The methods of the parts' classes then share the function's globals, with the driver's present values.
+        if self._companions:
+            function = pickling.Deferred(operator.getitem, (function, *self._companions), 0)
+        serialized, context = serialize_function(function), self._resident.context
+        with context.submitting:
             if (lease := self._functions.get(serialized.digest)) is None:
-                lease = self._functions[serialized.digest] = Lease(master)
-                master.share(lease.key, FunctionRecipe(serialized))
+                if (lease := context.functions.get(serialized.digest)) is None:
+                    lease = context.functions[serialized.digest] = Lease(context.master)
+                    context.master.share(lease.key, FunctionRecipe(serialized, Needs.of(serialized)))
+                self._functions[serialized.digest] = lease
         return lease
+
+    def _unpack(self, packed: Array) -> Any:
+        return values.unpack(packed, self._secret)
 
     def _added(self, replies: Sequence[TaskReply], pieces: Collection[int]) -> tuple[object, None]:
         """Adds within each share in the parts' order, and then across the shares.
@@ -146,9 +177,8 @@ class Scattered(DriverOnly):
         """
         code = self._code
         spare: dict[int, Array] = {}  # by part
-        begun: dict[
-            int, tuple[int, Array]
-        ] = {}  # by owner: how many parts its longest total covers, and that total
+        # By owner: how many parts its longest total covers, and that total.
+        begun: dict[int, tuple[int, Array]] = {}
         for task, first, count, packed in replies:
             worker = task.worker
             if task.first or not code.own[worker]:
@@ -158,22 +188,26 @@ class Scattered(DriverOnly):
         total = None
         for worker, share in enumerate(code.shares[: code.parts]):
             done, subtotal = (
-                (begun[worker][0], values.unpack(begun[worker][1])) if worker in begun else (0, None)
+                (begun[worker][0], self._unpack(begun[worker][1])) if worker in begun else (0, None)
             )
             if done and done < len(share):  # more is to be added, so it must be writable
-                subtotal = values.accumulate(None, subtotal, share[0], copy=False)
+                subtotal = kinds.accumulate(None, subtotal, share[0], copy=False)
             for part in share[done:]:
-                subtotal = values.accumulate(subtotal, values.unpack(spare[part]), part, copy=False)
-            total = values.accumulate(total, subtotal, share[0], copy=False)
+                subtotal = kinds.accumulate(subtotal, self._unpack(spare[part]), part, copy=False)
+            total = kinds.accumulate(total, subtotal, share[0], copy=False)
         return total, None
 
     def _listed(self, replies: Sequence[TaskReply], pieces: Collection[int]) -> tuple[list[object], None]:
         results: dict[int, Array] = {}
         for task, first, count, packed in replies:
             results.update(
-                zip(self._code.held[task.worker][first : first + count], values.unpack(packed), strict=True)
+                zip(self._code.held[task.worker][first : first + count], self._unpack(packed), strict=True)
             )
-        return [values.unpack(results[part].copy()) for part in range(len(self))], None
+        return [self._unpack(results[part].copy()) for part in range(len(self))], None
+
+
+def _any_signed(replies: Sequence[TaskReply]) -> bool:
+    return any(values.is_signed(reply[3]) for reply in replies)
 
 
 def _bytes_each(code: ReplicatedParts, parts: list[Part], nodes: list[str]) -> float:

@@ -14,7 +14,14 @@ from coded_exec.executor.pool import (
     SetupFailed,
     SpawnProcess,
 )
-from coded_exec.executor.scheduler import BatchEnded, BatchReply, BatchScheduler, RunBatch, Workload
+from coded_exec.executor.scheduler import (
+    BatchEnded,
+    BatchReply,
+    BatchScheduler,
+    ReclaimBatch,
+    RunBatch,
+    Workload,
+)
 
 AFTER_1 = ce.After(1)
 ERROR = RuntimeError("stop")
@@ -171,6 +178,16 @@ class TestQueue:
         driver.add("a" * 31, chunk=None)
         assert [len(items) for _, items in driver.runs] == [10, 7, 5]
 
+    def test_a_function_that_is_slow_to_copy_gets_longer_batches_and_the_time_for_its_copy(self):
+        driver = Driver()
+        driver.history.record_work(64, 1)
+        driver.add("a")
+        driver.scheduler.replied(0, BatchReply(1, False, 1 / 64, overhead=0.25), 0)
+        driver.add("b" * 999, timeout=10, chunk=None)
+        assert len(driver.runs[1][1]) == 20 * 0.25 * 64 and driver.scheduler.next_tick == 10 + 2 * (
+            319 / 64 + 0.25
+        )
+
     def test_what_a_process_leaves_of_a_batch_goes_first_and_stays_together(self):
         driver = Driver()
         driver.add("abcde", chunk=3, kind=Cancellable)
@@ -210,6 +227,93 @@ class TestQueue:
         driver.add("a")
         driver.scheduler.died(0, 9)
         assert driver.attempts[0].end == 10
+
+
+class Submitted(Workload):
+    reclaimable = True
+
+
+class TestReclaiming:
+    @staticmethod
+    def held_up(done, at=0.07, slots=1, failed=False, **options):
+        """The batch "abcd" began at time 0, and is found to have finished that many items, in 0.01 s."""
+        driver = Driver(slots)
+        driver.add("abcd", chunk=4, kind=Submitted, **options)
+        driver.wait(at)
+        driver.scheduler.reclaimed(driver.attempts[0], BatchReply(done, failed, 0.01), at)
+        driver.step()
+        return driver
+
+    @pytest.mark.parametrize(
+        ("kind", "items", "ends_at", "asked"),
+        [
+            (Submitted, "ab", 1, [0.06]),
+            (Submitted, "ab", 0.05, []),
+            (Submitted, "a", 1, []),
+            (Workload, "ab", 1, []),
+        ],
+    )
+    def test_only_a_batch_of_several_submitted_calls_that_overruns_is_reclaimed(
+        self, kind, items, ends_at, asked
+    ):
+        driver = Driver()
+        driver.add(items, chunk=2, kind=kind)
+        driver.reply(0, at=ends_at)
+        driver.wait(5)
+        assert [time for time, _ in driver.seen(ReclaimBatch)] == asked
+
+    @pytest.mark.parametrize("failed", [False, True])
+    def test_finished_items_end_and_unstarted_ones_go_to_another_process(self, failed):
+        driver = self.held_up(1, slots=2, failed=failed)
+        assert driver.ends == [(0.07, "a", "replied")] and driver.runs[1:] == [(0.07, "cd")]
+        past, going_on = driver.cause, driver.attempts[0]
+        assert (past.size, past.end, past.outcome, past.reply.done) == (
+            1,
+            0.01,
+            "failed" if failed else "done",
+            1,
+        )
+        assert (going_on.start, going_on.first_item, going_on.kept, going_on.size) == (0.01, 1, 1, 1)
+        driver.reply(1, at=0.1)
+        driver.reply(0, at=9, done=1)
+        assert (
+            driver.ends[1:] == [(0.1, "cd", "replied"), (9, "b", "replied")]
+            and not driver.scheduler.workloads
+        )
+
+    def test_with_nothing_finished_nothing_ends(self):
+        driver = self.held_up(0, slots=2)
+        assert driver.ends == [] and driver.runs[1:] == [(0.07, "bcd")]
+
+    def test_an_answer_that_the_reply_overtakes_changes_nothing(self):
+        driver = self.held_up(4)
+        driver.reply(0, at=0.08)
+        driver.scheduler.reclaimed(driver.attempts[0], BatchReply(0, False, 0), 0.09)
+        driver.step()
+        assert driver.ends == [(0.08, "abcd", "replied")] and len(driver.runs) == 1
+
+    def test_an_item_that_its_process_never_began_is_queued_again(self):
+        driver = self.held_up(3)
+        driver.scheduler.replied(0, BatchReply(0, False, 0), 0.07)
+        driver.step()
+        assert driver.runs[1:] == [(0.07, "d")] and driver.attempts[0].outcome == "stopped"
+
+    def test_after_a_crash_only_the_item_that_was_running_is_tried_again(self):
+        driver = self.held_up(3, retries=1)
+        driver.crash(0, at=1)
+        assert driver.runs[1:] == [(1, "d")]
+
+    def test_a_backup_of_the_whole_batch_is_left_with_the_same_item_and_the_batch_its_full_time(self):
+        driver = timed()
+        driver.add("abcd", ce.After(0.01), timeout=50, chunk=None, kind=Submitted)
+        driver.wait(0.07)
+        driver.scheduler.reclaimed(driver.attempts[0], BatchReply(3, False, 0.01), 0.07)
+        driver.scheduler.replied(driver.attempts[1].worker, BatchReply(0, False, 0), 0.07)
+        driver.step()
+        driver.wait(40)
+        assert [attempt.kept for attempt in driver.attempts] == [3, 3] and driver.ends == [
+            (0.07, "abc", "replied")
+        ]
 
 
 class TestCrashes:
