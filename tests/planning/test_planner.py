@@ -133,6 +133,31 @@ def test_odd_times_still_get_a_plan(seconds):
     assert "slow because of its own data" in str(chosen)
 
 
+@pytest.mark.parametrize(
+    ("stopped", "options"),
+    [
+        (False, {"max_storage": 1}),
+        (False, {"max_storage": 1, "arrival_rate": 1e-7}),
+        (True, {"strategies": ["map"]}),
+        (True, {"max_storage": 1}),
+    ],
+)
+def test_a_tail_fitted_to_few_times_is_no_ground_for_a_refusal(stopped, options):
+    seconds = (
+        np.linspace(1, 0.04, 24) ** -3.0
+    )  # the quantiles of a Pareto distribution whose mean is infinite
+    times = Trace(seconds, censored=seconds == seconds.max()) if stopped else seconds
+    chosen = ce.plan(times, 4, **options)
+    assert np.median(seconds) < chosen.time <= 4 * seconds.max()
+    assert "Too few samples" in str(chosen) and "assumes a light tail" in " ".join(chosen.warnings)
+    assert "No model fits well" not in chosen.details
+
+
+def test_measured_times_are_ground_for_a_refusal():
+    with pytest.raises(ValueError, match="no strategy keeps up with 2 jobs a second"):
+        ce.plan(np.linspace(1, 0.04, 24) ** -3.0, 4, arrival_rate=2, strategies=["mds"])
+
+
 @pytest.mark.parametrize("step", [1, 0.0156, 1e-3])
 def test_a_coarse_clock_is_allowed_for(step):
     true = 0.9 + np.random.default_rng(0).exponential(0.1, 1000)

@@ -39,6 +39,12 @@ def doubts(main: Comparison) -> Iterator[str]:
             f"Too few samples: {finished:,} tasks finished, and the {goal.aim} of {goal.workers:,} workers needs "
             f"about {needed:,} to show its stragglers. Measure more."
         )
+    if main.estimate.light_tail:
+        yield (
+            "The best fit has so heavy a tail that no strategy would do, but these times cannot prove that. The plan "
+            "assumes a light tail beyond them, so jobs may take far longer than it says. Measure more, or aim at a "
+            "quantile."
+        )
     clearest = min(tables, key=lambda table: table.survival[-1])
     if clearest.survival[-1] > 0.002:
         yield (

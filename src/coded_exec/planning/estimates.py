@@ -25,6 +25,9 @@ class Estimate:
     tables: Sequence[LifeTable]  # one for each task size, the best observed first
     fits: Sequence[Fit]  # one for each family, the best first
     differences: Differences | None = None  # None if the workers, or a map's items, are alike
+    light_tail: bool = (
+        False  # whether to use only the exponential fit, as the best fit's tail allowed no plan
+    )
 
     @property
     def scaling(self) -> str:
@@ -33,6 +36,8 @@ class Estimate:
     @cached_property
     def fit(self) -> Fit:
         """The fit in use. If it is not good, it only completes a tail that censoring hid."""
+        if self.light_tail:
+            return next(fit for fit in self.fits if fit.model.family == "exponential")
         close = (fit for fit in self.fits if fit.good and fit.score < self.fits[0].score + _CLOSE)
         return next(close, self.fits[0])
 

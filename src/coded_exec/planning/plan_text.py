@@ -134,7 +134,8 @@ def _fits(main: Comparison) -> str:
     )
     used = f"The plan uses the {estimate.family} fit"
     if not estimate.parametric:
-        used = "No model fits well, so the plan uses the measured times themselves"
+        reason = "The best fit's tail is too heavy" if estimate.light_tail else "No model fits well"
+        used = f"{reason}, so the plan uses the measured times themselves"
     text = (
         f"{len(main.timings.seconds):,} tasks of {sizes} size{'s' * (sizes > 1)}, {main.timings.stopped.sum():,} of "
         f"them stopped. {used}, under {estimate.scaling} scaling. Tail error is a fit's error in the mean of the "

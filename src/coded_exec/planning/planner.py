@@ -1,5 +1,6 @@
 """`plan`, which turns measured task times into the right redundancy, and the `Plan` that it returns."""
 
+import contextlib
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -169,7 +170,13 @@ def plan(
         scaling = scaling or "server"
     scaling = scaling or found.scaling or ("server" if SUM in chosen else None)
     comparisons = [Comparison(estimate, goal, chosen, found) for estimate in estimates(found, scaling)]
-    return Plan(comparisons, [strategy.name for strategy in shown], seed)
+    names = [strategy.name for strategy in shown]
+    with contextlib.suppress(ValueError):
+        return Plan(comparisons, names, seed)
+    # A fitted tail reaches far beyond the times that were seen, so it alone is no ground for refusing a plan.
+    # Any other cause of the refusal raises again here.
+    cautious = [Comparison(replace(c.estimate, light_tail=True), goal, chosen, found) for c in comparisons]
+    return Plan(cautious, names, seed)
 
 
 def _strategies(

@@ -7,9 +7,8 @@ from ..planning.task_runs import adaptive
 from ..records import Attempt, Record
 
 MAX_LANES = 64  # workers
-MAX_OWN_BARS = (
-    150  # so many of the longest attempts get a bar each. The others are merged where they nearly touch.
-)
+# This many of the longest attempts get a bar each. The others are merged where they nearly touch.
+MAX_OWN_BARS = 150
 
 
 class Bar(NamedTuple):
