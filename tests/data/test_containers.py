@@ -115,7 +115,7 @@ def test_the_keys_of_partitions_are_columns(tmp_path):
     [
         ([{"a": [1], "city": ["Oslo"]}], "column 'city' .* not numbers"),
         ([{"a": [1, None]}], "column 'a' .* missing value .* index 1"),
-        ([{"a": [1], "b": [2]}, {"b": [2], "a": [1]}], "1.parquet has 'b', 'a' where"),
+        ([{"a": [1], "b": [2]}, {"c": [2], "a": [1]}], "0.parquet and .*1.parquet differ in 'b', 'c'"),
         ([{"a": [1]}, {"a": ["x"]}], "unlike types"),
         ([{"a": []}], "empty"),
         ([], "no Parquet files"),

@@ -1,7 +1,10 @@
 """`parts_of`: how `scatter` cuts and reads what it is given."""
 
+import warnings
+
 import numpy as np
 import pandas as pd
+import polars as pl
 import pyarrow as pa
 import pytest
 import ray
@@ -37,6 +40,23 @@ def test_a_tuple_is_cut_alike_and_frames_keep_text_and_gaps():
     assert pd.concat(series).equals(FRAME["a"])
     assert [part.tolist() for part in vectors] == [[1, 4], [7, 10, 13], [16, 19], [22, 25, 28]]
     assert pa.concat_tables(fetched(pa.table(FRAME))).equals(pa.table(FRAME))
+
+
+def test_frames_whose_indexes_differ_are_cut_by_position_with_a_warning():
+    backwards = FRAME["a"][::-1]
+    for data in (FRAME, backwards), {"x": FRAME, "y": (X, backwards)}, ray.put((FRAME, backwards)):
+        with pytest.warns(UserWarning, match="indexes differ") as caught:
+            parts = fetched(data, 2)
+        assert [each.filename for each in caught] == [__file__]
+    assert parts[0][1].tolist() == [27, 24, 21, 18, 15]
+    with warnings.catch_warnings(action="error"):
+        fetched((FRAME, FRAME["a"], X))
+
+
+def test_polars_stays_polars():
+    frame = pl.from_pandas(FRAME)
+    frames, series = zip(*fetched((frame, frame["a"]), columns=["text", "gap"]), strict=True)
+    assert pl.concat(frames).equals(frame["text", "gap"]) and pl.concat(series).equals(frame["a"])
 
 
 def test_few_rows_make_few_parts():
@@ -79,6 +99,8 @@ def test_a_lone_reference_is_cut_where_it_lies():
         X[:5, 2:].tolist(),
         X[5:, 2:].tolist(),
     ]
+    blocked = fetched(ray.put(sparse.bsr_array(X, blocksize=(5, 3))))
+    assert [(part.shape, part.blocksize) for part in blocked] == [((5, 3), (5, 3))] * 2
 
 
 @pytest.mark.parametrize(
@@ -88,6 +110,7 @@ def test_a_lone_reference_is_cut_where_it_lies():
         (3, {}, "put them in a list"),
         ((), {}, "put them in a list"),
         ([], {}, "no file matched"),
+        (pl.LazyFrame({"a": [1]}), {}, "collect"),
         ({1, 2}, {}, "sorted"),
         ("data.csv", {}, "read_matrix"),
         ("data.parquet", {"read": False}, "list of the files"),

@@ -6,6 +6,7 @@ from decimal import Decimal
 
 import numpy as np
 import pandas as pd
+import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -16,7 +17,7 @@ from support import eventually
 
 import coded_exec as ce
 from coded_exec.data.dataframes import check_labels
-from coded_exec.data.inputs import check_matrix
+from coded_exec.data.inputs import check_matrix, check_vector
 from coded_exec.data.parts import parts_of
 from coded_exec.products import matrix_sources as sources
 from coded_exec.products.matrix_sources import source_of
@@ -77,6 +78,72 @@ def test_an_index_is_left_out_though_the_table_has_lost_the_note_of_it():
 def test_text_and_missing_values_name_their_column(convert, values, words):
     with pytest.raises((TypeError, ValueError), match=f"column 'bad' of the matrix .*{words}"):
         check_matrix(convert(pd.DataFrame({"good": [0.5, 1.5], "bad": values})))
+
+
+MONTHS = pd.period_range("2024-01", periods=2, freq="M")
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        MONTHS,
+        pd.Categorical(MONTHS),
+        pd.interval_range(0, 2),
+        pd.to_timedelta([1, 2], "s"),
+        MONTHS.to_timestamp().tz_localize("UTC"),
+        MONTHS.to_timestamp().date,
+        MONTHS.to_timestamp().time,
+    ],
+)
+def test_times_never_become_numbers(values, tmp_path):
+    frame = pd.DataFrame({"x": [0.5, 1.5], "when": values})
+    table = pa.table(frame)
+    for given in frame, table, table.to_pandas(types_mapper=pd.ArrowDtype, ignore_metadata=True):
+        with pytest.raises(TypeError, match=r"'when' .* not numbers"):
+            check_matrix(given)
+    for given in frame["when"], table["when"]:
+        with pytest.raises(TypeError, match=r"x holds .* not numbers"):
+            check_vector(given, 2)
+    with pytest.raises(TypeError, match="not numbers"):
+        check_matrix([table["when"]] * 2)
+    if not isinstance(values, pd.Categorical):  # which Arrow cannot write
+        frame.to_parquet(tmp_path / "a.parquet")
+        with pytest.raises(ValueError, match=r"'when' .* not numbers"):
+            ce.read_matrix(tmp_path)
+
+
+def test_an_extension_type_that_nobody_registered_is_not_its_storage():
+    entry = pa.field("item", pa.int64(), metadata={"ARROW:extension:name": "acme.money"})
+    for field, values in (entry.with_name("a"), [1]), (pa.field("a", pa.list_(entry)), [[1]]):
+        with pytest.raises(TypeError, match=r"'a' of the matrix holds acme\.money"):
+            check_matrix(pa.table([values], schema=pa.schema([field])))
+    tensors = pa.FixedShapeTensorArray.from_numpy_ndarray(X)
+    assert plain(check_matrix(pa.table({"a": tensors}))) == plain(X)
+
+
+@pytest.mark.parametrize("convert", [pd.DataFrame, pa.table, pl.DataFrame])
+def test_a_decimal_is_refused_if_a_float_would_lose_its_digits(convert):
+    fitting = ["0.100000000000000000", "0.30000000000000004", str(2**60), "-1E-18", "0"]
+    assert plain(check_matrix(convert({"a": list(map(Decimal, fitting))}))) == [[float(x)] for x in fitting]
+    for wide in str(2**53 + 1), "-0.12345678901234567891", "1.000000000000000001":
+        with pytest.raises(ValueError, match=f"'a' .* decimal {wide}, .*astype"):
+            check_matrix(convert({"a": [Decimal(1), Decimal(wide)]}))
+
+
+def test_polars_is_read_by_its_types_and_labels():
+    frame = pl.DataFrame({"n": [2**60 + 1, 2], "pair": [[1, 2], [3, 4]], "day": MONTHS.to_timestamp()})
+    assert plain(check_matrix(frame, ["pair", "n"])) == [[1, 2, 2**60 + 1], [3, 4, 2]]
+    assert plain(check_vector(frame["n"], 2)) == [2**60 + 1, 2]
+    assert source_of([frame, frame], 60, False, ["n"]).labels == ["n"]
+    for given, words in [
+        (frame, "'day' .* not numbers"),
+        (pl.DataFrame({"a": [1, None]}), "'a' .* missing value"),
+        (frame.lazy(), r"frame\.collect\(\)"),
+        ([frame.lazy()], r"frame\.collect\(\)"),
+        (frame.select(pl.col("n").cast(pl.Int128)), r"frame\.cast"),
+    ]:
+        with pytest.raises((TypeError, ValueError), match=words):
+            source_of(given, 60, False)
 
 
 @pytest.mark.parametrize(
@@ -157,6 +224,25 @@ def test_each_source_multiplies_both_ways(cluster, tmp_path, monkeypatch, kind):
 def test_what_is_wrong_with_a_source_is_named(ray_session, tmp_path, given, columns, words):
     with pytest.raises((TypeError, ValueError), match=words):
         source_of(given(tmp_path), 60, False, columns)
+
+
+def test_files_and_blocks_line_up_by_label(cluster, tmp_path):
+    import ray.data
+
+    frames = [FRAME[:20], FRAME[20:][["c", "a", "b"]]]
+    paths = [tmp_path / "y=2020/m=12/a.parquet", tmp_path / "y=2021/m=3/a.parquet"]
+    for frame, path in zip(frames, paths, strict=True):
+        path.parent.mkdir(parents=True)
+        frame.to_parquet(path)
+    whole = pd.read_parquet(tmp_path).to_numpy(float)
+    assert plain(ce.read_matrix(tmp_path)) == plain(whole)
+    for given, expected in (tmp_path, whole), (paths, X), (ray.data.from_pandas(frames), X):
+        with cluster.encode(given, 9, transpose=True) as A:
+            assert_allclose(A @ np.eye(A.shape[1]), expected, atol=1e-6)
+            assert_allclose(X[:, 0] @ A, X[:, 0] @ expected)
+    FRAME[["a"]].to_parquet(paths[1])
+    with pytest.raises(ValueError, match="differ in 'b', 'c'"):
+        cluster.encode(paths, 9)
 
 
 def test_a_parquet_file_that_changes_between_the_passes(cluster, tmp_path, monkeypatch):

@@ -2,7 +2,8 @@
 
 - `sources.py` tells what `encode` or `scatter` was given, and runs tasks over parts that are in files or in Ray's
   object store. Start there.
-- `parts.py` cuts data into the parts that `scatter` places.
+- `parts.py` makes the parts that `scatter` places. `cutting.py` cuts data by rows, and `alignment.py` makes the
+  frames of several Parquet files agree.
 - `inputs.py` and `dataframes.py` check matrices, vectors and data frames, and turn them into arrays.
 - `formats/` reads files.
 """

@@ -17,8 +17,10 @@ from .dataframes import (
     column_labels,
     frame_to_array,
     integer_type,
+    is_column,
     is_frame,
     is_pandas,
+    refuse_lazy,
     select_columns,
 )
 
@@ -52,12 +54,16 @@ def _as_array(name: str, value: Any) -> Matrix:
     """Anything like an array as a plain, sparse or galois one, with no number rounded and none unmasked."""
     if sparse.issparse(value) or field_of(value) is not None:
         return value
-    if is_frame(value) or is_pandas(value):
+    if is_frame(value) or is_column(value):
         return frame_to_array(value, name)
+    refuse_lazy(value)
     kinds = _entry_types(value, name)
     if isinstance(value, list | tuple) and value and is_pandas(value[0]):
         for row in value:
             check_labels(value[0].index, row, f"a row of {name}", "the first row")
+    if isinstance(value, list | tuple) and value and is_column(value[0]) and not is_pandas(value[0]):
+        value = [_as_array(f"a row of {name}", row) for row in value]
+        kinds = _entry_types(value, name)
     try:
         array = np.asarray(value)
     except ValueError as error:
@@ -67,9 +73,8 @@ def _as_array(name: str, value: Any) -> Matrix:
             raise TypeError(f"the entries of {name} must all be over the same field")
         return fields[0](array)
     all_integers = all(issubclass(kind, int | np.integer | np.bool_) for kind in kinds)
-    if (
-        all_integers and array.dtype.kind == "f" and array.size
-    ):  # NumPy has rounded a mix of int64 and uint64.
+    if all_integers and array.dtype.kind == "f" and array.size:
+        # NumPy has rounded a mix of int64 and uint64.
         exact = np.frompyfunc(int, 1, 1)(np.asarray(value, object))
         return exact.astype(integer_type(exact.min(), exact.max(), name))
     if array.dtype.kind not in "biufc":
@@ -156,9 +161,8 @@ def check_vector(x: Any, length: int, field: "GaloisField | None" = None) -> np.
             home = "the ordinary numbers" if field is None else f"another field, {field.name}"
             raise TypeError(f"x is over {own.name}, but the matrix is over {home}. Convert x first.")
         if field is not None:
-            array = (array if own else field(array)).view(
-                np.ndarray
-            )  # galois refuses what is not an element.
+            # galois refuses what is not an element.
+            array = (array if own else field(array)).view(np.ndarray)
     if array.ndim not in (1, 2) or len(array) != length or not array.size:
         raise ValueError(
             f"x must have shape ({length},) or ({length}, c), since the matrix has {length} columns; "

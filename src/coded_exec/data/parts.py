@@ -1,21 +1,26 @@
-"""Cuts what `scatter` is given into parts. Each part is the same kind of thing as what it was cut from.
+"""Turns what `scatter` is given into parts: it cuts data in the driver, and has tasks read and cut the rest."""
 
-A tuple or a dict, such as (features, labels), is a *collection*: its members are all cut at the same rows.
-"""
-
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from itertools import pairwise
-from typing import Any
+from collections.abc import Callable, Collection, Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-from scipy import sparse
 
 from ..backend.objects import is_dataset, pickled_size, store
 from ..backend.primitives import ObjectRef
-from .dataframes import Columns, check_columns, index_columns, is_arrow, is_frame, is_pandas, select_columns
-from .formats.parquet import import_optional
-from .inputs import canonical_csr
+from .cutting import cut, indexes_differ, max_parts, members, selected
+from .cutting import detached as _detached
+from .dataframes import Columns, check_columns, is_pandas
+from .formats.parquet import import_optional, segment_schema
+from .notices import warn_at_users_line
 from .sources import PartFile, PartRunner, PartSource, checks_files, errors_named, locate_parts
+
+if TYPE_CHECKING:
+    from .alignment import FrameLayout, TableProfile
+
+_UNLIKE_INDEXES = (
+    "these frames are cut by position, but their indexes differ, so a part's rows may not belong together. Line "
+    "them up first, as with y.loc[X.index], or use reset_index(drop=True) on each to go by position."
+)
 
 
 class Part:
@@ -43,7 +48,10 @@ def parts_of(
     chosen = check_columns(columns)
     sources = locate_parts(data, timeout, matrix=False, read=read)
     if sources is None:
-        return [Part(part, _size(part), view=True) for part in _cut(_selected(data, chosen), count)]
+        views = cut(selected(data, chosen), count)
+        if indexes_differ(data):
+            warn_at_users_line(_UNLIKE_INDEXES)
+        return [Part(part, _size(part), view=True) for part in views]
     if not sources:
         raise ValueError("the Dataset is empty")
     items, count = (data, 0) if isinstance(data, list) else ([data], count)
@@ -55,10 +63,20 @@ def parts_of(
     for source in sources:
         if source.local:
             with errors_named(source.name):
-                parts.append(Part(value := _selected(source.value, chosen), _size(value)))
+                parts.append(Part(value := selected(source.value, chosen), _size(value)))
         else:
             parts += next(fetched)
     return parts
+
+
+class _Measurement(NamedTuple):
+    """What a task found out about one file or reference."""
+
+    file: PartFile | None  # With its digest. It is None for a reference.
+    max_parts: int  # Into how many parts it can be cut, which is usually its rows.
+    nbytes: int = 0  # Known only for a reference that may be used as it is.
+    indexes_differ: bool = False
+    profile: "TableProfile | None" = None  # Known only for Parquet and a Dataset's blocks.
 
 
 def _remote_parts(
@@ -70,129 +88,83 @@ def _remote_parts(
     """
     if not sources:
         return []
-    to_pandas = [dataset or isinstance(source.value, PartFile) for source in sources]
-    if any(to_pandas):
+    if any(source.rank is not None for source in sources):
         import_optional("pandas", "Scattering Parquet or a Dataset")
-    arguments = [(*source, bool(count)) for source in sources]
-    measured = [found for found, _ in run("checking parts", _measure, arguments)]
-    total = sum(rows for _, rows, _ in measured)
+    arguments = [(*source, columns, bool(count)) for source in sources]
+    measured: list[_Measurement] = [found for found, _ in run("checking parts", _measure, arguments)]
+    if any(found.indexes_differ for found in measured):
+        warn_at_users_line(_UNLIKE_INDEXES)
+    layouts = _frame_layouts(sources, measured, run, columns, dataset)
+    total = sum(found.max_parts for found in measured) if count else 0
     parts: list[list[Part]] = []
     tasks = {}  # The arguments of `_read`, by the position of each source that must be read.
-    for source, convert, (file, rows, size) in zip(sources, to_pandas, measured, strict=True):
-        share = min(rows, max(1, round(count * rows / total))) if total else 1
-        if share > 1 or (share and (convert or columns)):
-            tasks[len(parts)] = source.name, file or source.value, share, columns, convert
-        parts.append([Part(source.value, size)] if share else [])
+    for position, (source, found) in enumerate(zip(sources, measured, strict=True)):
+        share = min(found.max_parts, max(1, round(count * found.max_parts / total))) if total else 1
+        if share > 1 or (share and (position in layouts or columns)):
+            tasks[position] = source.name, found.file or source.value, share, columns, layouts.get(position)
+        parts.append([Part(source.value, found.nbytes)] if share else [])
     results = run("reading parts", _read, list(tasks.values()), [task[2] for task in tasks.values()])
     for position, (sizes, references) in zip(tasks, results, strict=True):
         parts[position] = list(map(Part, references, sizes))
     return parts
 
 
-def _measure(name: str, value: object, cut: bool) -> tuple[PartFile | None, int, int]:
-    """A task that gives a source's file with its digest, its rows if it is to be `cut`, and its size in bytes."""
-    if isinstance(value, PartFile) and value.segment:
-        return value.with_digest(), value.segment.rows if cut else 0, 0
+def _frame_layouts(
+    sources: list[PartSource], measured: list[_Measurement], run: PartRunner, columns: Columns, dataset: bool
+) -> "dict[int, FrameLayout]":
+    """By position, the layout of each source that is a Parquet file or a Dataset's block."""
+    profiled = {position: found.profile for position, found in enumerate(measured) if found.profile}
+    if not profiled:
+        return {}
+    from .alignment import layouts, unprofiled
+
+    tables, profiles = [sources[position] for position in profiled], list(profiled.values())
+    if categorical := unprofiled(profiles):
+        arguments = [(table.value, columns, categorical) for table in tables]
+        profiles = [found for found, _ in run("listing categories", _profile, arguments)]
+    order = sorted(range(len(tables)), key=lambda position: tables[position].rank or 0)
+    names = [table.name for table in tables]
+    return dict(zip(profiled, layouts(names, profiles, order, columns, dataset), strict=True))
+
+
+def _profile(table: object, columns: Columns, categorical: Collection[str] = ()) -> "TableProfile":
+    import_optional("pandas", "Scattering Parquet or a Dataset")
+    from .alignment import profile
+
+    return profile(table.segment if isinstance(table, PartFile) else table, columns, categorical)
+
+
+def _measure(name: str, value: object, rank: int | None, columns: Columns, to_cut: bool) -> _Measurement:
+    """A task that looks at one source. A reference that is not `to_cut` may hold anything."""
+    if rank is not None:
+        file = value.with_digest() if isinstance(value, PartFile) else None
+        found = _profile(value, columns)
+        return _Measurement(file, found.rows, profile=found)
     with errors_named(name):
-        return None, _rows(value) if cut else 0, _size(value)
+        if not to_cut:
+            return _Measurement(None, 1, _size(value))
+        return _Measurement(None, max_parts(value), _size(value), indexes_differ(value))
 
 
 @checks_files
-def _read(name: str, value: object, share: int, columns: Columns, to_pandas: bool) -> Iterator[object]:
+def _read(
+    name: str, value: Any, share: int, columns: Columns, layout: "FrameLayout | None"
+) -> Iterator[object]:
     """A task that cuts one source into `share` parts. It yields their sizes, and then each part."""
-    if isinstance(value, PartFile):
-        value = value.read(columns)
+    if layout and isinstance(value, PartFile) and value.segment:
+        present = set(segment_schema(value.segment).names)
+        value = value.read([column for column in layout.columns if column in present])
     with errors_named(name):
-        if to_pandas and is_arrow(value):
-            import_optional("pandas", "Scattering Parquet or a Dataset")
-            # An index that `columns` names must stay a column.
-            asked = set(columns or ()) & set(index_columns(value.schema))
-            value = value.to_pandas(use_threads=False, ignore_metadata=bool(asked))
-        value = _selected(value, columns)
-        parts = _cut(value, share) if share > 1 else [value]
+        value = layout.frame(value) if layout else selected(value, columns)
+        parts = cut(value, share) if share > 1 else [value]
     yield [_size(part) for part in parts]
     yield from map(_detached, parts) if share > 1 else parts
 
 
-def _members(data: object) -> list[object]:
-    """The members of a collection. Anything else has none."""
-    if isinstance(data, Mapping):
-        return list(data.values())
-    return list(data) if isinstance(data, tuple) else []
-
-
-def _rebuilt(data: object, members: Iterable[object]) -> object:
-    """A collection of the same kind as `data`, with these members."""
-    if isinstance(data, Mapping):
-        return dict(zip(data, members, strict=True))
-    return data._make(members) if hasattr(data, "_make") else tuple(members)
-
-
-def _selected(data: object, columns: Columns) -> object:
-    """Those columns of the data. In a collection they apply to the frames or, with none, to the first member."""
-    if columns is None:
-        return data
-    if members := _members(data):
-        for index in [index for index, member in enumerate(members) if is_frame(member)] or [0]:
-            members[index] = _selected(members[index], columns)
-        return _rebuilt(data, members)
-    if sparse.issparse(data):
-        return _in_format_of(data, select_columns(canonical_csr(data), columns))
-    return select_columns(data, columns)
-
-
-def _rows(data: object) -> int:
-    if members := _members(data):
-        rows = [_rows(member) for member in members]
-        if len(set(rows)) > 1:
-            raise ValueError(
-                f"to be cut alike, these must have the same number of rows, but they have {rows}"
-            )
-        return rows[0]
-    if isinstance(data, list):
-        return len(data)
-    if not (shape := getattr(data, "shape", ())):
-        raise TypeError(
-            "scatter cuts arrays, sparse matrices, data frames and tuples of them by rows, but this is "
-            f"{data!r:.60}. To give the parts themselves, put them in a list."
-        )
-    return shape[0]
-
-
-def _cut(data: Any, count: int) -> list[object]:
-    """Up to `count` runs of rows, as views where that is possible. Data with no rows is one empty part."""
-    rows = _rows(data)
-    count = max(1, min(count, rows))
-    if members := _members(data):
-        by_part = zip(*(_cut(member, count) for member in members), strict=True)
-        return [_rebuilt(data, part) for part in by_part]
-    runs = [slice(*ends) for ends in pairwise(rows * index // count for index in range(count + 1))]
-    if sparse.issparse(data):
-        by_rows = canonical_csr(data)
-        return [_in_format_of(data, by_rows[run]) for run in runs]
-    return [(data.iloc if is_pandas(data) else data)[run] for run in runs]
-
-
-def _in_format_of(original: sparse.sparray | sparse.spmatrix, rows: sparse.csr_array) -> object:
-    return (sparse.csr_matrix(rows) if sparse.isspmatrix(original) else rows).asformat(original.format)
-
-
-def _detached(part: object) -> object:
-    """A view as a contiguous thing of its own. Some views would otherwise be stored with all that they view."""
-    if members := _members(part):
-        return _rebuilt(part, map(_detached, members))
-    if isinstance(part, np.ndarray):
-        array = np.asarray(part) if isinstance(part, np.memmap) else part
-        return array if array.flags.c_contiguous else array.copy()
-    if is_arrow(part):
-        return part.take(np.arange(len(part)))
-    return part.copy() if is_pandas(part) else part.clone() if hasattr(part, "clone") else part
-
-
 def _size(part: object) -> int:
     """About the bytes that the part takes in the object store."""
-    if members := _members(part):
-        return sum(map(_size, members))
+    if inside := members(part):
+        return sum(map(_size, inside))
     if is_pandas(part):
         return int(np.sum(part.memory_usage(deep=True)))
     nbytes = getattr(part, "nbytes", None)

@@ -20,7 +20,7 @@ from ..backend.objects import NodeIds, dataset_blocks, is_dataset, is_reference,
 from ..backend.primitives import ObjectRef
 from ..errors import CodedExecError
 from ..progress import progress
-from .dataframes import Columns, is_frame
+from .dataframes import Columns, is_frame, refuse_lazy
 from .formats.matrices import read_part
 from .formats.parquet import ParquetSegment, is_parquet, read_segment, segment_digest, segments
 
@@ -94,6 +94,9 @@ class PartSource(NamedTuple):
 
     name: str  # What error messages call it.
     value: object  # A `PartFile`, an `ObjectRef`, or the part itself.
+    # For a Parquet file or a Dataset's block, which is a run of one table's rows: its turn in deciding the order of
+    # that table's columns and categories. Equal ranks go in the order of the rows. It is None for any other part.
+    rank: int | None = None
 
     @property
     def local(self) -> bool:
@@ -134,7 +137,7 @@ def locate_parts(
             sources += _files(os.fspath(item), cells)
         elif is_dataset(item):
             blocks = enumerate(dataset_blocks(item, timeout))
-            sources += [PartSource(f"block {index} of the Dataset", block) for index, block in blocks]
+            sources += [PartSource(f"block {index} of the Dataset", block, 0) for index, block in blocks]
         else:
             sources.append(PartSource(f"part {number}", item))
     return sources
@@ -150,6 +153,7 @@ def _points_to_parts(value: object) -> bool:
 
 def _is_table(value: object) -> bool:
     """Whether an item of a list has rows of its own, and so cannot be one row of numbers."""
+    refuse_lazy(value)
     return is_frame(value) or sparse.issparse(value) or (isinstance(value, np.ndarray) and value.ndim > 1)
 
 
@@ -186,7 +190,7 @@ def _files(given: str, cells: float) -> Iterator[PartSource]:
     try:
         for segment in segments(path, cells):
             where = f", from row group {segment.groups.start}" if segment.groups.start else ""
-            yield PartSource(segment.path + where, PartFile(segment.path, segment))
+            yield PartSource(segment.path + where, PartFile(segment.path, segment), segment.rank)
     except OSError as error:
         raise _unreadable(error.filename or path, error) from None
 

@@ -4,13 +4,14 @@ Parts in files or in Ray's object store are read twice by tasks: once to survey 
 The driver sees only their surveys and their rows' exponents.
 """
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
+from typing import NamedTuple
 
 from ..backend.objects import NodeIds, store
 from ..codes.scheme import Scheme
 from ..codes.shard import assemble
 from ..codes.survey import Survey, survey, symmetry
-from ..data.dataframes import Columns, Labels, is_pandas, require_same_columns
+from ..data.dataframes import Columns, Labels, common_order, is_pandas, require_same_columns
 from ..data.inputs import Matrix, labelled_matrix, require_same_width
 from ..data.sources import PartFile, PartRunner, PartSource, checks_files, errors_named
 from .batches import MIN_SHARD, PartBatch, StoredShards, merged, read_batches, runs, task_arguments
@@ -18,6 +19,12 @@ from .transposes import TransposedParts
 
 # Parts are stacked until they have this many bytes, since each batch is padded to a whole number of blocks.
 MIN_BATCH = 12_000_000
+
+
+class SurveyedPart(NamedTuple):
+    file: PartFile | None  # With its digest.
+    survey: Survey | None  # None if the part has no rows.
+    labels: list[Hashable] | None  # Those of its columns.
 
 
 class RowParts:
@@ -36,8 +43,11 @@ class RowParts:
         self.labels: Labels = None
         parts: list[PartBatch] = []
         first = labelled = ""  # The names of the first part with rows, and of the first with labels.
-        results = self._run("checking parts", _survey_part, [(*source, columns) for source in sources])
-        for (name, value), ((file, found, labels), _) in zip(sources, results, strict=True):
+        results = self._surveyed(sources)
+        if columns is None and (order := _order_of_one_table(sources, results)):
+            self._columns = order
+            results = self._surveyed(sources)
+        for (name, value, _), (file, found, labels) in zip(sources, results, strict=True):
             if found is None:
                 continue
             if self.labels is None:
@@ -51,6 +61,10 @@ class RowParts:
             raise ValueError("the matrix is empty: none of its row parts has any rows")
         self._batches = merged(parts, MIN_BATCH)
         self.surveys = [batch.survey for batch in self._batches]
+
+    def _surveyed(self, sources: list[PartSource]) -> list[SurveyedPart]:
+        arguments = [(source.name, source.value, self._columns) for source in sources]
+        return [found for found, _ in self._run("checking parts", _survey_part, arguments)]
 
     def symmetry(self) -> str | None:
         """Symmetry cannot be seen one part at a time, so it is found only with the whole matrix at hand."""
@@ -73,15 +87,27 @@ def _joined_index(sources: list[PartSource]) -> Labels:
     return indexes[0].append(indexes[1:]) if 0 < len(indexes) == len(sources) else None
 
 
-def _survey_part(name: str, value: object, columns: Columns) -> tuple[PartFile | None, Survey | None, Labels]:
+def _order_of_one_table(sources: list[PartSource], results: list[SurveyedPart]) -> Columns:
+    """The columns to take, if the parts are Parquet files or a Dataset's blocks that have them in unlike orders."""
+    parts, ranks = [], []
+    for source, result in zip(sources, results, strict=True):
+        if source.rank is None:
+            return None
+        if result.labels is not None:
+            parts.append((source.name, result.labels))
+            ranks.append(source.rank)
+    return common_order(parts, ranks) if parts else None
+
+
+def _survey_part(name: str, value: object, columns: Columns) -> SurveyedPart:
     """A task that gives a part's file with its digest, its survey and its columns' labels."""
     file = value.with_digest() if isinstance(value, PartFile) else None
     rows = file.read(columns) if file else value
     if getattr(rows, "shape", ())[:1] == (0,):  # Filters leave parts with no rows, which are skipped.
-        return file, None, None
+        return SurveyedPart(file, None, None)
     with errors_named(name):
         matrix, labels = labelled_matrix(rows, columns)
-        return file, survey(matrix), None if labels is None else list(labels)
+        return SurveyedPart(file, survey(matrix), None if labels is None else list(labels))
 
 
 @checks_files

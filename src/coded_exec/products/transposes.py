@@ -42,9 +42,8 @@ class TransposedParts:
         tasks = list(runs(self._batches, 0 if local else n * MIN_SHARD))
         given = [(scheme, whole, self._norms, self._columns, *task_arguments(task)) for task in tasks]
         widths = [sum(batch.survey.shape[0] for batch in task) for task in tasks]
-        joins: list[list[object]] = [
-            [whole, widths] for _ in range(n)
-        ]  # Each worker's arguments for `_join`.
+        # Each worker's arguments for `_join`.
+        joins: list[list[object]] = [[whole, widths] for _ in range(n)]
         exponents: list[Exponents] = []
         # Bands from the driver go straight to their workers' nodes. The others are fetched when they are joined.
         for found, bands in self._run(

@@ -5,16 +5,17 @@ import hashlib
 import importlib
 import os
 import re
-import warnings
 from collections.abc import Hashable, Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, NamedTuple
+from urllib.parse import unquote
 
 import numpy as np
 
 from ...errors import CodedExecError
-from ..dataframes import Columns, data_columns, frame_to_array, require_columns, require_same_columns
+from ..dataframes import Columns, common_order, data_columns, frame_to_array, require_columns, select_columns
+from ..notices import warn_at_users_line
 from .arrays import check_memory
 
 if TYPE_CHECKING:
@@ -23,19 +24,20 @@ if TYPE_CHECKING:
 # The magic bytes, with the first byte of the first page, since a line of text may also begin with PAR1.
 PARQUET = b"PAR1\x15"
 SUFFIXES = (".parquet", ".parq", ".pq")
+NULL_KEY = "__HIVE_DEFAULT_PARTITION__"  # What a folder's name says where its key has no value.
 
 
 class ParquetSegment(NamedTuple):
-    """A run of a file's row groups, which one task reads.
-
-    `keys` holds the columns that its folders' names give, as in year=2024/.
-    """
+    """A run of a file's row groups, which one task reads."""
 
     path: str
     groups: range
     rows: int
     cells: int
-    keys: dict[Hashable, object]
+    keys: (
+        "dict[str, pa.Array]"  # The one value of each column that its folders' names give, as in year=2024/.
+    )
+    rank: int  # The file's place in the order in which pandas reads its folder.
 
 
 class MissingPackage(CodedExecError, ImportError):
@@ -54,12 +56,15 @@ def import_optional(module: str, purpose: str = "Reading Parquet") -> ModuleType
 def is_parquet(path: str | os.PathLike[str]) -> bool:
     """Whether a path is Parquet, by its name or its content.
 
-    A folder is Parquet if it directly holds such a file, or a key=value folder that does.
+    A folder is Parquet if it directly holds such a file, or a key=value folder that does. So is a table that
+    `_refuse_versioned` would name.
     """
     if os.fspath(path).lower().endswith(SUFFIXES):
         return True
     with contextlib.suppress(OSError, ValueError):
         if os.path.isdir(path):
+            if _table_format(Path(path)):
+                return True
             entries = [entry for entry in os.scandir(path) if _visible(entry.name)]
             return any(is_parquet(entry) for entry in entries if entry.is_file() or "=" in entry.name)
         if os.path.isfile(path):
@@ -85,14 +90,30 @@ def _opened(path: str) -> Iterator["pa.parquet.ParquetFile"]:
         raise ValueError(f"cannot read {path} as Parquet: {' '.join(str(error).split())}") from None
 
 
+def _table_format(folder: Path) -> str | None:
+    """The kind of table whose root this is, if it keeps a log that says which of its files and rows count."""
+    if (folder / "_delta_log").is_dir() or (folder / ".hoodie").is_dir():
+        return "a Delta or Hudi table"
+    return "an Iceberg table" if any(folder.glob("metadata/*.metadata.json*")) else None
+
+
+def _refuse_versioned(folder: Path) -> None:
+    if kind := _table_format(folder):
+        raise ValueError(
+            f"{folder} is {kind}, whose files hold deleted rows too. Read it into a Ray Dataset."
+        )
+
+
 def _files(folder: str) -> list[str]:
     """A folder's Parquet files, sorted by name. If the names differ only in numbers, part-2 comes before part-10."""
-    if any(Path(folder, name).is_dir() for name in ("_delta_log", ".hoodie")):
-        raise ValueError(
-            f"{folder} is a Delta or Hudi table, whose files hold deleted rows too. Read it into a Ray Dataset."
-        )
+    inner = Path(os.path.abspath(folder))
+    while (
+        "=" in inner.name or inner.name == "data"
+    ):  # It may be a partition of a table, or Iceberg's data folder.
+        _refuse_versioned(inner := inner.parent)
     paths = []
     for parent, folders, names in os.walk(folder, followlinks=True):
+        _refuse_versioned(Path(parent))
         folders[:] = filter(_visible, folders)
         paths += [path for name in filter(_visible, names) if is_parquet(path := os.path.join(parent, name))]
     if not paths:
@@ -104,29 +125,42 @@ def _files(folder: str) -> list[str]:
         return paths
     counted = sorted(paths, key=lambda path: [int(number) for number in re.findall(r"[0-9]+", path)])
     if counted != paths:
-        warnings.warn(
+        warn_at_users_line(
             f"the files of {folder} are read in the order of their numbers, 2 before 10, which is not the order "
-            "of pandas.read_parquet. To choose, give the list of them.",
-            stacklevel=2,
+            "of pandas.read_parquet. To choose, give the list of them."
         )
     return counted
 
 
-def _keys(folder: str, paths: list[str]) -> list[dict[Hashable, object]]:
-    """For each file, the columns and values in its Hive-style folders' names."""
-    if not any("=" in os.path.relpath(os.path.dirname(path), folder) for path in paths):
-        return [{}] * len(paths)
-    dataset = import_optional("pyarrow.dataset")
-    found = dataset.dataset(paths, partitioning="hive", partition_base_dir=folder).get_fragments()
-    keys = {each.path: dataset.get_partition_keys(each.partition_expression) for each in found}
-    return [keys[path] for path in paths]
+def _keys(folder: str, paths: list[str]) -> "dict[str, dict[str, pa.Array]]":
+    """For each file, the value of every key in the folder's Hive-style names, in the order of those names.
+
+    As in pandas, a key holds integers if all its values fit in 32 bits, and text otherwise. PyArrow's own
+    discovery is not used, since it fails where the files hold a key's column too.
+    """
+    arrow, found = import_optional("pyarrow"), []
+    for path in paths:
+        pairs = (name.split("=", 1) for name in Path(path).parent.relative_to(folder).parts if "=" in name)
+        found.append({unquote(key): unquote(value) for key, value in pairs})
+    columns = {}
+    for key in dict.fromkeys(key for each in found for key in each):
+        texts = [None if each.get(key) == NULL_KEY else each.get(key) for each in found]
+        columns[key] = arrow.array(texts, arrow.string())
+        with contextlib.suppress(arrow.ArrowInvalid):
+            columns[key] = columns[key].cast(arrow.int32())
+    return {
+        path: {key: values.take([i]).dictionary_encode() for key, values in columns.items()}
+        for i, path in enumerate(paths)
+    }
 
 
 def segments(path: str, cells: float = float("inf")) -> Iterator[ParquetSegment]:
     """The rows of a file or a folder in order, each file in runs of about `cells`. Only footers are read."""
     folder = os.path.isdir(path)
     paths = _files(path) if folder else [path]
-    for each, keys in zip(paths, _keys(path, paths) if folder else [{}], strict=True):
+    ranks = {each: rank for rank, each in enumerate(sorted(paths))}
+    keys = _keys(path, list(ranks)) if folder else {path: {}}
+    for each in paths:
         with _opened(each) as file:
             groups = [file.metadata.row_group(group) for group in range(file.num_row_groups)]
             nested = any(column.max_repetition_level for column in file.schema)
@@ -136,25 +170,46 @@ def segments(path: str, cells: float = float("inf")) -> Iterator[ParquetSegment]
             width = range(group.num_columns)
             size += sum(group.column(j).num_values for j in width) if nested else group.num_rows * len(width)
             if size >= cells and stop < len(groups):
-                yield ParquetSegment(each, range(first, stop), rows, size, keys)
+                yield ParquetSegment(each, range(first, stop), rows, size, keys[each], ranks[each])
                 first, rows, size = stop, 0, 0
-        yield ParquetSegment(each, range(first, len(groups)), rows, size, keys)
+        yield ParquetSegment(each, range(first, len(groups)), rows, size, keys[each], ranks[each])
+
+
+def segment_schema(segment: ParquetSegment) -> "pa.Schema":
+    """The schema of the table that `read_segment` gives for all the columns."""
+    with _opened(segment.path) as file:
+        schema = file.schema_arrow
+    for name, value in segment.keys.items():
+        if name not in schema.names:
+            schema = schema.append(import_optional("pyarrow").field(name, value.type))
+    return schema
+
+
+def columns_without_nulls(segment: ParquetSegment) -> set[str]:
+    """The columns that hold no nulls according to the footer, which need not say."""
+    with _opened(segment.path) as file:
+        groups = [file.metadata.row_group(group) for group in segment.groups]
+        names = set(file.schema_arrow.names)
+    for chunk in (group.column(j) for group in groups for j in range(group.num_columns)):
+        if chunk.statistics is None or chunk.statistics.null_count != 0:
+            names.discard(chunk.path_in_schema)
+    return names
 
 
 def read_segment(segment: ParquetSegment, columns: Columns = None) -> "pa.Table":
     """An Arrow table that has at least those columns, and the index that pandas saved."""
     with _opened(segment.path) as file:
-        own = dict.fromkeys(file.schema_arrow.names)
+        own: dict[Hashable, None] = dict.fromkeys(file.schema_arrow.names)
         if columns is not None:
             try:
-                require_columns(columns, own | segment.keys)
+                require_columns(columns, [*own, *segment.keys])
             except ValueError as error:
                 raise ValueError(f"{segment.path}: {error}") from None
         wanted = None if columns is None else [name for name in dict.fromkeys(columns) if name in own]
         table = file.read_row_groups(segment.groups, wanted, use_threads=False, use_pandas_metadata=True)
     for name, value in segment.keys.items():
-        if name not in own:
-            table = table.append_column(name, import_optional("pyarrow").repeat(value, segment.rows))
+        if name not in own and (columns is None or name in columns):
+            table = table.append_column(name, value.take(np.zeros(segment.rows, np.int32)))
     return table
 
 
@@ -165,10 +220,12 @@ def read_parquet(path: Path) -> np.ndarray:
     # Each cell is held three times on the way: in a table, in a column's array, and in the matrix.
     check_memory(path, 3 * 8 * sum(segment.cells for segment in found))
     tables = [read_segment(segment) for segment in found]
-    for segment, table in zip(found, tables, strict=True):
-        require_same_columns(found[0].path, data_columns(tables[0]), segment.path, data_columns(table))
+    labels = [(segment.path, data_columns(table)) for segment, table in zip(found, tables, strict=True)]
+    if order := common_order(labels, [segment.rank for segment in found]):
+        tables = [select_columns(table, order) for table in tables]
     arrow = import_optional("pyarrow")
     try:
+        tables = [_without_dictionaries(table) for table in tables]
         matrix = frame_to_array(arrow.concat_tables(tables, promote_options="permissive"), str(path))
     except arrow.ArrowException as error:
         raise ValueError(f"the files of {path} hold columns of unlike types: {error}") from None
@@ -179,10 +236,17 @@ def read_parquet(path: Path) -> np.ndarray:
     return np.ascontiguousarray(matrix)
 
 
+def _without_dictionaries(table: "pa.Table") -> "pa.Table":
+    """Categorical columns as their values, so that they can be joined to plain ones."""
+    for position, field in enumerate(table.schema):
+        if import_optional("pyarrow").types.is_dictionary(field.type):
+            kind = field.type.value_type
+            table = table.set_column(position, field.with_type(kind), table.column(position).cast(kind))
+    return table
+
+
 def segment_digest(segment: ParquetSegment) -> bytes:
-    """SHA-256 of the schema and of the segment's own bytes. So a large file's segments together read it only
-    once.
-    """
+    """SHA-256 of the schema and of the segment's own bytes, so that a file's segments read it only once in all."""
     with _opened(segment.path) as file:
         digest = hashlib.sha256(file.schema_arrow.serialize())
         groups = [file.metadata.row_group(group) for group in segment.groups if group < file.num_row_groups]
