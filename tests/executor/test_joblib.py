@@ -100,6 +100,11 @@ def test_nested_calls_and_the_number_of_jobs():
         ce.register_joblib(nonsense=1)
 
 
+def test_with_no_number_of_jobs_helpers_see_the_one_that_parallel_uses():
+    with joblib.parallel_config(backend="coded_exec", n_jobs=None), Parallel() as parallel:
+        assert joblib.effective_n_jobs(None) == parallel._effective_n_jobs() == 2
+
+
 def test_a_large_array_that_every_task_gets_is_stored_once(monkeypatch):
     stored, store = [], shipping.store
     monkeypatch.setattr(shipping, "store", lambda value: stored.append(value.nbytes) or store(value))
@@ -118,3 +123,40 @@ def test_tasks_write_to_a_memory_map(tmp_path):
     out = np.memmap(tmp_path / "out", float, "w+", offset=16, shape=(4, 6))
     Parallel()(delayed(fill)(out[row, ::-2], row + 1) for row in range(4))
     assert np.array_equal(out, np.outer([1, 2, 3, 4], [0, 1] * 3))
+
+
+def test_arrays_over_a_memory_map_keep_their_class_and_content_and_writes_reach_the_file(tmp_path):
+    class Tagged(np.memmap):
+        pass
+
+    class Measured(np.ndarray):
+        def __reduce__(self):
+            return measured, (np.array(self), self.unit)
+
+    def measured(plain, unit):
+        array = plain.view(Measured)
+        array.unit = unit
+        return array
+
+    def describe(array):
+        names = "tag", "unit", "fill_value", "hardmask"
+        return type(array).__name__, array.tolist(), [getattr(array, name, None) for name in names]
+
+    def clear_first(array):
+        array[(0,) * array.ndim] = 0
+
+    rows = np.memmap(tmp_path / "rows", float, "w+", shape=(6, 3))
+    rows[:] = [1, -9, 3]
+    tagged = rows[4].view(Tagged)
+    tagged.tag = "mine"
+    arrays = [
+        np.ma.masked_array(rows[0], rows[0] < 0, fill_value=7, hard_mask=True),
+        np.ma.masked_array(rows[1]),
+        rows[2:3].view(np.matrix),
+        rows[3].view([("x", float)]).view(np.recarray),
+        tagged,
+        measured(rows[5], "m"),
+    ]
+    assert Parallel()(map(delayed(describe), arrays)) == list(map(describe, arrays))
+    Parallel()(map(delayed(clear_first), arrays[:5]))
+    assert rows[:, 0].tolist() == [0, 0, 0, 0, 0, 1]

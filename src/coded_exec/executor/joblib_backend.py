@@ -23,10 +23,11 @@ from ..shipping.packing import Packer, serialize_function
 from .executor import Executor, cpus
 from .futures import FutureWorkload
 from .history import MAX_BATCH_GROWTH, FunctionHistory
-from .joblib_worker import mapped, run_batch
+from .joblib_worker import mapped, masked, run_batch, subclass_view
 from .runner import CallStyle
 
 _OPTIONS = set(inspect.signature(Executor).parameters)
+_PICKLING_METHODS = "__reduce__", "__reduce_ex__", "__setstate__"
 
 
 class WarmExecutor:
@@ -75,8 +76,8 @@ class JoblibBackend(ParallelBackendBase):
             raise ValueError("n_jobs == 0 in Parallel has no meaning")
         if forked():  # as under joblib's multiprocessing back end
             return 1
-        if n_jobs is None or n_jobs > 0:
-            return n_jobs or 1
+        if (n_jobs := n_jobs or self.default_n_jobs) > 0:
+            return n_jobs
         most = self._options.get("max_workers") or self._warm.cpus(self._options.get("address"))
         return max(1, most + 1 + n_jobs)
 
@@ -187,17 +188,27 @@ class _MemmapPacker(Packer):
     """joblib's users have tasks write their results to a memory map, so that travels as its file's name."""
 
     def reduce_instance(self, kind: type, value: Any) -> Any:
-        if issubclass(kind, np.ndarray) and value.size and (whole := _shared_file(value)) is not None:
+        if not issubclass(kind, np.ndarray) or not value.size or (whole := _shared_file(value)) is None:
+            return super().reduce_instance(kind, value)
+        if kind in (np.ndarray, np.memmap):
             span = str(whole.filename), value.flags.writeable, whole.offset, whole.nbytes
             start = value.ctypes.data - whole.ctypes.data
-            return mapped, (
-                span,
-                isinstance(value, np.memmap),
-                value.shape,
-                value.dtype,
-                start,
-                value.strides,
+            return mapped, (span, kind is np.memmap, value.shape, value.dtype, start, value.strides)
+        if kind is np.ma.MaskedArray:
+            mask = np.ma.getmask(value)
+            return masked, (
+                value.data,
+                None if mask is np.ma.nomask else mask,
+                value.fill_value,
+                value.hardmask,
             )
+        if all(getattr(kind, name) is getattr(np.ndarray, name) for name in _PICKLING_METHODS):
+            plain = np.ndarray.view(value, np.memmap if issubclass(kind, np.memmap) else np.ndarray)
+            attributes = {
+                name: each for name, each in getattr(value, "__dict__", {}).items() if name != "_mmap"
+            }
+            return subclass_view, (plain, kind, attributes)
+        # Only the class's own pickling knows what else it holds, so it travels as a copy.
         return super().reduce_instance(kind, value)
 
 

@@ -25,3 +25,18 @@ def mapped(
     if as_map:
         view.__array_finalize__(whole)  # so that it can be flushed
     return view
+
+
+def masked(data: np.ndarray, mask: np.ndarray | None, fill_value: np.generic, hard: bool) -> np.ndarray:
+    """Rebuilds a masked array without copying its data, which is a view of a memory map."""
+    return np.ma.MaskedArray(
+        data, np.ma.nomask if mask is None else mask, fill_value=fill_value, hard_mask=hard
+    )
+
+
+def subclass_view(plain: np.ndarray, kind: type[np.ndarray], attributes: dict[str, object]) -> np.ndarray:
+    """Gives a view of a memory map its class and its attributes again."""
+    view = plain.view(kind)
+    if attributes:
+        vars(view).update(attributes)
+    return view
