@@ -18,8 +18,9 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, Place
 
 from ..errors import CodedExecError, NotEnoughWorkers
 from ..memory import free_memory
-from .session import require_ray
-from .worker_setup import prepare_process, with_chosen_threads
+from .output import redirect_output
+from .session import missing_variables, require_ray
+from .worker_setup import prepare_process, with_variables
 
 WORKER_BYTES = 55e6  # the memory that an idle worker process does not share with the others
 NODE_POLL_INTERVAL = 0.25  # seconds between looks at the list of nodes, while waiting for more to join
@@ -50,6 +51,7 @@ def report_location() -> tuple[int, str, str]:
     import coded_exec  # The version is looked up on the worker, since a pickled global would be the driver's.
 
     prepare_process()
+    redirect_output()
     return os.getpid(), current_node(), coded_exec.__version__
 
 
@@ -255,7 +257,7 @@ def place_actor(
     Returns the options to start it with, and its node's ID, which is empty if Ray is left to choose.
     """
     wanted, nodes, load = _Constraints(options), live_nodes(), Counter(taken)
-    full, selector = with_chosen_threads(options), wanted.selector
+    full, selector = with_variables(options, missing_variables), wanted.selector
 
     def crowding(node: str) -> tuple[bool, int, str]:
         return node in avoid, load[node], node

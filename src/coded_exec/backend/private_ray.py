@@ -2,10 +2,11 @@
 
 Ray has no public option for that. So this file sets environment variables and patches Ray's private modules, and
 undoes both afterwards. No other file may touch those modules. If a version of Ray lacks something that is relied on
-here, no Ray is started.
+here, no Ray is started. `device_variables` is here only because it reads such a module too.
 """
 
 import contextlib
+import functools
 import importlib
 import ipaddress
 import logging
@@ -15,9 +16,10 @@ import secrets
 import shutil
 import site
 import socket
+import sys
 import tempfile
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -26,9 +28,13 @@ import ray
 
 from ..errors import CodedExecError
 from ..memory import free_memory, total_memory
+from .output import SOCKET_VARIABLE, output_copied
 from .process_state import environment, setting
+from .reaper import SHELL, reaper
 from .worker_setup import REAL_HOME, THREAD_COUNTS
 
+# Unless this is 1, Ray refuses a store of over 2 GiB on macOS, where it reports that larger ones are slower.
+_LARGE_MAC_STORE = "RAY_ENABLE_MAC_LARGE_OBJECT_STORE"
 # These are always set. Otherwise Ray binds the host's address, sends usage reports and writes a token to ~/.ray.
 _PRIVACY_SETTINGS = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
@@ -43,6 +49,7 @@ _DEFAULT_SETTINGS = {
     "RAY_task_events_report_interval_ms": "0",
     # By default, a runtime_env ends the node if the node's agent is 30 s late.
     "RAY_agent_register_timeout_ms": "300000",
+    _LARGE_MAC_STORE: "1",
 }
 # These are hidden from the private Ray: variables that name a server, or that describe another cluster, its node or
 # its job. The pattern is matched against NAME=value.
@@ -66,8 +73,13 @@ _MAX_DISK_STORE_BYTES = 10**10  # Ray refuses a larger object store outside /dev
 
 
 @contextlib.contextmanager
-def private_ray(init: Callable[..., None], shutdown: Callable[[], None]) -> Iterator[None]:
-    """Runs a private Ray until the block ends. `init` and `shutdown` wrap Ray's functions of those names."""
+def private_ray(
+    init: Callable[..., None], shutdown: Callable[[], None], variables: Mapping[str, str]
+) -> Iterator[None]:
+    """Runs a private Ray until the block ends. `init` and `shutdown` wrap Ray's functions of those names.
+
+    All its processes start with the environment variables in `variables`.
+    """
     with contextlib.ExitStack() as undo:
         store = _store_bytes()
         tuning = {name: value for name, value in _DEFAULT_SETTINGS.items() if name not in os.environ}
@@ -75,24 +87,23 @@ def private_ray(init: Callable[..., None], shutdown: Callable[[], None]) -> Iter
         # These apply only while Ray starts, so that its processes inherit them and the user's subprocesses do not.
         # None unsets a variable.
         inherited = dict.fromkeys({*foreign, *THREAD_COUNTS} - set(_PRIVACY_SETTINGS)) | _make_home(undo)
+        inherited |= {**variables, "PYTHONUNBUFFERED": "1"}  # Python then turns off C's buffering too.
+        undo.enter_context(output_copied(str(inherited[SOCKET_VARIABLE])))
         with _using_ray_internals():
             undo.callback(reload_settings := _settings_reloader())
         token = {"RAY_AUTH_TOKEN": secrets.token_hex(32)}
         undo.enter_context(environment(tuning | _PRIVACY_SETTINGS | token))
-        with environment(inherited):
+        with environment(inherited), contextlib.ExitStack() as starting:
             with _using_ray_internals():
                 reload_settings()
                 _confine(undo)
                 _omit_services(undo)
-            before = set(psutil.Process().children())
-            started: list[psutil.Process] = []
+                started, cpus = _adopt_processes(undo, starting), _usable_cpus()
             undo.callback(_shut_down, started, shutdown)
             try:
-                init(address="local", include_dashboard=False, object_store_memory=store)
+                init(address="local", include_dashboard=False, object_store_memory=store, num_cpus=cpus)
             except Exception as error:
                 raise CodedExecError(f"Ray did not start on this machine: {error}") from error
-            finally:
-                started.extend(set(psutil.Process().children()) - before)
         yield
 
 
@@ -128,10 +139,10 @@ def _confine(undo: contextlib.ExitStack) -> None:
     undo.enter_context(setting(constants, "ENABLE_RAY_CLUSTER", False))
     # Under `uv run`, Ray would copy the working directory and build a second environment.
     undo.enter_context(setting(constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False))
-    # Ray prints a paragraph on standard output for each worker that dies, and for having more workers than
-    # cores. Both are routine here. What workers print themselves takes another way, and still shows.
     worker = importlib.import_module("ray._private.worker")
-    undo.enter_context(setting(worker, "print_to_stdstream", _log_notice))
+    undo.enter_context(
+        setting(worker, "print_to_stdstream", functools.partial(_route, worker.print_to_stdstream))
+    )
     for name, phrases in _EXPECTED_SOURCE.items():
         source = Path(ray.__file__).parent.joinpath(name).read_text("utf-8")
         if missing := [phrase for phrase in phrases if phrase not in source]:
@@ -140,8 +151,60 @@ def _confine(undo: contextlib.ExitStack) -> None:
         raise ValueError(f"it would listen on {address}")
 
 
-def _log_notice(notice: dict[str, list[str]], ignore_prefix: bool = False) -> None:
-    logging.getLogger("coded_exec").info("Ray: %s", " ".join(notice["lines"]))
+def _route(show: Callable[..., None], output: dict[str, Any], ignore_prefix: bool = False) -> None:
+    """Lets Ray show what its plain tasks print, but logs its own notices, which have a name in place of a pid.
+
+    There is a paragraph for each worker that dies, and for having more workers than cores. Both are routine here.
+    """
+    if str(output.get("pid")).isdigit():
+        show(output, ignore_prefix)
+    else:
+        logging.getLogger("coded_exec").info("Ray: %s", " ".join(output["lines"]))
+
+
+def _adopt_processes(undo: contextlib.ExitStack, starting: contextlib.ExitStack) -> list[psutil.Process]:
+    """Returns a list that gets each process that Ray starts until `starting` is closed.
+
+    Those processes are watched by our reaper, and not by Ray's means, except on a system that has no shell.
+    """
+    services = importlib.import_module("ray._private.services")
+    original, started, watch = services.ConsolePopen, [], None
+    if os.access(SHELL, os.X_OK):
+        utilities = importlib.import_module("ray._private.utils")
+        node_class = importlib.import_module("ray._private.node").Node
+        starting.enter_context(setting(utilities, "detect_fate_sharing_support", lambda: False))
+        starting.enter_context(setting(node_class, "start_reaper_process", lambda _: None))
+        watch = undo.enter_context(reaper())
+
+    def start(*arguments: object, **options: object) -> object:
+        # Each leads a process group, so that the reaper also reaches the raylet's agents, which would linger.
+        process = original(*arguments, **options, start_new_session=watch is not None)
+        if watch:
+            watch(process.pid)
+        started.append(psutil.Process(process.pid))
+        return process
+
+    starting.enter_context(setting(services, "ConsolePopen", start))
+    return started
+
+
+def _usable_cpus() -> int:
+    """Ray's own count allows for a container's quota, but not for the affinity that taskset or Slurm sets."""
+    count = importlib.import_module("ray._private.utils").get_num_cpus(override_docker_cpu_warning=True)
+    if hasattr(os, "sched_getaffinity"):
+        count = min(count, len(os.sched_getaffinity(0)))
+    return max(1, int(count))
+
+
+@functools.cache
+def device_variables() -> frozenset[str]:
+    """The environment variables by which Ray gives a process its devices, as far as this version of Ray tells."""
+    names = set()
+    with contextlib.suppress(Exception):
+        for manager in importlib.import_module("ray._private.accelerators").get_all_accelerator_managers():
+            with contextlib.suppress(Exception):
+                names.add(manager.get_visible_accelerator_ids_env_var())
+    return frozenset(names)
 
 
 def _omit_services(undo: contextlib.ExitStack) -> None:
@@ -188,7 +251,7 @@ def reserved_port() -> int:
 def _make_home(undo: contextlib.ExitStack) -> dict[str, str]:
     """Makes a temporary home for Ray, and returns the variables that point to it.
 
-    Others among them point back to what workers need from the user's real home.
+    Others among them point back to what workers need from the user's real home, and say where sockets go.
     """
 
     def temporary(parent: str | None = None) -> str:
@@ -203,20 +266,25 @@ def _make_home(undo: contextlib.ExitStack) -> dict[str, str]:
         "XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"),
     }
     Path(variables["HOME"], _BOOTSTRAP_FILE).write_text("provider: {type: local}\n")
-    wanted = os.path.abspath(os.environ.get("RAY_TMPDIR") or os.environ.get("TMPDIR") or "/tmp")
-    if len(os.fsencode(wanted)) <= _MAX_TMPDIR_BYTES:
-        return variables
-    # The path is too long for Ray's sockets. Give Ray a short link to it, so that logs and spilled objects still go
-    # where the user has room for them.
-    for parent in ("/tmp", "/var/tmp", "/dev/shm"):
+    wanted = _ray_tmpdir()
+    too_long = len(os.fsencode(wanted)) > _MAX_TMPDIR_BYTES
+    for parent in ("/tmp", "/var/tmp", "/dev/shm") if too_long else (wanted, "/tmp"):
         with contextlib.suppress(OSError):
             os.makedirs(wanted, exist_ok=True)
-            os.symlink(wanted, link := os.path.join(temporary(parent), "t"))
-            return variables | {"RAY_TMPDIR": link}
+            short = temporary(parent)
+            if too_long:
+                # Give Ray a short link, so that logs and spilled objects still go where the user has room for them.
+                os.symlink(wanted, link := os.path.join(short, "t"))
+                variables["RAY_TMPDIR"] = link
+            return variables | {SOCKET_VARIABLE: os.path.join(short, "output")}
     raise CodedExecError(
         f"Ray cannot keep its sockets under {wanted}. Set RAY_TMPDIR to a folder that you may write to, with a "
         f"path of at most {_MAX_TMPDIR_BYTES} characters."
     )
+
+
+def _ray_tmpdir() -> str:
+    return os.path.abspath(os.environ.get("RAY_TMPDIR") or os.environ.get("TMPDIR") or "/tmp")
 
 
 def _store_bytes() -> int | None:
@@ -230,10 +298,16 @@ def _store_bytes() -> int | None:
             f"Ray needs more than the {free / 1e6:,.0f} MB of memory that are free, of {total / 1e6:,.0f} MB. "
             "Free some, raise the container's limit, or join a cluster (address=)."
         )
+    wanted = min(0.6 * total, 0.7 * free)
+    if sys.platform == "darwin":  # The store is a mapped file in Ray's temporary folder.
+        if os.environ.get(_LARGE_MAC_STORE, "1") != "1":
+            return None
+        disk = shutil.disk_usage(_ray_tmpdir() if os.path.isdir(_ray_tmpdir()) else "/tmp").free
+        return int(min(wanted, 0.9 * disk))
     if not os.path.isdir("/dev/shm"):
         return None
     shared = shutil.disk_usage("/dev/shm").free
-    in_memory = min(0.6 * total, 0.7 * free, 0.9 * shared)
+    in_memory = min(wanted, 0.9 * shared)
     # If /dev/shm is too small even for Ray's default size, a store of that size on disk is better than a tiny one.
     store = int(max(in_memory, min(0.3 * free, _MAX_DISK_STORE_BYTES)))
     if store > shared:

@@ -17,15 +17,18 @@ import psutil
 import ray
 
 from ..errors import CodedExecError
+from .output import SOCKET_VARIABLE
 from .private_ray import private_ray
 from .process_state import interrupt_deferred, setting, sigterm_exits, sigterm_kept
+from .worker_setup import hash_seed, startup_variables
 
 PROBE_TIMEOUT = 5  # seconds to find out whether anything listens at an address
 
-_lock = threading.RLock()  # guards the three below
+_lock = threading.RLock()  # guards the four below
 _holders = 0  # how many blocks of `connection` are open
 _undo = contextlib.ExitStack()  # It restores Ray and this process, when the last of those blocks ends.
 _private = False  # whether the running Ray is one that we started
+_hash_seed = ""  # It is fixed for as long as Ray is held, so that a restarted worker agrees with the others.
 
 
 @contextlib.contextmanager
@@ -35,18 +38,18 @@ def connection(address: str | None) -> Iterator[bool]:
     If this process is already connected to Ray, that connection is used. Otherwise `address` or RAY_ADDRESS says which
     Ray to join. With neither, or with "local", a private Ray is started. A Ray that we did not start is left running.
     """
-    global _holders, _private
+    global _holders, _private, _hash_seed
     with _lock, contextlib.ExitStack() as undo:
         if not _holders:
             undo.enter_context(setting(ray, "init", _without_auto_init(ray.init)))
-            _private = False
+            _private, _hash_seed = False, hash_seed()
         if not ray.is_initialized():
             undo.enter_context(sigterm_exits())
             from_environment = os.environ.get("RAY_ADDRESS") if address in (None, "auto") else None
             address = from_environment or address
             _private = address in (None, "local")
             if _private:
-                undo.enter_context(private_ray(_init, _shutdown))
+                undo.enter_context(private_ray(_init, _shutdown, startup_variables(_hash_seed, threads=1)))
             else:
                 _join(undo, str(address), bool(from_environment))
         elif address not in (None, "auto", "local"):
@@ -60,6 +63,20 @@ def connection(address: str | None) -> Iterator[bool]:
             _holders -= 1
             if not _holders:
                 _undo.close()
+
+
+def missing_variables(threads: int) -> dict[str, str]:
+    """The `startup_variables` for an actor with that many threads, less those that it will have anyway.
+
+    They must go in its runtime environment, which makes it slower to start. So a private Ray has the usual ones in
+    all its processes. A variable in the job's runtime environment is the user's choice, and stays.
+    """
+    inherited = startup_variables(_hash_seed, threads=1) if _private else {}
+    missing = dict(startup_variables(_hash_seed, threads).items() - inherited.items())
+    if "PYTHONHASHSEED" in ray.get_runtime_context().runtime_env.get("env_vars", ()):
+        missing.pop("PYTHONHASHSEED", None)
+    # A joined Ray may be another program's private one, and our output is not for that program's terminal.
+    return missing if _private else missing | {SOCKET_VARIABLE: ""}
 
 
 def require_ray() -> None:

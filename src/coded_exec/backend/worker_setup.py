@@ -50,14 +50,35 @@ def prepared_task(task: Callable[..., ResultT]) -> Callable[..., ResultT]:
     return run
 
 
-def with_chosen_threads(options: Mapping[str, Any]) -> dict[str, Any]:
-    """Copies actor options, so that a thread count in their `runtime_env` replaces the limit of `prepare_process`.
+def hash_seed() -> str:
+    """The driver's PYTHONHASHSEED if that is a number, or else a fixed one, so that runs agree with each other."""
+    seed = os.environ.get("PYTHONHASHSEED", "")
+    return seed if seed.isascii() and seed.isdigit() and int(seed) < 2**32 else "0"
 
-    It has to be marked, since the process cannot tell it from a count that was inherited from the node.
+
+def startup_variables(seed: str, threads: int) -> dict[str, str]:
+    """The environment variables for which `prepare_process` would come too late.
+
+    Python reads its hash seed as it starts. Without a common one, the order of a set of strings, and so a sum's
+    result, would depend on which worker answers. Apple's Accelerate is loaded with NumPy, and threadpoolctl cannot
+    limit it afterwards.
+    """
+    accelerate = {"VECLIB_MAXIMUM_THREADS": str(threads)} if sys.platform == "darwin" else {}
+    return {"PYTHONHASHSEED": seed, **accelerate}
+
+
+def with_variables(options: Mapping[str, Any], missing: Callable[[int], dict[str, str]]) -> dict[str, Any]:
+    """Copies actor options, and adds to their `runtime_env` what `missing` gives for the actor's number of threads.
+
+    The user's own variables there win. A thread count among them replaces the limit of `prepare_process`. It has to
+    be marked, since the process cannot tell it from a count that was inherited from the node.
     """
     runtime = options.get("runtime_env") or {}
     variables = runtime.get("env_vars") or {}
-    if not (counts := [int(variables[name]) for name in THREAD_COUNTS if variables.get(name, "").isdigit()]):
+    counts = [int(variables[name]) for name in THREAD_COUNTS if variables.get(name, "").isdigit()]
+    added = missing(max(1, int(max(counts, default=options.get("num_cpus") or 0))))
+    if counts:
+        added[_CHOSEN_THREADS] = str(max(counts))
+    if not added:
         return dict(options)
-    marked = {**variables, _CHOSEN_THREADS: str(max(counts))}
-    return {**options, "runtime_env": {**runtime, "env_vars": marked}}
+    return {**options, "runtime_env": {**runtime, "env_vars": {**added, **variables}}}

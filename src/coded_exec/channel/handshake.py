@@ -78,7 +78,8 @@ def _set_options(peer: socket.socket, silence: float) -> None:
         peer.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         # One idle step and three unanswered probes, a step apart, add up to about `silence`.
         step = max(1, int(silence / 4))
-        for name, value in ("TCP_KEEPIDLE", step), ("TCP_KEEPINTVL", step), ("TCP_KEEPCNT", 3):
+        idle = "TCP_KEEPIDLE" if hasattr(socket, "TCP_KEEPIDLE") else "TCP_KEEPALIVE"  # macOS has the second.
+        for name, value in (idle, step), ("TCP_KEEPINTVL", step), ("TCP_KEEPCNT", 3):
             if hasattr(socket, name):
                 peer.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
 

@@ -82,6 +82,7 @@ class Link:
         """Whether the peer's kernel has acknowledged none of our data for that long, though it was sent again.
 
         Keep-alives cover only an idle connection, and TCP_USER_TIMEOUT would also drop a peer that is merely busy.
+        Only Linux tells. On macOS, Ray keeps to one machine, where no peer falls silent in this way.
         """
         if sys.platform != "linux" or self.socket.family == socket.AF_UNIX:
             return False

@@ -12,15 +12,19 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ..backend.primitives import ObjectRef, fetch, runtime_context
+from ..backend.private_ray import device_variables
 from ..backend.process_state import set_variables
+from .log_settings import LogSettings, apply_log_settings
 from .modules import ModuleSnapshot, importer, is_library
 from .pickling import SplitPickle
 
 DIGEST_BYTES = 16  # Digests are SHA-256, cut to this length.
-# Environment variables that each process keeps to itself: Ray's settings and ours, thread counts, and devices.
-NOT_FORWARDED = re.compile(
-    r"_*RAY_.*|CODED_EXEC_.*|SPT_NOENV|.*_(NUM|MAX|MAXIMUM)_THREADS|OMP_THREAD_LIMIT|.*_VISIBLE_(DEVICES|CORES|"
-    r"CHIPS|MODULES)|CUDA_DEVICE_ORDER|GPU_DEVICE_ORDINAL|ONEAPI_DEVICE_SELECTOR|RBLN_DEVICES|TPU_.*_BOUNDS"
+# Environment variables that each process keeps to itself: Ray's settings and ours, the hash seed, thread counts,
+# and devices. Ray is asked for the names of further devices.
+_NOT_FORWARDED = re.compile(
+    r"_*RAY_.*|CODED_EXEC_.*|SPT_NOENV|PYTHONHASHSEED|.*_(NUM|MAX|MAXIMUM)_THREADS|OMP_THREAD_LIMIT|"
+    r".*_VISIBLE_(DEVICES|CORES|CHIPS|MODULES)|CUDA_DEVICE_ORDER|GPU_DEVICE_ORDINAL|ONEAPI_DEVICE_SELECTOR|"
+    r"ZE_AFFINITY_MASK|RBLN_DEVICES|TPU_.*_BOUNDS"
 )
 # A worker on another Python installation keeps these too.
 _PYTHON_VARIABLES = "PATH", "VIRTUAL_ENV", "PYTHONPATH"
@@ -29,8 +33,13 @@ _PYTHON_VARIABLES = "PATH", "VIRTUAL_ENV", "PYTHONPATH"
 Folder = tuple[str, int] | None
 
 
+def is_forwarded(variable: str) -> bool:
+    """Whether workers take this environment variable from the driver."""
+    return not _NOT_FORWARDED.fullmatch(variable) and variable not in device_variables()
+
+
 class DriverLocation(NamedTuple):
-    """Where the driver runs and finds its code. Workers on every node fetch this."""
+    """Where the driver runs and finds its code, and what it logs. Workers on every node fetch this."""
 
     node_id: str
     prefix: str  # its `sys.prefix`, which identifies the Python installation
@@ -38,12 +47,13 @@ class DriverLocation(NamedTuple):
     folder: Folder
     path: list[str]  # its `sys.path`, made absolute
     modules: dict[str, ModuleSnapshot]  # the user's own, by name
+    logging: LogSettings
 
 
 class DriverEnvironment(NamedTuple):
     """The state of the driver's process. It holds references, so a worker fetches it only when it has changed."""
 
-    digest: bytes  # of the modules, the current directory, the import path and the environment variables
+    digest: bytes  # of the modules, the current directory, the import path, the variables and logging
     code: bytes  # a digest of the modules alone
     location: ObjectRef  # to a `DriverLocation`
     # To the environment variables and multiprocessing's key. These are secrets, so only workers on the driver's own
@@ -72,7 +82,7 @@ class _EnvironmentMirror:
         self._lock = threading.RLock()
         # These three are as they were last applied.
         self._digest = b""
-        self._location = DriverLocation("", "", None, None, [], {})
+        self._location = DriverLocation("", "", None, None, [], {}, LogSettings({}, None))
         self._variables: dict[str, str] | None = None
         # The user's folders that were put on `sys.path`. They are taken off again when the driver drops them.
         self._added_paths: set[str] = set()
@@ -103,13 +113,14 @@ class _EnvironmentMirror:
             own = [entry for entry in sys.path if entry not in self._added_paths and entry not in path]
             sys.path[:] = path + own
             self._added_paths = {entry for entry in path if not is_library(entry)}
+        apply_log_settings(location.logging, self._location.logging)
         importlib.invalidate_caches()
         self._digest, self._location = driver.digest, location
 
     def _apply_variables(self, wanted: dict[str, str], kept: set[str]) -> None:
         before = dict(os.environ) if self._variables is None else self._variables
         changed = {name for name in {*before, *wanted} - kept if before.get(name) != wanted.get(name)}
-        set_variables({name: wanted.get(name) for name in changed if not NOT_FORWARDED.fullmatch(name)})
+        set_variables({name: wanted.get(name) for name in changed if is_forwarded(name)})
         if "TZ" in changed:
             time.tzset()
         self._variables = wanted

@@ -1,4 +1,4 @@
-"""Takes snapshots of the driver's environment: its modules' code, directory, import path and variables.
+"""Takes snapshots of the driver's environment: its modules' code, directory, import path, variables and logging.
 
 A snapshot is asked for each time that a function is sent, so it takes microseconds unless something has changed.
 """
@@ -21,7 +21,8 @@ import psutil
 from ..backend.objects import store
 from ..backend.primitives import runtime_context
 from ..backend.session import require_ray
-from .functions import DIGEST_BYTES, NOT_FORWARDED, DriverEnvironment, DriverLocation, Folder
+from .functions import DIGEST_BYTES, DriverEnvironment, DriverLocation, Folder, is_forwarded
+from .log_settings import LogSettings, current_log_settings
 from .modules import ModuleSnapshot, file_of, is_library, modified_at, spec_of
 from .pickling import nested_code
 
@@ -62,9 +63,10 @@ class _EnvironmentTracker:
             # Each Ray session gives the driver a new ID, and references from an earlier one are of no use.
             session = runtime_context().get_worker_id()
             variables = getattr(os.environ, "_data", os.environ)  # Decoding them would take 50 times as long.
-            if (session, folder, sys.path, variables, self._modules) != self._inputs:
-                inputs = session, folder, [*sys.path], dict(variables), self._modules
-                self._latest, self._inputs = _store_environment(folder, self._modules), inputs
+            logs = current_log_settings()
+            if (session, folder, sys.path, variables, self._modules, logs) != self._inputs:
+                inputs = session, folder, [*sys.path], dict(variables), self._modules, logs
+                self._latest, self._inputs = _store_environment(folder, self._modules, logs), inputs
             return self._latest
 
     def _scan_modules(self) -> None:
@@ -83,15 +85,17 @@ class _EnvironmentTracker:
         self._modules = modules
 
 
-def _store_environment(folder: Folder, modules: dict[str, ModuleSnapshot]) -> DriverEnvironment:
+def _store_environment(
+    folder: Folder, modules: dict[str, ModuleSnapshot], logs: LogSettings
+) -> DriverEnvironment:
     context = runtime_context()
     path = [os.path.abspath(entry) for entry in sys.path if folder or os.path.isabs(entry)]
     working_dir = context.runtime_env.get("working_dir")
-    location = DriverLocation(context.get_node_id(), sys.prefix, working_dir, folder, path, modules)
-    variables = {key: text for key, text in os.environ.copy().items() if not NOT_FORWARDED.fullmatch(key)}
+    location = DriverLocation(context.get_node_id(), sys.prefix, working_dir, folder, path, modules, logs)
+    variables = {key: text for key, text in os.environ.copy().items() if is_forwarded(key)}
     private = variables, bytes(multiprocessing.current_process().authkey)
     code = _digest(sorted(module.version for module in modules.values()))
-    digest = _digest((code, folder, path, sorted(variables.items())))
+    digest = _digest((code, folder, path, sorted(variables.items()), logs))
     return DriverEnvironment(digest, code, store(location), store(private))
 
 
