@@ -12,7 +12,7 @@ On the driver, `packing.serialize_function` makes a `SerializedFunction`:
 
 Ray carries that to a worker, which opens it:
 
-4. functions.py applies the driver's environment to the worker's process.
+4. functions.py applies the driver's environment to the worker's process, and log_settings.py its logging.
 5. modules.py makes imports give the user's modules as the driver has them, even if their files have since changed.
 6. loaded.py unpickles it, and keeps it from call to call. namespaces.py rebuilds what was pickled by value, and
    per_process.py builds each `per_process` object that this process does not have yet.
