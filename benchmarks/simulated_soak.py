@@ -29,7 +29,7 @@ def measure(jobs=1_000_000, first=0):
     ended = ", ".join(
         f"{total[outcome]:,} {outcome}" for outcome in ("done", "cancelled", "timeout", "failed")
     )
-    case = f"simulated soak, {len(seeds) * EACH:,} jobs, {total['kills']:,} kills"
+    case = f"simulated soak, {len(seeds) * EACH:,} jobs, {total['kills']:,} kills, {total['hangs']:,} hung functions"
     yield case, f"no invariant broken: {ended}", "none", True
 
 

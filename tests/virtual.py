@@ -20,10 +20,13 @@ from coded_exec.codes.replicated import ReplicatedParts
 from coded_exec.scheduling.adaptive import NO_BASELINE_TIMEOUT
 from coded_exec.scheduling.broadcast import IN_FRAME, MASTER
 from coded_exec.scheduling.dispatcher import (
+    HUNG_AFTER,
+    HUNG_POLL_INTERVAL,
     BeginJob,
     CheckAccuracy,
     Dispatcher,
     FinishJob,
+    ReplaceIfNeeded,
     ReplaceWorker,
     StopTask,
 )
@@ -43,6 +46,7 @@ from coded_exec.scheduling.supervisor import (
 SHARE = 0.01  # seconds for a worker's share of a job
 AMPLE = 4.0  # a timeout that only faults can use up
 STOP_TIMEOUT = 2.0  # before a worker that ignores a stop is replaced
+HANG = 40.0  # how long a function hangs
 
 
 class Script:
@@ -89,6 +93,9 @@ class Script:
                 return f"{job.outcome} {spec.job_id}"
             case ReplaceWorker(worker):
                 return f"replace {worker}"
+            case ReplaceIfNeeded(abandoned, hung, needs):
+                self.needs = needs
+                return f"replace {abandoned} of {hung} if needed"
 
     def submit(self, code, policy=None, key=1, **options):
         spec = self.specs[len(self.specs) + 1] = JobSpec(key, code, policy or ce.Immediately(), **options)
@@ -141,7 +148,10 @@ class TracedJob(JobSpec):
     replies: dict = field(default_factory=dict)
     then: object = None
     poison: int = -1  # a part that kills whoever computes it
+    hanging: int = -1  # a part that hangs whoever computes it
     ended: object = None
+    abandoned_at: float = math.inf  # when it ended without a result
+    blocked_since: float = math.inf  # from when it has needed a worker that could be replaced
 
 
 class Run:
@@ -151,7 +161,7 @@ class Run:
         self.spec, self.first, self.end, self.hold = task.job.spec, task.first, task.end, task.hold
         self.memory = memory  # where its argument lies, or None if it has its own copy
         self.done = self.sent = 0
-        self.stopped = False
+        self.stopped, self.hung_at = False, math.inf
 
 
 class Link:
@@ -173,10 +183,10 @@ class Process:
 
 
 class World:
-    def __init__(self, seed, n, nodes=1, in_flight=1, restarts=10**6, noise=1.0):
+    def __init__(self, seed, n, nodes=1, in_flight=1, restarts=10**6, noise=1.0, stop_timeout=STOP_TIMEOUT):
         self.random, self.n, self.noise = random.Random(seed), n, noise
         self.now, self.story, self._events, self._order = 0.0, deque(maxlen=300), [], itertools.count()
-        self.dispatcher = Dispatcher(n, in_flight, STOP_TIMEOUT)
+        self.dispatcher = Dispatcher(n, in_flight, stop_timeout)
         self.supervisor = Supervisor(n, restarts, self.dispatcher.changed, self.dispatcher.is_stuck)
         self.nodes = [f"node {index}" for index in range(nodes)]
         self.processes, self.links, self.memory = {}, {}, {}
@@ -221,6 +231,26 @@ class World:
         assert len(dispatcher.queue) + len(dispatcher.serving) == len(self.unfinished), "a job was lost"
         for spec in self.unfinished:
             assert now <= spec.deadline and now <= spec.begun + spec.timeout, "a job outlived its deadline"
+        if self.seen["hangs"]:
+            self._check_no_job_waits_for_an_abandoned_function()
+
+    def _check_no_job_waits_for_an_abandoned_function(self):
+        replaceable = {
+            worker
+            for worker, link in self.links.items()
+            if (run := link.process.current)
+            and self.now > max(run.hung_at, run.spec.abandoned_at) + HUNG_AFTER + 1  # a reply may be 1 s late
+            and self.supervisor.members[worker].incarnations_left > 1
+        }
+        for spec, job in self.dispatcher.serving.items():
+            blocked = replaceable and not self._decodes_without(job, replaceable)
+            spec.blocked_since = min(spec.blocked_since, self.now) if blocked else math.inf
+            assert self.now <= spec.blocked_since + 1.01 * HUNG_POLL_INTERVAL, "it waited for a hung worker"
+
+    def _decodes_without(self, job, workers):
+        held = (pieces for worker, pieces in enumerate(job.code.held) if worker not in workers | job.gone)
+        pieces = frozenset(itertools.chain(job.pieces, *held))
+        return bool(pieces) and decodes(job.code, pieces)
 
     # What users do
 
@@ -268,6 +298,7 @@ class World:
             and not link.cut
             and link.process.alive
             and not link.process.paused
+            and not (link.process.current and link.process.current.hung_at < math.inf)
             and key in link.process.keys
         )
 
@@ -300,6 +331,7 @@ class World:
         self.unfinished.remove(spec)
         self.outcomes[job.outcome] += 1
         spec.ended, spare = job, spec.code.n - spec.code.k
+        spec.abandoned_at = math.inf if job.outcome == "done" else self.now
         if job.outcome == "done":
             assert all(spec.replies.get(piece) == spec.job_id for piece in job.pieces), "another job's reply"
             assert decodes(spec.code, frozenset(job.pieces)), "it ended on a set that does not decode"
@@ -322,6 +354,19 @@ class World:
     def _replace(self, action):
         self.seen["replaced"] += 1
         self.supervisor.replace(action.worker, self.now)
+
+    def _replace_if_needed(self, action):
+        oldest = {worker: window[0] for worker, window in enumerate(self.dispatcher.sent) if window}
+        stopped = {worker for worker, task in oldest.items() if not task.live}
+        jobs, before = list(self.dispatcher.serving.values()), len(self.supervisor.actions)
+        needed = self.waiting or not all(self._decodes_without(job, stopped) for job in jobs)
+        self.supervisor.replace_if_needed(*action, self.now)
+        for kill in self.supervisor.actions[before:]:
+            if isinstance(kill, KillWorker):
+                self.seen["replaced early"] += 1
+                spec = oldest[kill.worker].job.spec
+                assert spec.runs_user_code and self.now >= spec.abandoned_at + HUNG_AFTER, "replaced too soon"
+                assert needed, "a worker was replaced that nothing needed"
 
     def _spawn(self, action):
         self.after(0.1 + self.random.random() * 0.3, self.spawned, *action)
@@ -443,7 +488,12 @@ class World:
 
     def _compute(self, link, run):
         luck = 1 + self.noise * self.random.expovariate(2) + 0.02 * self.random.random()
-        self.after(SHARE * run.spec.code.piece_size * luck, self.on, link.process, self.computed, link, run)
+        seconds = SHARE * run.spec.code.piece_size * luck
+        if run.spec.code.held[link.process.worker][run.first + run.done] == run.spec.hanging:
+            seconds, run.hung_at = HANG, self.now
+            self.seen["hangs"] += 1
+            self._trouble(link.process.worker)
+        self.after(seconds, self.on, link.process, self.computed, link, run)
 
     def computed(self, link, run):
         process, spec = link.process, run.spec
@@ -524,6 +574,7 @@ _OBEY = {
     CheckAccuracy: World._check,
     FinishJob: World._finish,
     ReplaceWorker: World._replace,
+    ReplaceIfNeeded: World._replace_if_needed,
     SpawnWorker: World._spawn,
     ConnectWorker: World._connect,
     LoadData: World._load,
@@ -568,9 +619,13 @@ def soak(seed, jobs):
     """Returns the world, once that many jobs have ended and it has recovered from every fault."""
     luck = random.Random(seed)
     n = luck.randint(1, 6)
-    world = World(seed, n, luck.randint(1, 3), luck.choice([1, 1, 2, 5]), luck.choice([10**6] * 9 + [1]))
+    nodes, in_flight, restarts = luck.randint(1, 3), luck.choice([1, 1, 2, 5]), luck.choice([10**6] * 9 + [1])
+    hangs = (
+        seed % 4 == 0
+    )  # Functions hang for a long time in these worlds, and the general limit is long too.
+    world = World(seed, n, nodes, in_flight, restarts, stop_timeout=HANG / 2 if hangs else STOP_TIMEOUT)
     try:
-        _soak(world, luck, jobs)
+        _soak(world, luck, jobs, hangs)
     except Exception as error:
         story = "\n".join(f"{time:.6f} {name} {_told(arguments)}" for time, name, arguments in world.story)
         raise AssertionError(
@@ -589,7 +644,7 @@ def _told(value):
     return getattr(value, "__name__", str(value))
 
 
-def _soak(world, luck, jobs):
+def _soak(world, luck, jobs, hangs):
     n, left, data = world.n, jobs, []
 
     def new_data():
@@ -632,6 +687,8 @@ def _soak(world, luck, jobs):
             spec.timeout = AMPLE
         if runs_user_code and luck.random() < 0.005:
             spec.poison = luck.randrange(code.parts)
+        elif runs_user_code and hangs and luck.random() < 0.05:
+            spec.hanging = luck.randrange(code.parts)
         world.submit(spec)
         if luck.random() < 0.05:
             world.after(luck.random() * 3 * SHARE, world.cancel, spec)
@@ -644,8 +701,8 @@ def _soak(world, luck, jobs):
         world.after(0, client)
     world.run(lambda: world.outcomes.total() == jobs)
 
-    calm = world.now + 15
-    world.after(15, int)
+    calm = world.now + 15 + HANG * hangs
+    world.after(calm - world.now, int)
     world.run(lambda: world.now >= calm)
     dispatcher = world.dispatcher
     assert not any(dispatcher.sent) and not dispatcher.unsent and not world.waiting

@@ -4,6 +4,7 @@ import gc
 import os
 import signal
 import threading
+import time
 
 import numpy as np
 import psutil
@@ -56,6 +57,29 @@ def test_hedging_does_not_wait_for_a_dead_worker(small):
     future = A.submit(X[0])
     kill(small, 0)
     assert future.result().record.used == (1, 2, 3)
+
+
+def test_one_of_two_workers_that_hang_in_a_cancelled_sum_is_replaced_for_a_product(small, tmp_path):
+    data, A, pids = small.scatter(list(range(8))), small.encode(M), {worker.pid for worker in small.workers}
+
+    def hang_on_part_3(part):
+        if part == 3:
+            (tmp_path / str(os.getpid())).touch()
+            while not (tmp_path / "over").exists():
+                time.sleep(0.05)
+        return part
+
+    future = data.submit(hang_on_part_3)
+    try:
+        eventually(lambda: len(list(tmp_path.iterdir())) == 2)
+        hung = {int(path.name) for path in tmp_path.iterdir()}
+        future.cancel()
+        np.testing.assert_allclose(A.run(X[0], timeout=40).value, M @ X[0], atol=1e-9)
+        (replaced,) = pids - {worker.pid for worker in small.workers}
+        assert replaced in hung
+    finally:
+        (tmp_path / "over").touch()
+    assert data.sum(abs) == 28
 
 
 def test_a_worker_dies_while_loading(small):

@@ -383,6 +383,86 @@ def test_no_other_worker_is_replaced(case):
     assert (script.next_tick, script.tick(99)) == (math.inf, NOTHING)
 
 
+def offers(script, until):
+    """The times up to `until` at which hung workers are offered for replacement, and those offers."""
+    found = {}
+    while script.next_tick <= until:
+        found.update((script.now, action) for action in script.tick() if "if needed" in action)
+    return found
+
+
+@pytest.mark.parametrize("how", ["timeout", "cancelled", "failed"])
+def test_a_worker_in_a_function_of_an_abandoned_job_is_offered_after_5_s_until_it_answers(how):
+    script = Script(2)
+    script.submit(BOTH, runs_user_code=True, timeout=1)
+    if how == "failed":
+        script.at(1).answer("failed", 1, 0, "it raised")
+    else:
+        script.reply(1, 0)
+        script.tick() if how == "timeout" else script.at(1).cancel(1)
+    assert script.jobs[1].outcome == how
+    assert offers(script, 6.6) == dict.fromkeys([6, 6.25, 6.5], "replace [1] of [1] if needed")
+    script.answer("stopped", 1, 1)
+    assert (offers(script, 7), script.next_tick) == ({}, math.inf)
+
+
+def test_the_5_s_count_from_the_end_of_the_job_though_its_task_was_stopped_before():
+    script = Script(4)
+    script.submit(layout("repetition", 4, 2), runs_user_code=True, timeout=9)
+    assert script.at(1).reply(1, 0) == ["stop 1 on 2"]
+    assert offers(script, 14) == {14: "replace [1, 2, 3] of [1, 2, 3] if needed"}
+
+
+def test_a_stopped_function_is_spared_while_its_job_runs_and_for_5_s_more():
+    script = Script(4, in_flight=2)
+    for _ in range(2):
+        script.submit(layout("repetition", 4, 2), runs_user_code=True)
+    script.reply(1, 0)
+    script.reply(2, 1)
+    script.answer("stopped", 2, 3)
+    script.cancel(2)  # its tasks on workers 0 and 2 stay unanswered, and that on 2 is behind one of job 1
+    assert offers(script, 5) == {5: "replace [0] of [0, 2] if needed"}
+    script.cancel(1)
+    found = offers(script, 10)
+    assert (found[9.75], found[10]) == (found[5.25], "replace [0, 1, 2, 3] of [0, 1, 2, 3] if needed")
+    assert found[5.25] == "replace [0] of [0, 2] if needed"
+
+
+def test_a_function_has_5_s_from_when_its_turn_came():
+    script = Script(1, in_flight=2)
+    script.submit(ONE)
+    script.submit(ONE, runs_user_code=True)
+    script.cancel(2)
+    script.at(3).reply(1, 0)
+    assert offers(script, 8) == {8: "replace [0] of [0] if needed"}
+
+
+@pytest.mark.parametrize("case", ["its job is done", "it runs a product"])
+def test_no_other_worker_is_offered(case):
+    script = Script(2)
+    script.submit(EITHER, runs_user_code=case == "its job is done")
+    script.reply(1, 0) if case == "its job is done" else script.cancel(1)
+    script.tick()
+    assert script.next_tick == math.inf
+    script.submit(EITHER, runs_user_code=True)
+    script.answer("failed", 2, 0, "it raised") if case == "its job is done" else script.cancel(2)
+    assert offers(script, 20) == {}
+
+
+def test_an_offer_says_which_workers_each_job_could_end_with():
+    script = Script(3)
+    script.submit(layout(None, 3, 3), runs_user_code=True)
+    script.cancel(1)
+    for worker in 0, 1:
+        script.answer("stopped", 1, worker)
+    script.submit(layout(None, 3, 2))
+    script.reply(2, 0)
+    script.answer("failed", 2, 1, "its shard is damaged")
+    assert offers(script, 5) == {5: "replace [2] of [2] if needed"}
+    (enough,) = script.needs
+    assert enough({2}) and not enough({0, 1})
+
+
 @pytest.mark.parametrize("lack", [{"link": 0}, {"loaded": {2}}])
 def test_a_worker_gets_its_task_only_once_it_is_linked_and_holds_the_data(lack):
     script = Script(2)

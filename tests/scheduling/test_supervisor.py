@@ -196,6 +196,54 @@ def test_replacing_a_hung_worker_counts_as_a_restart_and_without_one_it_stays():
     assert fleet.do("replace", 0) == NOTHING and fleet.members[0].state == "up"
 
 
+def any_of(count):
+    return lambda workers: len(workers) >= count
+
+
+def replaced(fleet, abandoned, hung, *needs):
+    before = [member.incarnation for member in fleet.members]
+    fleet.do("replace_if_needed", abandoned, hung, needs)
+    return [member.index for member in fleet.members if member.incarnation > before[member.index]]
+
+
+@pytest.mark.parametrize(
+    ("counts", "expected"), [([], []), ([1], []), ([2], [3]), ([1, 3], [2, 3]), ([4], [1, 2, 3])]
+)
+def test_as_few_hung_workers_are_replaced_as_all_the_jobs_need(counts, expected):
+    fleet, needs = Fleet("aaaa"), [any_of(count) for count in counts]
+    assert replaced(fleet, [1, 2, 3], [1, 2, 3], *needs) == expected
+    assert replaced(fleet, [1, 2, 3], [1, 2, 3], *needs) == []  # those that are restarting will do
+
+
+def test_a_restarting_worker_is_counted_on_and_a_dead_one_is_not():
+    fleet = Fleet("aaa")
+    fleet.die(0)
+    assert replaced(fleet, [0, 2], [0, 2], any_of(2)) == []
+    fleet.die(0, for_good=True)
+    assert replaced(fleet, [2], [2], any_of(2)) == [2]
+
+
+def test_a_worker_that_hangs_for_another_reason_is_neither_counted_on_nor_replaced():
+    assert replaced(Fleet("aaa"), [0], [0, 1], any_of(2)) == [0]
+    assert replaced(Fleet("aaa"), [0], [0, 1], any_of(3)) == [0]
+    assert replaced(Fleet("aaa"), [0], [0, 1], lambda workers: 1 in workers) == []
+
+
+def test_of_two_hung_workers_the_one_with_more_restarts_left_is_replaced():
+    fleet = Fleet("aa", restarts=1)
+    fleet.die(1)
+    fleet.bring_up(1)
+    assert replaced(fleet, [0, 1], [0, 1], any_of(1)) == [0]
+
+
+def test_a_hung_worker_is_replaced_for_a_load_that_has_waited_3_s_for_it():
+    fleet = Fleet("aaaa")
+    fleet.at(1).do("want", 7, any_of(3), 60)
+    fleet.do("loaded", fleet.loads[3, 7], None)
+    assert replaced(fleet.at(3.9), [1, 2, 3], [1, 2, 3]) == []
+    assert replaced(fleet.at(4), [1, 2, 3], [1, 2, 3]) == [2]
+
+
 # Data
 
 

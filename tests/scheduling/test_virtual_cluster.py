@@ -6,7 +6,7 @@ from collections import Counter
 from types import SimpleNamespace
 
 import pytest
-from virtual import AMPLE, SHARE, STOP_TIMEOUT, TracedJob, World, soak
+from virtual import AMPLE, HANG, SHARE, STOP_TIMEOUT, TracedJob, World, soak
 
 import coded_exec as ce
 from coded_exec.codes.layout import adaptive_code, layout
@@ -14,6 +14,7 @@ from coded_exec.codes.replicated import ReplicatedParts
 from coded_exec.scheduling.broadcast import Broadcast
 from coded_exec.scheduling.dispatcher import Dispatcher
 from coded_exec.scheduling.forecast import LatencyHistory
+from coded_exec.scheduling.job import Job
 
 SEEDS, JOBS = range(25), 120
 
@@ -23,9 +24,8 @@ def test_the_invariants_hold_under_faults_in_any_order():
     for seed in SEEDS:
         world = soak(seed, JOBS)
         seen += world.outcomes + world.seen
-    assert all(
-        seen[kind] for kind in ("done", "timeout", "failed", "cancelled", "kills", "relayed", "replaced")
-    )
+    assert all(seen[outcome] for outcome in ("done", "timeout", "failed", "cancelled"))
+    assert all(seen[event] for event in ("kills", "relayed", "replaced", "replaced early"))
 
 
 def a_slot_is_freed_with_its_job(patch):
@@ -56,6 +56,10 @@ def a_paused_relay_is_waited_for(patch):
     patch.setattr("coded_exec.scheduling.broadcast.RELAY_TIMEOUT", 100)
 
 
+def a_hung_worker_is_never_needed(patch):
+    patch.setattr(Job, "can_end_with", lambda job, workers: bool(workers))
+
+
 @pytest.mark.parametrize(
     ("plant", "symptom"),
     [
@@ -63,6 +67,7 @@ def a_paused_relay_is_waited_for(patch):
         (a_late_reply_is_taken_for_the_newest_job, "another job's reply"),
         (the_queue_has_no_deadlines, "outlived its deadline"),
         (a_paused_relay_is_waited_for, "waited for tolerable faults"),
+        (a_hung_worker_is_never_needed, "waited for a hung worker"),
     ],
 )
 def test_a_planted_bug_is_found_with_its_seed_and_events(monkeypatch, plant, symptom):
@@ -134,6 +139,53 @@ def test_a_worker_that_ignores_the_stop_of_a_function_is_replaced_but_not_that_o
         end = world.now + STOP_TIMEOUT + 1
         world.run(lambda world=world, end=end: world.now >= end)
         assert world.supervisor.members[0].incarnation == restarts
+
+
+class Hung(Quiet):
+    """Four workers, of which the two that hold part 3 hang in a sum. It times out at the time `abandoned_at`."""
+
+    def __init__(self, **options):
+        super().__init__(sums(4), stop_timeout=600, **options)
+        self.abandoned_at = self.job(hanging=3, timeout=1).ended_at
+
+    def wait(self, seconds):
+        self.after(seconds, int)
+        end = self.now + seconds
+        self.run(lambda: self.now >= end)
+
+    @property
+    def restarts(self):
+        return sum(member.incarnation for member in self.supervisor.members)
+
+
+@pytest.mark.parametrize("arrival", [0, 20])
+@pytest.mark.parametrize(("k", "restarts"), [(2, 0), (3, 1), (4, 2)])
+def test_as_few_hung_workers_are_replaced_as_the_next_job_needs(k, restarts, arrival):
+    world = Hung()
+    world.code, world.policy = layout(None, 4, k), ce.Immediately()
+    world.key = world.load(world.code)
+    world.wait(arrival)
+    assert world.restarts == 0
+    assert world.job(timeout=HANG).outcome == "done"
+    earliest = max(arrival, 5 if restarts else 0)
+    assert earliest < world.now - world.abandoned_at < earliest + 0.8
+    world.wait(HANG)
+    assert world.restarts == restarts
+
+
+def test_without_a_restart_left_a_job_waits_for_the_hung_function():
+    world = Hung(restarts=0)
+    assert world.job(timeout=2 * HANG).outcome == "done" and world.now > HANG and world.restarts == 0
+
+
+def test_a_load_does_not_wait_for_functions_that_keep_their_workers_from_loading():
+    world = Hung()
+    for worker in world.code.holders[3]:
+        world.pause(worker, HANG)  # as a function does that holds the GIL
+    key = world.load(world.code)
+    world.run(lambda: not world.waiting)
+    assert 5 < world.now - world.abandoned_at < 5.6 and world.restarts == 1
+    assert sum(key in member.loaded for member in world.supervisor.members) == 3
 
 
 @pytest.mark.parametrize("tolerate", [0, 1, 2])

@@ -23,7 +23,7 @@ from ..channel.frames import FailedFrame, Message, MissedFrame, PiecesFrame, Rel
 from ..channel.ray_transport import RayTransport
 from ..channel.transport import OutgoingJob, Transport
 from ..errors import CodedExecError
-from ..scheduling.dispatcher import BeginJob, CheckAccuracy, Dispatcher, FinishJob, StopTask
+from ..scheduling.dispatcher import BeginJob, CheckAccuracy, Dispatcher, FinishJob, ReplaceIfNeeded, StopTask
 from ..scheduling.job import Job, Task, WorkerView
 from ..scheduling.simulator import delays
 from ..scheduling.supervisor import (
@@ -278,6 +278,8 @@ class Master:
                     self._finish(action.spec, action.job)  # type: ignore[arg-type]
                 elif type(action) is CheckAccuracy:
                     self._check(action.spec, action.pieces)  # type: ignore[arg-type]
+                elif type(action) is ReplaceIfNeeded:
+                    self._supervisor.replace_if_needed(*action, perf_counter())
                 else:
                     self._supervisor.replace(action.worker, perf_counter())
             if self._supervisor.actions:

@@ -14,6 +14,10 @@ sent until the worker answers or its link is lost, which may be long after its j
 A worker's *window* holds at most `in_flight` + 1 sent tasks. So a paused worker costs the master no memory, and wakes
 to no backlog. The extra place lets the next job's task follow a stop without waiting for the answer.
 
+A user's function cannot be stopped, so a worker that hangs in one is freed only by replacing it. That happens after
+`stop_timeout` in any case. It may happen much sooner if the function's job was *abandoned*, which is to say that it
+timed out, was cancelled or failed: see `ReplaceIfNeeded`.
+
 docs/architecture.md lists the invariants, and tests/virtual.py checks them after every event.
 """
 
@@ -32,10 +36,12 @@ from .fixed import FixedJob
 from .forecast import LatencyHistory
 from .job import Job, JobSpec, Task, WorkerView
 from .policies import Policy
-from .supervisor import WorkerStatus
+from .supervisor import Sufficiency, WorkerStatus
 
 STOP_DELAY = 0.001  # seconds for which a finished job's stops wait, to travel with the next job's tasks
 SPARE_SLOTS = 8  # slots beyond a window's worth, for the arguments that hung workers pin
+HUNG_AFTER = 5.0  # seconds for which a worker may leave a stop unanswered before others cease to count on it
+HUNG_POLL_INTERVAL = 0.25  # seconds between looks at whether a hung worker has come to be needed
 CLOSED = "closed"  # a job's `reason` if its data was released
 
 
@@ -71,8 +77,16 @@ class ReplaceWorker(NamedTuple):
     worker: int
 
 
+class ReplaceIfNeeded(NamedTuple):
+    """Some workers are hung in functions of abandoned jobs. As few are to be replaced as let other work end."""
+
+    abandoned: list[int]  # those workers
+    hung: list[int]  # all that have long left a stop unanswered, which includes them
+    needs: list[Sufficiency]  # one for each job in service
+
+
 # A `Task` is itself the action of sending it, which saves an object for each worker of each job.
-DispatcherAction = BeginJob | Task | StopTask | CheckAccuracy | FinishJob | ReplaceWorker
+DispatcherAction = BeginJob | Task | StopTask | CheckAccuracy | FinishJob | ReplaceWorker | ReplaceIfNeeded
 
 
 def new_job(policy: Policy | LatencyHistory, code: Code, workers: WorkerView, now: float) -> Job:
@@ -109,10 +123,11 @@ class Dispatcher:
         self._stop_timeout = stop_timeout
         # For each stopped and unanswered call of a user's function: when to replace its worker. The earliest is first.
         self._replace_at: dict[Task, float] = {}
+        self._find_hung_at = math.inf  # when to look for workers that are hung in functions of abandoned jobs
 
     @property
     def next_tick(self) -> float:
-        next_tick = self._send_stops_at
+        next_tick = min(self._send_stops_at, self._find_hung_at)
         for spec, job in self.serving.items():
             next_tick = min(next_tick, job.next_tick)
             if spec.argument and spec.argument.filling:
@@ -244,10 +259,10 @@ class Dispatcher:
         self._flush_all(now)
         self._admit(now)
 
-    def is_stuck(self, worker: int, now: float) -> bool:
-        """Whether the worker has long left a stop unanswered. This is a query, and changes nothing."""
+    def is_stuck(self, worker: int, now: float, seconds: float = STUCK_AFTER) -> bool:
+        """Whether the worker has left a stop unanswered for so long. This is a query, and changes nothing."""
         window = self.sent[worker]
-        return bool(window) and not window[0].live and now - self._busy_since[worker] >= STUCK_AFTER
+        return bool(window) and not window[0].live and now >= self._busy_since[worker] + seconds
 
     def tick(self, now: float) -> None:
         for spec, job in list(self.serving.items()):
@@ -265,12 +280,27 @@ class Dispatcher:
         while self._replace_at and self._replace_at[task := next(iter(self._replace_at))] <= now:
             del self._replace_at[task]
             self.actions.append(ReplaceWorker(task.worker))
+        if now >= self._find_hung_at:
+            self._find_hung(now)
 
     def send_stops(self) -> None:
         """Sends the stops that were waiting for the next job's tasks."""
         self.actions += map(StopTask, self._delayed_stops.values())
         self._delayed_stops.clear()
         self._send_stops_at = math.inf
+
+    def _find_hung(self, now: float) -> None:
+        """Looks again and again while an abandoned function may be running, since any event may make its worker needed.
+
+        A worker runs the first task of its window, so those behind it are not to blame.
+        """
+        suspects = [task for task in self._replace_at if task.job.outcome not in (None, "done")]
+        self._find_hung_at = now + HUNG_POLL_INTERVAL if suspects else math.inf
+        hung = [worker for worker in range(len(self.sent)) if self.is_stuck(worker, now, HUNG_AFTER)]
+        overdue = {task for task in suspects if now >= task.job.ended_at + HUNG_AFTER}
+        if abandoned := [worker for worker in hung if self.sent[worker][0] in overdue]:
+            needs: list[Sufficiency] = [job.can_end_with for job in self.serving.values()]
+            self.actions.append(ReplaceIfNeeded(abandoned, hung, needs))
 
     # Jobs
 
@@ -335,6 +365,8 @@ class Dispatcher:
             job.to_check = ()
         if job.outcome:
             del self.serving[spec]
+            if job.outcome != "done" and spec.runs_user_code:
+                self._find_hung_at = min(self._find_hung_at, now + HUNG_AFTER)
             if spec.argument:
                 self.broadcast.release(spec.argument)
             self.actions.append(FinishJob(spec, job))

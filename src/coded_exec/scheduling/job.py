@@ -21,7 +21,7 @@ A piece's *place* is its position among those that its worker holds. All times a
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from itertools import islice
 from typing import NamedTuple
 
@@ -92,6 +92,7 @@ class Job:
     # These defaults are on the class, so that a job pays only for those that it changes.
     spec: JobSpec  # set by the dispatcher; a simulated job has none
     next_tick = _deadline = math.inf
+    ended_at = math.inf  # when it got its outcome
     reason: object = None  # why it was ended from outside, which only its error message reads
     crashing_piece: int | None = None  # a piece that has killed every worker that computed it
     to_check: tuple[int, ...] = ()  # a set of pieces for the wait rule
@@ -211,8 +212,13 @@ class Job:
         """Stops every task. Only the first end counts."""
         if not self.outcome:
             self.outcome, self.next_tick, self.reason, self.to_check = outcome, math.inf, reason, ()
+            self.ended_at = now
             for task in list(self.running.values()):
                 self._abandon(task, now, "stopped")
+
+    def can_end_with(self, workers: Collection[int]) -> bool:
+        """Whether the pieces so far, and all that these workers could add, would decode."""
+        return self.code.decodable_by(set(workers) - self.gone, self.pieces)
 
     @property
     def used(self) -> tuple[int, ...]:
@@ -291,7 +297,7 @@ class Job:
             self.crashing_piece = suspects[0]
 
     def _is_impossible(self) -> bool:
-        return not self.code.decodable_by(set(range(self.code.n)) - self.gone, self.pieces)
+        return not self.can_end_with(range(self.code.n))
 
     def _start(self, worker: int, first: int, end: int, hold: float, now: float) -> None:
         self.running[worker] = task = Task(self, worker, first, end, hold, now, first)

@@ -21,6 +21,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Literal, NamedTuple, get_args
 
 from .broadcast import IN_FRAME
@@ -243,6 +244,27 @@ class Supervisor:
             member.problem = "it was replaced, since it did not return from a function that had been stopped"
             self._end_incarnation(member, now, dismissed=True)
 
+    def replace_if_needed(
+        self, abandoned: Collection[int], hung: Collection[int], needs: Sequence[Sufficiency], now: float
+    ) -> None:
+        """Replaces those of the `abandoned` workers that a job, or a load that is slow, cannot end without.
+
+        The `hung` workers are left out one at a time, for as long as the rest would do. Those that may not be replaced
+        are tried first, and then those with the fewest restarts left. A worker that is restarting counts as available.
+        """
+        needs = [*needs, *(partial(self._could_load, key) for key in self._slow_loads(now))]
+        available = {member.index for member in self.members if member.state != "dead"}
+        linked = [self.members[worker] for worker in hung if self.members[worker].link]
+        linked.sort(key=lambda member: member.incarnations_left if member.index in abandoned else 0)
+        needed = []
+        for member in linked:
+            if all(enough(available - {member.index}) for enough in needs):
+                available.remove(member.index)
+            elif member.index in abandoned:
+                needed.append(member.index)
+        for worker in needed:
+            self.replace(worker, now)
+
     def surveyed(self, nodes: Sequence[str], now: float) -> None:
         """Takes the ids of the nodes that may have workers, and moves one worker if they are spread unevenly.
 
@@ -340,6 +362,16 @@ class Supervisor:
             member.state, member.problem = "up", ""
 
     # Callers' waits
+
+    def _slow_loads(self, now: float) -> list[int]:
+        """A worker can usually load while its function hangs, so a load is given a little time to show that."""
+        return [key for key, wait in self._waits.items() if now >= wait.began + MIN_LOAD_GRACE]
+
+    def _could_load(self, key: int, workers: Collection[int]) -> bool:
+        """Whether the wait for this key would end well if these workers loaded it, besides those that have."""
+        return self._waits[key].enough(
+            [m.index for m in self.members if m.index in workers or key in m.loaded]
+        )
 
     def _update_waits(self, now: float) -> None:
         """Ends each wait that is over, and sets `next_tick`."""
