@@ -1,13 +1,14 @@
 import json
 import os
 from contextlib import closing
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from support import ROOT, python
 
 import coded_exec as ce
-from coded_exec.records.log import Log
+from coded_exec.records.log import Log, Recorder
 
 MODEL = ce.ServiceModel(ce.Exponential(1))
 
@@ -17,6 +18,18 @@ def write(path, records):
         for record in records:
             log.append(record)
     return path
+
+
+def test_a_recorder_keeps_the_latest_records_that_fit_and_logs_them_all(tmp_path, monkeypatch):
+    monkeypatch.setattr("coded_exec.records.log.MAX_KEPT", 3)
+    monkeypatch.setattr("coded_exec.records.log.MAX_KEPT_ATTEMPTS", 10)
+    (record,), kept = ce.simulate(MODEL, 1, 1, 1), []
+    with closing(Recorder(tmp_path / "log")) as recorder:
+        for count in (counts := [1, 0, 2, 3, 5, 4, 11, 1, 9]):
+            recorder.write(replace(record, attempts=record.attempts * count))
+            kept.append([len(record.attempts) for record in recorder.records])
+    assert kept[2:] == [[1, 0, 2], [0, 2, 3], [2, 3, 5], [5, 4], [11], [1], [1, 9]]
+    assert [len(record.attempts) for record in ce.read_log(tmp_path / "log")] == counts
 
 
 def test_records_come_back_as_they_were_written(tmp_path):

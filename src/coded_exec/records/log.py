@@ -18,6 +18,9 @@ from .record import VERSION, Record
 
 MAX_LINE_BYTES = 2**30  # bytes. A longer line is refused, so that a wrong file cannot fill the memory.
 MAX_KEPT = 10_000  # records that a recorder holds in memory
+MAX_KEPT_ATTEMPTS = (
+    300_000  # in those records together. Each takes up to 230 bytes, and a sum may have one a part.
+)
 # A trace or a generator can be megabytes, so a writer writes such a value once, and after that only its digest.
 _BULKY_FIELDS = ("stragglers", "generator")
 _BULKY_BYTES = 2000
@@ -90,12 +93,19 @@ class Recorder:
 
     def __init__(self, path: str | os.PathLike[str] | None) -> None:
         self.run = secrets.token_hex(4)  # tells this run's records from others in the same file
-        self.records: deque[Record] = deque(maxlen=MAX_KEPT)
+        self.records: deque[Record] = deque()
+        self._attempts = 0  # in `records`
+        self._lock = threading.Lock()  # for writers. A reader takes `records.copy()`, which is atomic.
         self._log = None if path is None else Log(path)
 
     def write(self, record: Record) -> None:
         """For any thread. It never raises, since no fault in logging may cost a result."""
-        self.records.append(record)
+        records = self.records
+        with self._lock:
+            self._attempts += len(record.attempts)
+            while records and (len(records) >= MAX_KEPT or self._attempts > MAX_KEPT_ATTEMPTS):
+                self._attempts -= len(records.popleft().attempts)
+            records.append(record)
         if self._log:
             try:
                 self._log.append(record)
