@@ -51,7 +51,7 @@ TESTS = {file: tests for tests, files in SUITES.items() for file in files}
 # Bugs that the tests once missed, as (file, the right text, the wrong text).
 KNOWN = [
     ("scheduling/dispatcher.py", "in window:\n            self._replace_at.pop(task, None)", "in window:"),
-    ("scheduling/job.py", "all(map(self._is_needless", "any(map(self._is_needless"),
+    ("scheduling/job.py", "return place == task.end", "return place > task.next"),
     ("scheduling/supervisor.py", "member.incarnations_left > 1", "member.incarnations_left > 0"),
     ("scheduling/adaptive.py", "self._idle.pop(worker, None)", "pass"),
     ("executor/scheduler.py", "crashes <= batch.workload.retries", "crashes < batch.workload.retries"),

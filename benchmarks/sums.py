@@ -1,7 +1,10 @@
 """Sums over resident parts, against Ray actors that are all waited for. Usage: sums.py [CASE...]"""
 
+import pickle
 import sys
 import time
+import tracemalloc
+from itertools import pairwise
 from statistics import mean, median
 
 import numpy as np
@@ -96,6 +99,37 @@ def four():
         yield at_most("`gram()`, 200,000 × 200", ours, here, "the same in NumPy", None)
 
 
+def one(part):
+    return 1
+
+
+def late():
+    """Worker 0 never answers, so the others compute each of its parts in a task of its own."""
+    with ce.Cluster(4) as cluster:
+        scattered = {parts: cluster.scatter(list(range(parts))) for parts in (1000, 10_000, 100_000)}
+        cluster.stragglers = ce.Stragglers.fixed({0: 1e9})
+        times = {parts: [] for parts in scattered}
+        for _ in range(5):
+            for parts, data in scattered.items():
+                start = time.perf_counter()
+                assert data.sum(one) == parts
+                times[parts].append(time.perf_counter() - start)
+        for few, many in pairwise(times):
+            case = f"a sum of {many:,} parts, one of 4 workers late"
+            yield at_most(case, median(times[many]), median(times[few]), f"one of {few:,}", 13)
+        pickled = pickle.dumps(cluster.records)  # a copy shows their size, since tracing would slow the jobs
+    tracemalloc.start()
+    records = pickle.loads(pickled)
+    size = tracemalloc.get_traced_memory()[0] / 1e6
+    tracemalloc.stop()
+    yield (
+        "`cluster.records` after those sums",
+        f"{size:.0f} MB in {len(records)} records",
+        "< 100 MB",
+        size < 100,
+    )
+
+
 def timed(call, repeats=8):
     time.sleep(0.15)  # NumPy's threads spin for a while after their last product
     laps = []
@@ -107,7 +141,7 @@ def timed(call, repeats=8):
 
 
 def measure(*names):
-    for case in twelve, four:
+    for case in twelve, four, late:
         if not names or case.__name__ in names:
             yield from case()
 

@@ -1,7 +1,12 @@
+import sys
+
 import numpy as np
 import pytest
 
 import coded_exec as ce
+from coded_exec.codes.replicated import ReplicatedParts
+from coded_exec.scheduling.forecast import LatencyHistory
+from coded_exec.scheduling.simulator import draw, play
 
 DISTRIBUTIONS = [
     ce.Exponential(2),
@@ -96,3 +101,35 @@ def test_twenty_thousand_workers(code):
 def test_refusals(arguments, message):
     with pytest.raises(ValueError, match=message):
         ce.simulate(**{"model": EXPONENTIAL, "n": 12, "k": 6, **arguments})
+
+
+def steps_of_a_sum(parts, times):
+    """How many lines of Python a sum runs, plus how many pieces it copies in slices of what the workers hold."""
+    steps = 0
+
+    class Counted(list):
+        def __getitem__(self, index):
+            nonlocal steps
+            steps += len(range(len(self))[index]) if isinstance(index, slice) else 0
+            return super().__getitem__(index)
+
+    def trace(frame, event, argument):
+        nonlocal steps
+        steps += 1
+        return trace
+
+    code, before = ReplicatedParts(4, 3, parts=parts, hosts=("",) * 4), sys.gettrace()
+    sys.settrace(trace)
+    try:
+        vars(code)["held"] = [Counted(pieces) for pieces in code.held]
+        job, _ = play(code, LatencyHistory(), draw(ce.Stragglers.fixed(times), 0, code)[0])
+    finally:
+        sys.settrace(before)
+    assert len(job.pieces) == parts
+    return steps
+
+
+@pytest.mark.parametrize("slowest", [2, 3000])
+def test_the_work_of_a_sum_with_a_late_worker_grows_in_step_with_its_parts(slowest):
+    times = {0: slowest, 1: 1, 2: 1, 3: 1}
+    assert steps_of_a_sum(2000, times) < 10.5 * steps_of_a_sum(200, times)

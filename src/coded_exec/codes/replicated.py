@@ -1,6 +1,6 @@
 """The code of a sum: each part is a piece, held by its owner and, as a spare, by a few others."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -43,20 +43,29 @@ class ReplicatedParts(AdaptiveCode):
         """
         n, held = self.n, [list(share) for share in self.shares]
         hosts = np.unique(self.hosts, return_inverse=True)[1]
-        loads = np.array(self.own, float)
-        for owner, share in enumerate(self.shares):
-            from_owner, distance = np.zeros(n), (np.arange(n) - owner) % n
+        # The criteria are the digits of one score, and the lowest score wins. The last two give a rank below n, which
+        # holds for a whole share. A copy of one of the owner's parts adds n, and a copy on the host outweighs those.
+        on_host = [n * (self.own[0] + 1.0) * (hosts == host) for host in range(hosts.max() + 1)]
+        loads = np.array(self.own)
+        for owner, share in enumerate(self.shares[: self.parts]):
+            scores = on_host[hosts[owner]].copy()
+            scores[np.lexsort(((np.arange(n) - owner) % n, loads))] += np.arange(n)
+            scores[owner] = np.inf
             for part in share:
-                on_host = 1.0 * (hosts == hosts[owner])
-                on_host[owner] = np.inf
-                for _ in range(n - self.k):
-                    worker = int(np.lexsort((distance, loads, from_owner, on_host))[0])
+                for_part = scores
+                for copies_left in reversed(range(n - self.k)):
+                    worker = for_part.argmin()
                     held[worker].append(part)
-                    on_host += hosts == hosts[worker]
-                    on_host[worker] = np.inf
-                    from_owner[worker] += 1
+                    scores[worker] += n
                     loads[worker] += 1
+                    if copies_left:
+                        for_part = for_part + on_host[hosts[worker]]
+                        for_part[worker] = np.inf
         return held
+
+    def decodable_by(self, workers: Collection[int], besides: Collection[int] = ()) -> bool:
+        """Any k workers hold every part between them, which saves a pass over the parts."""
+        return len(workers) >= self.k or super().decodable_by(workers, besides)
 
     @property
     def size(self) -> float:

@@ -18,8 +18,10 @@ fills in before any has finished. It may also make the job *eager*, so that ever
 parity starts early in that way: a plain copy always waits for its owner. docs/sums.md gives these rules to users.
 """
 
+import heapq
 import math
 from collections import Counter
+from collections.abc import Iterable
 
 from ..codes.code import Code
 from ..records.record import JobOutcome
@@ -50,6 +52,8 @@ class AdaptiveJob(Job):
         self._idle: dict[int, None] = {}  # an ordered set, so that the longest idle is asked first
         self._wanted: set[int] = set()  # the groups whose spare pieces may start
         self._spares: Counter[int] = Counter()  # by group: the spares that were started and have not come
+        # By worker: a heap of the wanted pieces that it holds, made when it is first free. See `_most_needed`.
+        self._candidates: dict[int, list[tuple[int, int, int]]] = {}
         self._share_times: dict[int, float] = {}  # by owner, once it has finished
 
     def _begin(self, now: float) -> None:
@@ -59,7 +63,7 @@ class AdaptiveJob(Job):
         # An owner that keeps to the usual time sends one reply. If no time is known, it sends each piece.
         hold = JITTER if eager else usual and max(LATE_FACTOR * usual, usual + JITTER)
         if eager:
-            self._wanted.update(range(code.groups))
+            self._want(range(code.groups))
         for worker, own in enumerate(self._own):
             if worker in self.down:
                 self._want_share(worker)
@@ -128,7 +132,7 @@ class AdaptiveJob(Job):
         self._offer_all(now)
 
     def _start_spares(self, now: float) -> None:
-        self._wanted.update(range(self.code.groups))
+        self._want(range(self.code.groups))
         self._on_time.clear()
         self.next_tick = self._deadline
         self._offer_all(now)
@@ -144,7 +148,11 @@ class AdaptiveJob(Job):
         self._offer(worker, now)
 
     def _want_share(self, worker: int) -> None:
-        self._wanted.update(map(self.code.group, self._held[worker][: self._own[worker]]))
+        self._want(map(self.code.group, self._held[worker][: self._own[worker]]))
+
+    def _want(self, groups: Iterable[int]) -> None:
+        self._wanted.update(groups)
+        self._candidates.clear()
 
     def _offer_all(self, now: float) -> None:
         if self._wanted:
@@ -156,20 +164,44 @@ class AdaptiveJob(Job):
         self._idle[worker] = None
         if not self._wanted or (self._needed <= 0 and not self._rejected):
             return
-        held, group, counts, wanted = self._held[worker], self.code.group, self._counts, self._wanted
-        places = [i for i, p in enumerate(held) if group(p) in wanted and not self._is_needless(p)]
-        if not places:
+        held, counts = self._held[worker], self._counts
+        if counts is None:
+            place = next((i for i, piece in enumerate(held) if not self._is_needless(piece)), None)
+        else:
+            place = self._most_needed(worker, counts)
+        if place is None:
             return
         del self._idle[worker]
         self._checked = self._check_spares
         if counts is None:  # with one group, any piece is as good as another, so one task takes them all
-            self._start(worker, places[0], len(held), JITTER, now)
-            return
-        # The group with the fewest pieces in or under way goes first. Among equals it is the last piece, since a late
-        # owner may still be working from the start of its share.
-        place = min(places, key=lambda i: (counts[g := group(held[i])] + self._spares[g], -held[i]))
-        self._spares[group(held[place])] += 1
-        self._start(worker, place, place + 1, 0.0, now)
+            self._start(worker, place, len(held), JITTER, now)
+        else:
+            self._spares[self.code.group(held[place])] += 1
+            self._start(worker, place, place + 1, 0.0, now)
+
+    def _most_needed(self, worker: int, counts: list[int]) -> int | None:
+        """The place of the worker's wanted piece whose group has the fewest pieces in or under way.
+
+        Among equals it is the last piece, since a late owner may still be working from the start of its share. An
+        entry of the heap is that number, the piece negated, and its place. The number only ever grows, so it is
+        enough to bring an entry up to date when it reaches the top.
+        """
+        held, group = self._held[worker], self.code.group
+        if (heap := self._candidates.get(worker)) is None:
+            heap = [(0, -piece, place) for place, piece in enumerate(held) if group(piece) in self._wanted]
+            heapq.heapify(heap)
+            self._candidates[worker] = heap
+        while heap:
+            known, _, place = heap[0]
+            piece = held[place]
+            covered = counts[group(piece)] + self._spares[group(piece)]
+            if self._is_needless(piece):
+                heapq.heappop(heap)
+            elif covered > known:
+                heapq.heapreplace(heap, (covered, -piece, place))
+            else:
+                return place
+        return None
 
     # A worker that is back gets its parts one at a time, which also shows which of them it crashed on.
     _rejoin = _offer

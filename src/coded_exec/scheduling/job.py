@@ -65,6 +65,7 @@ class Task(msgspec.Struct, eq=False):
     source: int = IN_FRAME  # where the worker finds the argument: see broadcast.py
     carries: bool = False  # whether it brings the argument to a relay
     pinned: SharedArgument | None = None  # the argument whose slot it reads, unless it has its own copy
+    needless_until: int = 0  # the job is known to need none of its pieces before this place
 
 
 def is_due(spent: float, done: int, total: int, hold: float) -> bool:
@@ -272,9 +273,17 @@ class Job:
         for group in filled:
             for holder in code.holders[group]:
                 task = self.running.get(holder)
-                if task and all(map(self._is_needless, self._held[holder][task.next : task.end])):
+                if task and self._has_only_needless(task):
                     self._abandon(task, now, "stopped")
                     self._reassign(holder, now)
+
+    def _has_only_needless(self, task: Task) -> bool:
+        """Goes on from where it last stopped, since a long task is asked about once for each of its pieces."""
+        held, place = self._held[task.worker], max(task.next, task.needless_until)
+        while place < task.end and self._is_needless(held[place]):
+            place += 1
+        task.needless_until = place
+        return place == task.end
 
     def _finish_or_check(self, now: float) -> None:
         """The pieces decode. With no redundancy there is no better set to wait for."""

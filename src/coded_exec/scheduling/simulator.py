@@ -28,6 +28,8 @@ MAX_TASKS = 50_000_000  # in one simulation, since the records keep an attempt o
 
 # For each worker: when it would end each of its pieces, if it ran them all in order from time 0.
 PieceTimes = Sequence[Sequence[float]]
+_Reply = tuple[float, Task, int, float]  # its time, its task, its number of pieces and its duration
+_TIME = itemgetter(0)
 
 
 def draw(stragglers: Stragglers, job: int, code: Code) -> tuple[PieceTimes, tuple[float, ...]]:
@@ -52,30 +54,41 @@ def play(code: Code, backup: Policy | LatencyHistory, ends: PieceTimes) -> tuple
     """Runs one job whose pieces take exactly these times. Returns the finished job, and when it ended."""
     job, now = new_job(backup, code, WorkerView(("",) * code.n, (0.0,) * code.n), 0.0), 0.0
     job.begin(down=(), gone=(), deadline=np.inf, checked=False)
-    # The replies in order of time, each with its task, its number of pieces and its duration. Tasks start in a few
-    # waves, so sorting once for each wave is cheap. A heap of tuples would outgrow the CPU's cache.
-    replies: list[tuple[float, Task, int, float]] = []
-    past = 0  # how many of them have been delivered
+    replies: list[_Reply] = []  # those still to come, with the next one last
     while job.outcome is None:
         if job.starts:
-            del replies[:past]
-            for task in job.starts:
-                times, sent, before = delays(ends, task), 0, 0.0
-                for done, time in enumerate(times, 1):
-                    if sent or is_due(time, done, len(times), task.hold):
-                        replies.append((now + time, task, done - sent, time - before))
-                        sent, before = done, time
-            replies.sort(key=itemgetter(0))
-            job.starts, past = [], 0
-        if replies[past][0] <= job.next_tick:
-            time, task, count, duration = replies[past]
-            past += 1
+            _schedule(replies, job.starts, ends, now)
+            job.starts = []
+        if replies[-1][0] <= job.next_tick:
+            time, task, count, duration = replies.pop()
             if task.live:
                 job.result(task, count, duration, now := time)
         else:
             job.tick(now := max(now, job.next_tick))
     job.stops.clear()  # they refer to the job, and that cycle would keep it until the next collection
     return job, now
+
+
+def _schedule(replies: list[_Reply], tasks: list[Task], ends: PieceTimes, now: float) -> None:
+    """Adds the replies of tasks that start now. Replies of equal time come in the order in which they were added.
+
+    Only those that are due before the last new one are sorted again, so a short spare does not pay for all that a late
+    owner has yet to send. A heap of tuples would outgrow the CPU's cache.
+    """
+    new = []
+    for task in tasks:
+        times, sent, before = delays(ends, task), 0, 0.0
+        for done, time in enumerate(times, 1):
+            if sent or is_due(time, done, len(times), task.hold):
+                new.append((now + time, task, done - sent, time - before))
+                sent, before = done, time
+    if replies:
+        last, sooner = max(map(_TIME, new)), []
+        while replies and replies[-1][0] <= last:
+            sooner.append(replies.pop())
+        new = sooner + new
+    new.sort(key=_TIME)
+    replies += reversed(new)
 
 
 def limit(code: Code, backup: Policy | LatencyHistory, ends: PieceTimes) -> float:
