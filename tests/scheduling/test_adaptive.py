@@ -447,3 +447,10 @@ def test_copies_go_to_different_hosts_and_are_spread(n, hosts, parts, tolerate):
 def test_the_wait_for_a_lone_owner_that_hangs_does_not_grow_from_job_to_job():
     records = ce.simulate(times(lambda job: [999 if job else 1, 1]), 2, jobs=30, parts=1)
     assert max(record.elapsed for record in records) == pytest.approx(4 + 1, abs=0.01)
+
+
+def test_a_late_owner_is_stopped_only_once_all_of_its_parts_are_in():
+    script = Adaptive(placed([[0, 1], [2], [3]], [[2, 3], [0], [1]]))
+    script.finish({1: 1, 2: 1})
+    assert script.wait()[1] == {1: [0], 2: [1]}
+    assert script.reply(1, 1) == [] and 0 in script.jobs[1].running

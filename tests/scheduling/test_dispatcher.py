@@ -401,6 +401,8 @@ def test_a_worker_in_a_function_of_an_abandoned_job_is_offered_after_5_s_until_i
         script.reply(1, 0)
         script.tick() if how == "timeout" else script.at(1).cancel(1)
     assert script.jobs[1].outcome == how
+    script.tick(1.001)  # sends the stop
+    assert script.next_tick == 6
     assert offers(script, 6.6) == dict.fromkeys([6, 6.25, 6.5], "replace [1] of [1] if needed")
     script.answer("stopped", 1, 1)
     assert (offers(script, 7), script.next_tick) == ({}, math.inf)

@@ -103,7 +103,7 @@ def test_refusals(arguments, message):
         ce.simulate(**{"model": EXPONENTIAL, "n": 12, "k": 6, **arguments})
 
 
-def steps_of_a_sum(parts, times):
+def steps_of_a_sum(parts, times, in_halves):
     """How many lines of Python a sum runs, plus how many pieces it copies in slices of what the workers hold."""
     steps = 0
 
@@ -121,15 +121,21 @@ def steps_of_a_sum(parts, times):
     code, before = ReplicatedParts(4, 3, parts=parts, hosts=("",) * 4), sys.gettrace()
     sys.settrace(trace)
     try:
+        if (
+            in_halves
+        ):  # worker 1 alone can make up for the start of worker 0's share, and worker 2 for its end
+            late, *others = map(list, code.shares)
+            spares = late[: len(late) // 2], late[len(late) // 2 :], []
+            vars(code)["held"] = [late, *(own + spare for own, spare in zip(others, spares, strict=True))]
         vars(code)["held"] = [Counted(pieces) for pieces in code.held]
         job, _ = play(code, LatencyHistory(), draw(ce.Stragglers.fixed(times), 0, code)[0])
     finally:
         sys.settrace(before)
-    assert len(job.pieces) == parts
+    assert sorted(job.pieces) == list(range(parts))
     return steps
 
 
-@pytest.mark.parametrize("slowest", [2, 3000])
-def test_the_work_of_a_sum_with_a_late_worker_grows_in_step_with_its_parts(slowest):
-    times = {0: slowest, 1: 1, 2: 1, 3: 1}
-    assert steps_of_a_sum(2000, times) < 10.5 * steps_of_a_sum(200, times)
+@pytest.mark.parametrize(("slowest", "in_halves"), [(2, False), (3000, False), (3000, True)])
+def test_the_work_of_a_sum_with_a_late_worker_grows_in_step_with_its_parts(slowest, in_halves):
+    times = {0: slowest, 1: 1, 2: 3 if in_halves else 1, 3: 1}
+    assert steps_of_a_sum(2000, times, in_halves) < 10.5 * steps_of_a_sum(200, times, in_halves)
