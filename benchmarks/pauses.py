@@ -1,7 +1,11 @@
-"""A 20,000 × 2,000 product on four workers, with real pauses and without. Nothing is injected."""
+"""A 20,000 × 2,000 product on four workers, with real pauses and without. Nothing is injected.
+
+Usage: pauses.py [CASE...]
+"""
 
 import contextlib
 import random
+import sys
 import threading
 
 import numpy as np
@@ -33,17 +37,24 @@ def pausing(peer, lap):
         thread.join()
 
 
-def no_k_when_quiet(field, x, jobs=600):
-    """They take turns job by job, since the difference is smaller than the machine's drift."""
-    with field.turn("no k") as adaptive:
-        matrices = adaptive.matrix, field.peers["(4,4)"].matrix
-        records = [[matrix.run(x).record for matrix in matrices] for _ in range(jobs)][20:]
-    for name, label in ("elapsed", "time"), ("busy", "busy time"):
-        ours, theirs = np.mean([[getattr(record, name) for record in pair] for pair in records], axis=0)
-        yield at_most(f"no stragglers, no k, mean {label}", ours, theirs, "(4,4)", 1.03)
+def no_k_when_quiet(pairs=10, jobs=120):
+    """The two of a pair take turns job by job, since their difference is smaller than the machine's drift."""
+    rng = np.random.default_rng(0)
+    matrix, x = rng.standard_normal((18_000, 2000)), rng.standard_normal(2000)
+    with ce.Cluster(4) as cluster:
+        matrices = cluster.encode(matrix), cluster.encode(matrix, 4)
+        for encoded in matrices:
+            np.testing.assert_allclose([encoded @ x for _ in range(20)][-1], matrix @ x, atol=1e-7)
+        records = [[encoded.run(x).record for encoded in matrices] for _ in range(pairs * jobs)]
+    for name, label in ("response", "time"), ("busy", "busy time"):
+        times = np.array([[getattr(record, name) for record in turn] for turn in records])
+        means = times.reshape(pairs, jobs, 2).mean(axis=1)
+        ratio, theirs = np.median(means[:, 0] / means[:, 1]), np.median(means[:, 1])
+        case = f"no stragglers, 18,000 × 2,000, no k, mean {label}, median of {pairs} pairs"
+        yield at_most(case, ratio * theirs, theirs, "(4,4)", 1.03)
 
 
-def measure():
+def against_peers():
     rng = np.random.default_rng(0)
     with ce.Cluster(4) as cluster, Field() as field:
         field.add("(4,3)", Coded, cluster, 3)
@@ -66,8 +77,13 @@ def measure():
             if name in quiet:
                 yield at_most("no stragglers, (4,4)", quiet["(4,4)"], quiet[name], name, target)
         yield at_most("no stragglers, (4,3)", quiet["(4,3)"], quiet["(4,4)"], "(4,4)", None)
-        yield from no_k_when_quiet(field, x)
+
+
+def measure(*names):
+    for case in against_peers, no_k_when_quiet:
+        if not names or case.__name__ in names:
+            yield from case()
 
 
 if __name__ == "__main__":
-    show(measure())
+    show(measure(*sys.argv[1:]))
