@@ -112,7 +112,10 @@ class Cluster(DriverOnly):
 
     @property
     def records(self) -> list[Record]:
-        """The records of the latest 10,000 jobs. A job's is here, and in the log, before its result is delivered."""
+        """The records of the latest 10,000 jobs, or of fewer if those have over 300,000 attempts in all.
+
+        A job's record is here, and in the log, before its result is delivered.
+        """
         return list(self._context.recorder.records.copy())
 
     @property
