@@ -7,7 +7,7 @@ A matrix goes through the algebra in these steps:
 3. `Scheme.encode` turns each part into a shard for each worker.
 4. `Scheme.codec` makes the driver's `Codec`.
 5. In each job, `Codec.prepare` lays out x, the workers call `Shard.multiply`, and `Codec.decode` gives the
-product.
+   product.
 """
 
 import contextlib
@@ -58,10 +58,10 @@ def scheme(
     tolerance: float | None = None,
     precision: int | None = None,
 ) -> Scheme:
-    """The scheme for a matrix whose row parts have these surveys. `default_code` says that the user named no
-    code.
+    """The scheme for a matrix whose row parts have these surveys.
 
-    For no k, the code is chosen again to suit the matrix: the best one that meets the tolerance is taken.
+    `default_code` says that the user named no code. For no k, the code is chosen again to suit the matrix: the best
+    one that meets the tolerance is taken.
     """
     if not surveys:
         raise ValueError("the list of row parts is empty")

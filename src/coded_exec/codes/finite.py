@@ -79,8 +79,7 @@ class FieldEncoder:
         return map(self.field.block, self.partition.dense_pieces(rows, self.copies, k, mix))
 
     def _encode_sparse(self, part: sparse.csr_array, k: int, height: int) -> Iterator[Block]:
-        """The pieces of a sparse part. galois has no sparse arrays, so the field is one of `integers.py`'s
-        primes.
+        """The pieces of a sparse part. galois has no sparse arrays, so the field is one of `integers.py`'s primes.
 
         All of a stripe's mixtures have entries in the same places, so they share one set of indices.
         """

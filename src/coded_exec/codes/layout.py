@@ -50,8 +50,7 @@ def default_tolerate(n: int, fullest_host: int = 0) -> int:
 
 
 def adaptive_code(code: object, n: int, tolerate: int, chunks: int = 1, backup: object = None) -> StripedCode:
-    """The code for no k, as a large dense matrix would get it. `encoding.scheme` later fits it to the real
-    matrix.
+    """The code for no k, as a large dense matrix would get it. `encoding.scheme` later fits it to the real matrix.
 
     `chunks` and `backup` are taken only in order to refuse them.
     """

@@ -126,9 +126,7 @@ class RealScheme(Scheme):
         return self._sparse_pieces(sparse.csr_array((values, part.indices, part.indptr), part.shape))
 
     def _mix(self, part: np.ndarray, height: int, pieces: list[int]) -> np.ndarray:
-        """Those pieces of a stripe, without copying its blocks. A short last block is added apart, to save
-        padding.
-        """
+        """Those pieces of a stripe, without copying its blocks. A short last block is added apart, to save padding."""
         weights = self.generator[pieces].astype(self.real)
         values, whole = as_real(part), len(part) // height
         mixed = weights[:, :whole] @ values[: whole * height].reshape(whole, height * values.shape[1])

@@ -68,7 +68,7 @@ class FunctionWorkload(Workload):
     def pack(self, value: object, packer: Packer) -> bytes | SplitPickle:
         packed = packer.pack(value, "an item")
         if self.modules is None:
-            self.modules = frozenset(filter(None, packer.modules)) - {"__main__"}
+            self.modules = packer.imports
         return packed
 
     def deliver(self, items: list[Item], results: list[Any]) -> None:

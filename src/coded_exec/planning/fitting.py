@@ -62,7 +62,7 @@ def refit(start: Parametric, tables: Sequence[LifeTable]) -> Parametric:
     """The likeliest parameters near `start`. One size cannot show a fixed part, so there it stays as it is."""
     unit = float(tables[0].quantile(0.5)) or float(max(table.times[-1] for table in tables)) or 1.0
     low, high, _ = SHAPES[start.family]
-    held = int(len(tables) == 1)  # how many leading parameters the optimiser does not see
+    held = int(len(tables) == 1)  # 1 if the first parameter, the fixed part, is kept from the optimiser
 
     def model(free: Floats) -> Parametric:
         # The two times are offset by 1. The optimiser's first step is as long as this vector, and must not be tiny.

@@ -146,7 +146,7 @@ class Summary:
             yield f"The pieces show that late workers {how}, which is {estimate.scaling} scaling."
         if latency := main.goal.latency:
             yield f"The log's jobs took {seconds(latency)} beyond their tasks, which every prediction includes."
-        if not estimate.allows(1.5):
+        if not estimate.allows(1.5):  # Any fractional size would do for this test.
             yield f"Additive {estimate.fit.model.family} times need whole task sizes, so k must divide {n}."
         for strategy in self._shown:
             if strategy.needs_progress and strategy not in main.strategies and main.best(strategy):

@@ -95,9 +95,7 @@ def check_fit(context: Context, bytes_each: float, code: Code) -> None:
 
 
 def fullest_host(context: Context) -> tuple[str, int]:
-    """The node with the most workers, and how many it has. On a single machine this is ("", 0): none can be
-    spared.
-    """
+    """The node with the most workers, and how many it has. On a single machine this is ("", 0): none can be spared."""
     by_node = Counter(worker.node for worker in context.master.workers())
     return by_node.most_common(1)[0] if len(by_node) > 1 or len(capacities()) > 1 else ("", 0)
 

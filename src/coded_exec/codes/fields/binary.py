@@ -81,9 +81,7 @@ def _masks(columns: np.ndarray, polynomial: int, degree: int, width: int) -> np.
 def _mix(
     weights: np.ndarray, blocks: np.ndarray, polynomial: int, degree: int, width: int, out: np.ndarray
 ) -> None:
-    """Adds weights @ blocks to `out`. Each set bit b of an element adds the weight times 2ᵇ, in all lanes at
-    once.
-    """
+    """Adds weights @ blocks to `out`. Each set bit b of an element adds the weight times 2ᵇ, in all lanes at once."""
     ones = _ones(width)
     for start in range(0, blocks.shape[1], TILE):
         for i in range(len(weights)):

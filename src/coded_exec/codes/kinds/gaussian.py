@@ -17,9 +17,7 @@ class Gaussian(Code):
 
 @lru_cache(maxsize=16)
 def gaussian(n: int, k: int) -> np.ndarray:
-    """A systematic generator: the identity above rows of Gaussian entries. Its seed is fixed, so it never
-    changes.
-    """
+    """A systematic generator: the identity above rows of Gaussian entries. Its seed is fixed, so it never changes."""
     if k == 1:
         return np.ones((n, 1))
     rng = np.random.default_rng(0)

@@ -79,9 +79,7 @@ def read_npz(path: Path) -> sparse.csr_array:
 
 
 def validated_csr(matrix: sparse.sparray) -> sparse.csr_array:
-    """A sparse matrix from a file as CSR, with its indices checked, since SciPy's kernels follow bad ones
-    blindly.
-    """
+    """A sparse matrix from a file as CSR, with its indices checked, since SciPy's kernels follow bad ones blindly."""
     if hasattr(matrix, "indptr"):
         matrix.check_format(full_check=True)
         if (matrix.indptr[1:] < matrix.indptr[:-1]).any():

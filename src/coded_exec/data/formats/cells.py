@@ -56,9 +56,7 @@ def _convert(cells: NDArray) -> NDArray | None:
 
 
 def _respell(cells: NDArray) -> NDArray:
-    """Rewrites typeset minus signs, MATLAB's imaginary unit, and commas whose meaning the whole table makes
-    clear.
-    """
+    """Rewrites typeset minus signs, MATLAB's imaginary unit, and commas whose meaning the whole table makes clear."""
     texts = [re.sub(r"(?<=\d)i$", "j", cell.strip().replace("−", "-")) for cell in cells.flat]
     commas, points = ([text for text in texts if mark in text and NUMBER.fullmatch(text)] for mark in ",.")
     both = not set(commas).isdisjoint(points)

@@ -111,9 +111,7 @@ def _rows(lines: list[str], separator: str) -> Iterator[Row]:
 
 
 def _separator(lines: list[str]) -> str:
-    """The separator that cuts the most lines into numbers. The comma loses most ties, as it may be a decimal
-    mark.
-    """
+    """The separator that cuts the most lines into numbers. The comma loses most ties, as it may be a decimal mark."""
     sample = list(islice((line for line in lines if line.strip() and not COMMENT.match(line)), TOP))
 
     def score(separator: str) -> int:

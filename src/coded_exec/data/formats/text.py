@@ -42,9 +42,7 @@ def read_head(path: Path, limit: int) -> bytes:
 
 
 def is_binary(start: bytes) -> bool:
-    """Whether a file begins with control characters that no text has. UTF-16 has them too, but is known by its
-    BOM.
-    """
+    """Whether a file begins with control characters that no text has. UTF-16 has them too, but is known by its BOM."""
     return not start.startswith((b"\xff\xfe", b"\xfe\xff")) and bool(re.search(rb"[\0-\x08\x0e-\x19]", start))
 
 
