@@ -1,6 +1,8 @@
 from .cluster import Cluster as Cluster
 from .codes.layout import LinearCode as LinearCode
 from .data.formats.matrices import read_matrix as read_matrix
+from .engine.master import WorkerInfo as WorkerInfo
+from .engine.resident import Result as Result
 from .errors import AccuracyError as AccuracyError
 from .errors import CodedExecError as CodedExecError
 from .errors import JobTimeout as JobTimeout
@@ -24,6 +26,9 @@ from .scheduling.policies import Immediately as Immediately
 from .scheduling.policies import Speculative as Speculative
 from .scheduling.simulator import simulate as simulate
 from .shipping.per_process import per_process as per_process
+from .sums.current_part import PartInfo as PartInfo
+from .sums.current_part import this_part as this_part
+from .sums.scattered import Scattered as Scattered
 from .theory.backups import backup_queue as backup_queue
 from .theory.jobs import expected_time as expected_time
 from .theory.jobs import job_time as job_time

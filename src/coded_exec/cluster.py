@@ -184,6 +184,7 @@ class Cluster(DriverOnly):
         self,
         data: Any,
         *,
+        parts: int | None = None,
         tolerate: int = 1,
         load: Callable[[Any], Any] | None = None,
         columns: Iterable[object] | None = None,
@@ -192,24 +193,37 @@ class Cluster(DriverOnly):
         """Leaves the parts of some data on the workers, for exact sums of any function over them.
 
         Args:
-            data: An array, a sparse matrix, a data frame or a tuple of them, which is cut by rows into four parts
-                a worker; Parquet or a Ray Dataset; or a list of the parts themselves: any objects, or `ObjectRef`s.
+            data: An array, a tensor, a sparse matrix, a data frame or a tuple or dict of them, which is cut by rows;
+                a map-style PyTorch `Dataset`; Parquet or a Ray Dataset; or a list of the parts themselves: any
+                objects, or `ObjectRef`s.
+            parts: How many parts to cut, if there are that many rows. By default four a worker.
             tolerate: How many workers may be lost. One more than this holds each part. A lone worker tolerates 0.
             load: Runs once on each worker for each part that it holds, and gives what functions are called with.
             columns: The columns to take, by name or by number.
             name: What the records call this data.
         """
         from .data.parts import parts_of
-        from .sums.scattered import PARTS_EACH, Scattered
+        from .data.torch_datasets import dataset_parts, is_torch_dataset
+        from .sums.scattered import MAX_PARTS, PARTS_EACH, Scattered
 
         context, n = self._context, self._context.master.n
         tolerate = checked_int("tolerate", tolerate, 0, max(n - 1, 1))
         if load is not None and not callable(load):
             raise TypeError(f"load must be a function of a part, not {load!r:.60}")
         name = f"data {next(self._numbers)}" if name is None else str(name)
+        count = PARTS_EACH * n if parts is None else checked_int("parts", parts, 1, MAX_PARTS)
+        if isinstance(data, list) and parts not in (None, len(data)):
+            raise ValueError(
+                f"a list is its own parts, and this has {len(data)}, not {parts}. Leave parts= out."
+            )
+        if is_torch_dataset(data) and columns is not None:
+            raise ValueError("a PyTorch Dataset has no columns to take. Leave columns= out.")
         with context.loading():
-            parts = parts_of(data, PARTS_EACH * n, context.timeout, columns, read=load is None)
-            return Scattered(context, parts, min(tolerate, n - 1), load, name)
+            if is_torch_dataset(data):
+                cut = dataset_parts(data, count)
+            else:
+                cut = parts_of(data, count, context.timeout, columns, read=load is None)
+            return Scattered(context, cut, min(tolerate, n - 1), load, name)
 
     def map(
         self,

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import dataclasses
 import enum
 import functools
 
@@ -57,7 +58,7 @@ def packed(value):
 
 def total(*results):
     return functools.reduce(
-        lambda sum, each: kinds.accumulate(sum, each[1], each[0], True), enumerate(results), None
+        lambda sum, each: kinds.accumulate(sum, each[1], each[0], True), enumerate(results), kinds.NOTHING
     )
 
 
@@ -189,8 +190,83 @@ def test_how_things_add():
         total(np.int64(2**62), 2**62)
 
 
+def test_counters_keep_every_count():
+    added = total(collections.Counter(a=1, b=-2), collections.Counter(), collections.Counter(b=2, c=-1.5))
+    assert type(added) is collections.Counter and dict(added) == {"a": 1, "b": 0, "c": -1.5}
+
+
+def test_dataclasses_add_by_field_and_none_only_to_none():
+    @dataclasses.dataclass(frozen=True, slots=True)
+    class Stats:
+        rows: int
+        moments: list
+        note: None = None
+
+    first = Stats(1, [2.0])
+    assert total(first, Stats(2, [0.5])) == Stats(3, [2.5]) and first == Stats(1, [2.0])
+    assert total(None, None) is None
+    for results in (None, 1), (1, None), (first, (1, [2.0], None)):
+        with pytest.raises(TypeError, match="part 1 cannot be added"):
+            total(*results)
+
+
+@pytest.mark.parametrize("form", ["csr", "csc", "coo", "bsr", "dia", "lil", "dok"])
+def test_sparse_matrices_add_by_entry_and_widen(form):
+    dense = np.array([[100, 0], [0, -100]], np.int8), np.array([[100, 1], [0, -100]], np.int8)
+    added = total(*(sparse.csr_array(each).asformat(form) for each in dense))
+    assert sparse.issparse(added) and added.toarray().tolist() == [[200, 1], [0, -200]]
+    with pytest.raises(OverflowError):
+        total(*[sparse.csr_array([[2**62]]).asformat(form)] * 2)
+
+
+LABELLED = st.dictionaries(st.sampled_from("abcde"), st.integers(-100, 100), max_size=4)
+
+
+@given(st.lists(st.dictionaries(st.sampled_from("xyz"), LABELLED, max_size=3), min_size=1, max_size=4))
+def test_series_and_frames_add_by_label_and_integers_stay_integers(parts):
+    """Each part is a dict of columns."""
+    expected = collections.Counter()
+    for columns in parts:
+        for name, column in columns.items():
+            for label, count in column.items():
+                expected[name, label] += count
+    frames = [pd.DataFrame(columns).fillna(0).astype(np.int8) for columns in parts]
+    added = total(*frames)
+    assert all(added.loc[label, name] == count for (name, label), count in expected.items())
+    assert (
+        abs(added.to_numpy()).sum() == sum(map(abs, expected.values())) and (added.dtypes == np.int64).all()
+    )
+    series = total(*(pd.Series(columns.get("x", {}), dtype=np.int8) for columns in parts))
+    assert series.dtype == np.int64 and series.to_dict() == {
+        key[1]: n for key, n in expected.items() if key[0] == "x"
+    }
+
+
+def test_labels_that_need_care():
+    added = total(pd.Series({"a": np.nan, "b": 1.0}), pd.Series({"c": 2.0, "a": 1.0}))
+    pd.testing.assert_series_equal(added, pd.Series({"a": np.nan, "b": 1.0, "c": 2.0}))
+    added = total(
+        pd.Series({"a": None, "b": 2**60}, dtype="Int64"), pd.Series({"b": 1, "c": 1}, dtype="Int8")
+    )
+    pd.testing.assert_series_equal(added, pd.Series({"a": None, "b": 2**60 + 1, "c": 1}, dtype="Int64"))
+    days = pd.Series(pd.to_timedelta([1, 2], "D"))
+    assert total(days, days[:1]).dt.days.tolist() == [2, 2]
+    by = [
+        pd.Series([1], pd.MultiIndex.from_tuples([(1, 2)], names=names)) for names in (["u", "v"], ["v", "u"])
+    ]
+    for results, error, words in [
+        (by, ValueError, "labelled by"),
+        ((pd.Series([1, 2], ["a", "a"]), pd.Series([1], ["a"])), ValueError, "repeated"),
+        ((pd.DataFrame({"city": ["x"]}),), TypeError, "'city'.*reduce"),
+        ((pd.Series([2**62]),) * 2, OverflowError, "overflows"),
+        ((pd.Series([1]), np.ones(1)), TypeError, "not a Series"),
+    ]:
+        with pytest.raises(error, match=words):
+            total(*results)
+
+
 @pytest.mark.parametrize(
-    "value", [np.ma.masked_all(2), galois.GF2([1, 1]), pd.Series([1, 2]), "1", np.array(["1"])]
+    "value", [np.ma.masked_all(2), galois.GF2([1, 1]), pd.Series(["1", "2"]), "1", np.array(["1"])]
 )
 def test_what_adds_by_other_rules_is_refused(value):
     for results in (value,), (np.ones(2), value):

@@ -7,13 +7,13 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import Any, cast
 
 import ray
-from ray.exceptions import ActorUnavailableError, RayActorError, RayError, RayTaskError
+from ray.exceptions import ActorUnavailableError, ObjectLostError, RayActorError, RayError, RayTaskError
 
 from .nodes import actors_that_fit, capacities, claimed_resources, place_actor
-from .primitives import Actor, ActorHandle
+from .primitives import Actor, ActorHandle, ObjectRef
 from .session import require_ray
 
-__all__ = ["ActorUnavailableError", "RayActorError", "RayError", "RayTaskError"]
+__all__ = ["ActorUnavailableError", "ObjectLostError", "RayActorError", "RayError", "RayTaskError"]
 
 _remote_class: Any = functools.cache(ray.remote)
 
@@ -33,6 +33,11 @@ def start_actor(
     require_ray()
     full, node_id = place_actor(options, taken, avoid)
     return _remote_class(kind).options(**full).remote(), node_id
+
+
+def call_for_two(method: Any, *arguments: object) -> list[ObjectRef]:
+    """Calls an actor's method that returns a pair, with a reference for each."""
+    return method.options(num_returns=2).remote(*arguments)
 
 
 def kill_actor(actor: Actor) -> None:

@@ -37,9 +37,8 @@ def _leaves(data: object) -> Iterator[Any]:
 def _with_attributes(original: object, part: T) -> T:
     """Gives a subclass's part those attributes of the original that it has not set for itself."""
     for name, value in getattr(original, "__dict__", {}).items():
-        if type(part) is type(original) and not name.startswith(
-            "_has_"
-        ):  # These are SciPy's notes on one matrix's own indices.
+        # The names that are left out are SciPy's notes on one matrix's own indices.
+        if type(part) is type(original) and not name.startswith("_has_"):
             vars(part).setdefault(name, value)
     return part
 
@@ -126,12 +125,21 @@ def indexes_differ(data: object) -> bool:
     return not all(index.equals(indexes[0]) for index in indexes[1:])
 
 
+def even_runs(rows: int, count: int) -> list[slice]:
+    """Up to `count` runs that cover the rows. With no rows there is one empty run."""
+    count = max(1, min(count, rows))
+    return [slice(*ends) for ends in pairwise(rows * index // count for index in range(count + 1))]
+
+
+def runs_of(data: object, count: int) -> list[slice]:
+    """The rows of each part that `cut` makes."""
+    height = _block_height(data)
+    return [slice(height * run.start, height * run.stop) for run in even_runs(max_parts(data), count)]
+
+
 def cut(data: object, count: int) -> list[object]:
     """Up to `count` runs of rows, as views where that is possible. Data with no rows is one empty part."""
-    blocks, height = max_parts(data), _block_height(data)
-    count = max(1, min(count, blocks))
-    ends = (height * (blocks * index // count) for index in range(count + 1))
-    return _cut_at(data, [slice(start, stop) for start, stop in pairwise(ends)])
+    return _cut_at(data, runs_of(data, count))
 
 
 def _cut_at(data: Any, runs: list[slice]) -> list[object]:

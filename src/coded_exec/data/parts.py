@@ -7,8 +7,7 @@ import numpy as np
 
 from ..backend.objects import is_dataset, pickled_size, store
 from ..backend.primitives import ObjectRef
-from .cutting import cut, indexes_differ, max_parts, members, selected
-from .cutting import detached as _detached
+from .cutting import cut, detached, indexes_differ, max_parts, members, runs_of, selected
 from .dataframes import Columns, check_columns, is_pandas
 from .formats.parquet import import_optional, segment_schema
 from .notices import warn_at_users_line
@@ -26,15 +25,34 @@ _UNLIKE_INDEXES = (
 class Part:
     """One part and its size in bytes. It is stored only on demand, so that data too large can be refused first."""
 
-    def __init__(self, value: object, nbytes: int, view: bool = False) -> None:
-        self._value, self.nbytes, self._view = value, nbytes, view
+    def __init__(
+        self,
+        value: object,
+        nbytes: int,
+        view: bool = False,
+        rows: slice | None = None,
+        pick: Callable[[Any], object] | None = None,
+    ) -> None:
+        """With `pick`, several parts share the value, and that function takes this one out of it on a worker."""
+        self._value, self.nbytes, self._view, self.pick = value, nbytes, view, pick
+        self.rows = rows  # of the whole, if it was cut from one
+
+    @property
+    def in_driver(self) -> bool:
+        return not isinstance(self._value, Part | ObjectRef)
+
+    def content(self) -> object:
+        """The value of a part that is in the driver's memory."""
+        return detached(self._value) if self._view else self._value
 
     def stored(
         self, node: str | None = None, pack: Callable[[object], object] = lambda part: part
     ) -> ObjectRef:
         """The part's reference. A part that is still in the driver's memory is packed, and stored on that node."""
+        if isinstance(self._value, Part):
+            return self._value.stored(node, pack)
         if not isinstance(self._value, ObjectRef):
-            self._value = store(pack(_detached(self._value) if self._view else self._value), node)
+            self._value = store(pack(self.content()), node)
         return self._value
 
 
@@ -48,10 +66,13 @@ def parts_of(
     chosen = check_columns(columns)
     sources = locate_parts(data, timeout, matrix=False, read=read)
     if sources is None:
-        views = cut(selected(data, chosen), count)
+        views = cut(whole := selected(data, chosen), count)
         if indexes_differ(data):
             warn_at_users_line(_UNLIKE_INDEXES)
-        return [Part(part, _size(part), view=True) for part in views]
+        return [
+            Part(part, _size(part), True, rows)
+            for part, rows in zip(views, runs_of(whole, count), strict=True)
+        ]
     if not sources:
         raise ValueError("the Dataset is empty")
     items, count = (data, 0) if isinstance(data, list) else ([data], count)
@@ -158,7 +179,7 @@ def _read(
         value = layout.frame(value) if layout else selected(value, columns)
         parts = cut(value, share) if share > 1 else [value]
     yield [_size(part) for part in parts]
-    yield from map(_detached, parts) if share > 1 else parts
+    yield from map(detached, parts) if share > 1 else parts
 
 
 def _size(part: object) -> int:

@@ -6,12 +6,19 @@ alone touches the supervisor.
 
 import contextlib
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from functools import partial
 from time import perf_counter
 from typing import Any
 
-from ..backend.actors import ActorUnavailableError, RayActorError, RayTaskError, kill_actor, start_actor
+from ..backend.actors import (
+    ActorUnavailableError,
+    RayActorError,
+    RayTaskError,
+    call_for_two,
+    kill_actor,
+    start_actor,
+)
 from ..backend.nodes import candidate_nodes, locate_actor, report_location
 from ..backend.primitives import Actor, ObjectRef, is_up, runtime_context
 from ..backend.ray_errors import root_cause, summarize_error
@@ -25,6 +32,7 @@ from .work_queue import WorkQueue
 from .worker import THREADS, Worker
 
 FETCH_TIMEOUT = 5.0  # seconds to wait for an exception from a worker that has just reported it
+Extraction = tuple[int, Callable[[Any], object]]  # a worker, and a function of something that it holds
 WorkerAction = SpawnWorker | ConnectWorker | LoadData
 
 
@@ -61,6 +69,23 @@ class Launcher:
             call = self._actors[worker][1].failure.remote(job)
             return unpack_exception(call.future().result(FETCH_TIMEOUT), where)
         return None
+
+    def store_from(self, key: int, calls: Sequence[Extraction], seconds: float) -> list[ObjectRef | None]:
+        """Has each worker put a function of what it holds under `key` in its node's store. It is for any thread.
+
+        Returns each reference, or None where the worker died or took too long.
+        """
+        require_ray()
+        started = []
+        for worker, function in calls:
+            entry = self._actors.get(worker)
+            started.append(call_for_two(entry[1].extract, key, function) if entry else None)
+        futures = [pair[0].future() if pair else None for pair in started]
+        done = wait(filter(None, futures), seconds).done
+        return [
+            pair[1] if pair and future and future in done and not future.exception() else None
+            for pair, future in zip(started, futures, strict=True)
+        ]
 
     def close(self) -> None:
         def kill_all() -> None:

@@ -80,6 +80,7 @@ class Master:
         self._dispatcher = dispatcher = Dispatcher(n, in_flight, timeout)
         self._supervisor = Supervisor(n, restarts, dispatcher.changed, dispatcher.is_stuck)
         self._launcher = Launcher(self._supervisor, self.transport, options)
+        self.store_from = self._launcher.store_from
         # With one job in flight, one thread decodes, so that results and records keep their order.
         self._decoding = WorkQueue("decoding", in_flight)
         self._chores = WorkQueue("chores")  # for short work that must not wait behind a long decode

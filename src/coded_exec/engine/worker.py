@@ -8,6 +8,7 @@ import signal
 import sys
 import threading
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from ..backend.ray_errors import root_cause
 from ..buffers import Array
@@ -56,6 +57,10 @@ class Worker:
         except BaseException as error:
             return pack_exception(root_cause(error)), None
         return None, None
+
+    def extract(self, key: int, function: Callable[[Any], object]) -> tuple[None, object]:
+        """Gives something out of what this worker holds. The None lets a caller see success without fetching it."""
+        return None, function(self._held[key])
 
     def failure(self, job: int) -> bytes | None:
         return self._failures.get(job)

@@ -8,6 +8,7 @@ import sys
 import tempfile
 import threading
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -69,7 +70,10 @@ class SerializedFunction:
     content: bytes | SplitPickle
     driver: DriverEnvironment
     per_process_keys: tuple[bytes, ...] = ()  # the keys of the `per_process` objects in it
-    held: object = field(default=None, repr=False)  # what the driver must keep alive. It does not travel.
+    imports: frozenset[str] = frozenset()  # the modules that unpickling it imports. It does not travel.
+    held: Sequence[object] = field(
+        default=(), repr=False
+    )  # what the driver must keep alive. It does not travel.
 
     def __reduce__(self) -> tuple[object, ...]:
         return SerializedFunction, (self.digest, self.content, self.driver, self.per_process_keys)

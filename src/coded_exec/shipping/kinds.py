@@ -11,20 +11,24 @@ Only an exact type is described. A subclass is pickled, so that it arrives as wh
 """
 
 import copy
+import dataclasses
 import functools
+import importlib
 import io
 import pickle
-from collections.abc import Callable, Iterable
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Protocol
 
 import numpy as np
 
 from ..buffers import Array
 from .pickling import Pickler
+from .tensors import RawTensor
 
 # Gives a value for one call. None stands for a value that needs no copy, since nothing in it can change.
 Lender = Callable[[], object] | None
-_ADDABLE = "arrays and numbers, or tuples, lists and dicts of them"
+NOTHING = object()  # the total of no values
 
 
 class Writer(Protocol):
@@ -58,11 +62,15 @@ class Kind:
         """
         return None if opaque or not hasattr(value, "shape") else _structure_lender(value)
 
+    def tensors(self, value: Any) -> Iterator[Any]:
+        """The tensors in the value. They cannot be made read-only, so the caller watches them for writes."""
+        yield from ()
+
     def start(self, value: Any, copy: bool) -> Any:
         """The value as a running total: writable, and in wide enough dtypes. With `copy`, it shares no memory."""
-        ways = [name for name in ("to_numpy", "toarray", "numpy", "filled") if hasattr(value, name)]
-        remedy = f". Convert it with .{ways[0]}()" if ways else ""
-        raise TypeError(f"it holds a {type(value).__name__}, but a sum is of {_ADDABLE}{remedy}")
+        raise TypeError(
+            f"sum cannot add a {type(value).__name__}. Use reduce, with a function that combines two"
+        )
 
     def add(self, total: Any, value: Any) -> Any:
         """`total` came from this kind's `start` or `add`, and may be changed in place. `value` is only read."""
@@ -77,6 +85,17 @@ class Constant(Kind):
 
     def lender(self, value: Any, opaque: bool) -> Lender:
         return None
+
+
+class Absent(Constant):
+    """None, which adds only to None."""
+
+    def start(self, value: None, copy: bool) -> None:
+        return None
+
+    def add(self, total: None, value: Any) -> None:
+        if value is not None:
+            raise _mismatch(total, value)
 
 
 class Number(Constant):
@@ -107,7 +126,9 @@ class Number(Constant):
         )
 
     def add(self, total: Any, value: Any) -> Any:
-        if not isinstance(kind := kind_of(type(value)), Number | Dense):
+        if isinstance(kind := kind_of(type(value)), Tensor) and type(total) in (int, float):
+            return kind.add(kind.start(value, True), total)
+        if not isinstance(kind, Number):
             raise _mismatch(total, value)
         value = kind.start(value, False)
         if not (isinstance(total, np.ndarray | np.generic) or isinstance(value, np.ndarray | np.generic)):
@@ -164,11 +185,84 @@ class Dense(Number):
         return super().add(total, value)
 
 
+class Tensor(Kind):
+    """PyTorch's tensors. A total is on the CPU, and has no history."""
+
+    def describe(self, value: Any, writer: Writer) -> object:
+        torch = importlib.import_module("torch")
+        dense = value.layout is torch.strided and not (value.is_quantized or value.is_nested)
+        if type(value) is not torch.Tensor or not dense or not value.is_cpu or vars(value):
+            return writer.pickled(value)
+        content, dtype, shape = RawTensor.of(value)
+        writer.arrays.append(content)
+        return ["tensor", content.size, dtype, shape, value.requires_grad]
+
+    def lender(self, value: Any, opaque: bool) -> Lender:
+        if type(value) is not importlib.import_module("torch").Tensor:
+            return None
+        # The call's own view, so that it gets a `.grad` of its own. It shares the count of writes.
+        return lambda: value.detach().requires_grad_(value.requires_grad)
+
+    def tensors(self, value: Any) -> Iterator[Any]:
+        if not value.is_inference():  # which keeps no count of writes, and refuses them
+            yield value
+
+    def start(self, value: Any, copy: bool) -> Any:
+        torch, dtype = importlib.import_module("torch"), value.dtype
+        if not (dtype.is_floating_point or dtype.is_complex):
+            dtype = torch.int64
+        elif dtype.itemsize < (8 if dtype.is_complex else 4):
+            dtype = torch.complex64 if dtype.is_complex else torch.float32
+        return value.detach().to("cpu", dtype, copy=copy)
+
+    def add(self, total: Any, value: Any) -> Any:
+        torch = importlib.import_module("torch")
+        if type(value) in (int, float):  # as an empty part may give
+            value = torch.tensor(value)
+        if not isinstance(value, torch.Tensor):
+            raise _mismatch(total, value)
+        if (value := self.start(value, False)).shape != total.shape:
+            raise ValueError(f"it has shape {tuple(value.shape)}, not {tuple(total.shape)}")
+        if (
+            total.dtype != value.dtype
+            or total.layout is not torch.strided
+            or value.layout is not torch.strided
+        ):
+            return value + total if total.is_sparse and not value.is_sparse else total + value
+        if total.dtype is torch.int64:
+            return torch.from_numpy(np.asarray(_add_integers(total.numpy(), value.numpy())))
+        return total.add_(value)
+
+
+class TensorRows(Kind):
+    """PyTorch's `TensorDataset`."""
+
+    def tensors(self, value: Any) -> Iterator[Any]:
+        return tensors(value.tensors)
+
+
 class Sparse(Kind):
     """SciPy's sparse arrays and matrices."""
 
     def lender(self, value: Any, opaque: bool) -> Lender:
         return _structure_lender(value)
+
+    def start(self, value: Any, copy: bool) -> Any:
+        """The total is in CSR format, unless it is in CSC, as with SciPy's own `+`."""
+        wide = value.copy()
+        if value.format == "coo":  # Its `astype` would add up repeated entries before it widened them.
+            wide.data = wide.data.astype(_wide(value.dtype))
+        return wide.asformat("csc" if value.format == "csc" else "csr").astype(_wide(value.dtype), copy=False)
+
+    def add(self, total: Any, value: Any) -> Any:
+        if kind_of(type(value)) is not self:
+            raise _mismatch(total, value)
+        if (value := self.start(value, False)).shape != total.shape:
+            raise ValueError(f"it has shape {value.shape}, not {total.shape}")
+        result = total + value
+        if result.dtype.kind in "iu" and (abs((total.astype(float) + value - result).data) > 2**62).any():
+            raise OverflowError(f"the sum overflows {result.dtype}. Return floats")
+        return result
 
 
 class Labelled(Kind):
@@ -184,6 +278,16 @@ class Labelled(Kind):
             return frame.copy(deep=False)
 
         return lend
+
+    def start(self, value: Any, copy: bool) -> Any:
+        return self.add(value, value.iloc[:0])
+
+    def add(self, total: Any, value: Any) -> Any:
+        from .labels import add_labelled  # here, since it imports pandas
+
+        if kind_of(type(value)) is not self:
+            raise _mismatch(total, value)
+        return add_labelled(total, value, lambda ours, theirs: add(start(ours, False), theirs))
 
 
 class Positional(Kind):
@@ -205,6 +309,10 @@ class Positional(Kind):
             return lent
 
         return lend if entries else None
+
+    def tensors(self, value: Any) -> Iterator[Any]:
+        for entry in value:
+            yield from tensors(entry)
 
     def start(self, value: Any, copy: bool) -> Any:
         return self._like(value, [start(entry, copy) for entry in value])
@@ -231,16 +339,19 @@ class Keyed(Kind):
     """Dicts. A subclass adds as a plain dict."""
 
     def describe(self, value: Any, writer: Writer) -> object:
-        if type(value) is not dict:
+        if type(value) not in (dict, Counter):
             return writer.pickled(value)
         return [
-            "dict",
+            type(value).__name__,
             *(kind_of(type(each)).describe(each, writer) for pair in value.items() for each in pair),
         ]
 
     def lender(self, value: Any, opaque: bool) -> Lender:
         entries = _lenders(value.items(), opaque)
         return lambda: _lend_into(copy.copy(value), entries)
+
+    def tensors(self, value: Any) -> Iterator[Any]:
+        return tensors(list(value.values()))
 
     def start(self, value: Any, copy: bool) -> Any:
         return {key: start(entry, copy) for key, entry in value.items()}
@@ -253,6 +364,40 @@ class Keyed(Kind):
         return {key: add(entry, value[key]) for key, entry in total.items()}
 
 
+class Counts(Keyed):
+    """Counters, which add by key. Unlike their own `+`, this keeps counts that are zero or negative."""
+
+    def start(self, value: Any, copy: bool) -> Any:
+        return Counter(super().start(value, copy))
+
+    def add(self, total: Any, value: Any) -> Any:
+        if not isinstance(value, dict):
+            raise _mismatch(total, value)
+        for key, entry in value.items():
+            if type(ours := total.get(key, NOTHING)) is type(entry) is int:
+                total[key] = ours + entry
+            else:
+                total[key] = start(entry, True) if ours is NOTHING else add(ours, entry)
+        return total
+
+
+class Fields(Kind):
+    """Dataclasses, which add by field."""
+
+    def start(self, value: Any, copy: bool) -> Any:
+        total = object.__new__(type(value))  # Its `__post_init__` must not run again.
+        for field in dataclasses.fields(value):
+            object.__setattr__(total, field.name, start(getattr(value, field.name), copy))
+        return total
+
+    def add(self, total: Any, value: Any) -> Any:
+        if type(value) is not type(total):
+            raise _mismatch(total, value)
+        for field in dataclasses.fields(total):
+            object.__setattr__(total, field.name, add(getattr(total, field.name), getattr(value, field.name)))
+        return total
+
+
 class Flat(Kind):
     """Containers whose entries cannot change, so that a shallow copy protects them."""
 
@@ -262,19 +407,23 @@ class Flat(Kind):
 
 # A class is named by its package and its own name, so that no package is imported for the table's sake.
 KINDS: dict[str, Kind] = {
-    **dict.fromkeys(["builtins.str", "builtins.bytes", "builtins.NoneType", "numpy.generic"], Constant()),
+    **dict.fromkeys(["builtins.str", "builtins.bytes", "numpy.generic"], Constant()),
     **dict.fromkeys(
         ["builtins.int", "builtins.float", "builtins.complex", "numpy.number", "numpy.bool"], Number()
     ),
     "pyarrow._PandasConvertible": Constant(),  # tables and arrays
+    "builtins.NoneType": Absent(),
     "numpy.ndarray": Dense(),
+    "torch.Tensor": Tensor(),
+    "torch.TensorDataset": TensorRows(),
+    "collections.Counter": Counts(),
     "scipy._spbase": Sparse(),
     "pandas.NDFrame": Labelled(),
     **dict.fromkeys(["builtins.tuple", "builtins.list"], Positional()),
     "builtins.dict": Keyed(),
     **dict.fromkeys(["builtins.set", "builtins.bytearray"], Flat()),
 }
-_OTHER = Kind()
+_DATACLASS, _OTHER = Fields(), Kind()
 
 # For each first entry of a description, the function that rebuilds the value from the other entries.
 BUILDERS: dict[str, Callable[[Reader, list[Any]], object]] = {
@@ -282,6 +431,10 @@ BUILDERS: dict[str, Callable[[Reader, list[Any]], object]] = {
     "complex": lambda reader, rest: complex(*rest),
     "scalar": lambda reader, rest: reader.array(rest[0], [])[()],
     "array": lambda reader, rest: reader.array(*rest),
+    "tensor": lambda reader, rest: (
+        RawTensor(reader.array("u1", rest[:1]), *rest[1:3]).tensor().requires_grad_(rest[3])
+    ),
+    "Counter": lambda reader, rest: Counter(BUILDERS["dict"](reader, rest)),  # type: ignore[call-overload]
     "tuple": lambda reader, rest: tuple(map(reader.build, rest)),
     "list": lambda reader, rest: list(map(reader.build, rest)),
     "dict": lambda reader, rest: dict(
@@ -293,7 +446,10 @@ BUILDERS: dict[str, Callable[[Reader, list[Any]], object]] = {
 def _nearest_kind(cls: type) -> Kind:
     """The kind of the nearest base class that the table has."""
     names = (f"{str(base.__module__).partition('.')[0]}.{base.__name__}" for base in cls.__mro__)
-    return next((KINDS[name] for name in names if name in KINDS), _OTHER)
+    return next(
+        (KINDS[name] for name in names if name in KINDS),
+        _DATACLASS if dataclasses.is_dataclass(cls) else _OTHER,
+    )
 
 
 kind_of: Callable[[type], Kind] = functools.lru_cache(1024)(_nearest_kind)
@@ -301,6 +457,10 @@ kind_of: Callable[[type], Kind] = functools.lru_cache(1024)(_nearest_kind)
 
 def lender(value: object, opaque: bool = False) -> Lender:
     return kind_of(type(value)).lender(value, opaque)
+
+
+def tensors(value: object) -> Iterator[Any]:
+    return kind_of(type(value)).tensors(value)
 
 
 def start(value: object, copy: bool) -> Any:
@@ -312,11 +472,11 @@ def add(total: object, value: object) -> Any:
 
 
 def accumulate(total: object, value: object, part: int, copy: bool) -> Any:
-    """Adds `value` to a total that is None at first. An error names `part`, the first part that the value covers."""
+    """Adds `value` to a total that is `NOTHING` at first. An error names `part`, the value's first part."""
     try:
-        return start(value, copy) if total is None else add(total, value)
+        return start(value, copy) if total is NOTHING else add(total, value)
     except (TypeError, ValueError, OverflowError) as error:
-        before = "" if total is None else " to that of the parts before it"
+        before = "" if total is NOTHING else " to that of the parts before it"
         raise type(error)(f"the result of part {part} cannot be added{before}: {error}.") from None
 
 

@@ -69,6 +69,8 @@ def _store_once(buffer: bytes | memoryview) -> _StoredBuffer:
 class Packer(pickling.Pickler[_StoredBuffer]):
     """Serializes one value on the driver, with its large buffers in the object store."""
 
+    what = "the function"  # in an error, when `serialize_function` uses this class
+
     def __init__(self) -> None:
         super().__init__(_store_once)
         self.per_process_keys: list[bytes] = []  # the keys of the `per_process` objects in the value
@@ -97,6 +99,11 @@ class Packer(pickling.Pickler[_StoredBuffer]):
         self.held.append(stored_pickle := _store_once(data))
         return SplitPickle(stored_pickle.reference, buffers, self.references)
 
+    @property
+    def imports(self) -> frozenset[str]:
+        """The modules that unpickling the value will import."""
+        return frozenset(filter(None, self.modules)) - {"__main__"}
+
     def digest(self, context: bytes) -> bytes:
         """A digest of the value that was packed, together with `context`."""
         parts = [stored.digest for stored in self.buffers]
@@ -116,7 +123,7 @@ class Packer(pickling.Pickler[_StoredBuffer]):
         return get_or_build, (key, recipe)
 
 
-def serialize_function(function: object) -> SerializedFunction:
+def serialize_function(function: object, packer: Packer | None = None) -> SerializedFunction:
     """Serializes a function, with what it captures and the driver's environment as they are now."""
     global _last_packed
     driver, parts = driver_environment(), pickling.constant_parts(function)
@@ -126,15 +133,17 @@ def serialize_function(function: object) -> SerializedFunction:
         same_context = serialized.driver is driver and module_count == len(sys.modules)
         if same_context and len(parts) == len(last_parts) and all(map(operator.is_, parts, last_parts)):
             return serialized
-    packer = Packer()
-    content = packer.pack(function, "the function")
+    packer = packer or Packer()
+    content = packer.pack(function, packer.what)
     if packer.generators:
         warn_at_users_line(
             f"the function captures a random generator ({packer.generators[0]}). Each process gets a copy, so "
             "all of them draw the same numbers. Pass a seed with each item, and make the generator from that."
         )
     digest = packer.digest(driver.digest)
-    serialized = SerializedFunction(digest, content, driver, tuple(packer.per_process_keys), packer.held)
+    serialized = SerializedFunction(
+        digest, content, driver, tuple(packer.per_process_keys), packer.imports, packer.held
+    )
     if parts and isinstance(content, bytes):
         _last_packed = parts, len(sys.modules), serialized
     return serialized

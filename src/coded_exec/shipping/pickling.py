@@ -140,6 +140,8 @@ class Pickler(cloudpickle.Pickler, Generic[StoredT]):
         """`reducer_override` for all but functions and classes. Subclasses add their own cases here."""
         if kind is types.BuiltinFunctionType:
             self.modules.add(value.__module__)
+        if kind is types.ModuleType:
+            self.modules.add(value.__name__)
         if kind is CACHED_FUNCTION_TYPE and not _is_importable(value):
             return _with_cache, (value.__wrapped__, value.cache_parameters())
         if kind is functools.cached_property:  # It holds a lock, which cannot be pickled.

@@ -130,6 +130,13 @@ def pack_reply(value: object, secret: bytes) -> BufferList:
     return ValueWriter(secret, reply=True).pack(value)
 
 
+def pack_result(value: object, secret: bytes, part: int) -> BufferList:
+    try:
+        return pack_reply(value, secret)
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"the result of part {part} cannot return: {error}.") from None
+
+
 def unpack(packed: Array, secret: bytes) -> Any:
     return ValueReader(packed, secret).value()
 

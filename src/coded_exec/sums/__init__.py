@@ -3,6 +3,13 @@
 Every worker starts on its own share of the parts. If one is late, others that hold copies of its parts compute them.
 The results are always added in the same order, so the sum has the same bits whoever answers.
 
-Start with `scattered.py`, the driver's half. `parts_kernel.py` is the worker's half. `gram.py` and `gram_kernel.py`
-are the two halves of one ready-made sum.
+Start with `scattered.py`, the driver's half, and then read `parts_kernel.py`, the worker's half. Beside them:
+
+    storing.py         puts the parts where their holders can fetch them
+    folds.py           the ways in which results come together: added, combined, listed or kept
+    transforms.py      turns kept results into new data
+    current_part.py    `this_part()`
+    turns.py           keeps a sum and a `load` that need different environments from running at once
+    fingerprints.py    notices that a part's file has changed between two loads
+    gram.py            with gram_kernel.py, the two halves of one ready-made sum
 """

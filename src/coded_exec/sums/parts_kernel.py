@@ -1,30 +1,48 @@
 """The worker's half of a sum: it holds some parts, and calls the user's function on each."""
 
+import contextlib
 import pickle
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any, NamedTuple, cast
 
+import numpy as np
+
+from ..backend.actors import ObjectLostError
 from ..backend.primitives import ObjectRef, fetch
 from ..buffers import Array, BufferList
 from ..channel.frames import RunFrame
 from ..engine.kernel import Holdings, Recipe, StopCheck, Work
+from ..errors import CodedExecError
 from ..shipping import kinds, pickling, values
 from ..shipping.exceptions import add_note
 from ..shipping.functions import SerializedFunction
 from ..shipping.loaded import LoadedFunction
+from ..shipping.modules import is_library
 from ..shipping.namespaces import Scope
-from ..shipping.pickling import SplitPickle
+from ..shipping.pickling import SCALAR_TYPES, SplitPickle, Unpicklable
+from .current_part import PartInfo, running_part
 from .fingerprints import Fingerprints, fingerprint, require_same
+from .folds import Mode, combining
 from .turns import Needs, end_turn, take_turn
 
+_UNCHANGEABLE = SCALAR_TYPES | {str, np.ndarray}  # as arguments, whose arrays are read-only
 _READ_ONLY = "A part and the arguments are read-only, so that the copies of a part cannot drift apart. Write to a copy."
 
 
 class HeldFunction(NamedTuple):
-    loaded: LoadedFunction
+    loaded: LoadedFunction  # For `reduce` it gives a pair: the function and `combine`.
     needs: Needs
+    kept: dict[int, SplitPickle]  # For `transform`: the new parts that this worker has made.
+
+
+class StoredPart(NamedTuple):
+    info: PartInfo
+    reference: ObjectRef
+    pick: Callable[[Any], object] | None  # It takes the part out of the stored value, if that holds several.
 
 
 @dataclass(frozen=True)
@@ -36,38 +54,25 @@ class FunctionRecipe(Recipe):
 
     def build(self) -> HeldFunction:
         """It stays pickled until a task needs it, since loading it changes the process's folder and environment."""
-        return HeldFunction(LoadedFunction(self.serialized), self.needs)
+        return HeldFunction(LoadedFunction(self.serialized), self.needs, {})
 
 
 @dataclass(frozen=True)
 class PartsRecipe(Recipe):
-    numbers: Sequence[int]  # of the parts that this worker holds
-    references: list[ObjectRef]
+    parts: list[StoredPart]  # those that this worker holds
     # The user's `load`, or None, with the driver's environment. Parts that are plain arrays need neither.
     load: FunctionRecipe | None
-    # Those of the parts that some worker has loaded already. On the driver, all the workers' recipes share one dict.
-    fingerprints: Fingerprints
+    # On the driver, all the workers' recipes share these two, and they grow. So a restarted worker gets the latest.
+    fingerprints: Fingerprints  # of the parts that some worker has loaded already
+    imports: set[str]  # the modules that functions on this data have needed
 
     def build(self) -> "PartsKernel":
-        if self.load is None:
-            return PartsKernel(self.numbers, fetch(self.references), Scope(), frozenset(), {})
-        loaded, needs = self.load.build()
-        parts, found = [], {}
-        for number, part in zip(self.numbers, fetch(self.references), strict=True):
-            take_turn(needs)
-            try:
-                load = loaded.get()
-                if type(part) is SplitPickle:
-                    with loaded.scope:
-                        part = pickling.loads_with(part, part.buffers)
-                if load:
-                    found[number] = fingerprint(part)
-                    require_same(number, self.fingerprints.get(number, found[number]), found[number])
-                    part = _call(load, kinds.lender(part), part, (), number)
-            finally:
-                end_turn(needs)
-            parts.append(part)
-        return PartsKernel(self.numbers, parts, loaded.scope, needs.classes, found)
+        # A worker gets no task until this returns. So no job waits while a restarted one imports PyTorch or the like.
+        for module in sorted(self.imports):
+            with contextlib.suppress(Exception):  # The function that needs it will say so.
+                if (spec := find_spec(module.partition(".")[0])) and is_library(spec.origin or ""):
+                    import_module(module)
+        return PartsKernel(self)
 
     def receipt(self, built: "PartsKernel") -> Fingerprints:
         return built.fingerprints
@@ -78,19 +83,47 @@ class PartsRecipe(Recipe):
 
 
 class PartsKernel:
-    def __init__(
-        self,
-        numbers: Sequence[int],
-        parts: list[object],
-        scope: Scope,
-        classes: frozenset[str],
-        found: Fingerprints,
-    ) -> None:
-        self.numbers, self.parts = numbers, parts
-        self.fingerprints = found  # It has an entry for each part if they came from `load`.
+    def __init__(self, recipe: PartsRecipe) -> None:
+        self.stored, self._expected = recipe.parts, recipe.fingerprints
+        self.fingerprints: Fingerprints = {}
+        self._load = recipe.load.build() if recipe.load else None
+        # The values stay in use, so Ray keeps them on this node even if the node that they came from is lost.
+        self._values = _fetch(recipe.parts)
+        self.parts: list[object] = [None] * len(self.stored)
+        self.lenders: list[kinds.Lender] = [None] * len(self.stored)
+        self.tensors: list[list[Any]] = [[]] * len(self.stored)  # those in each part
+        opened: dict[ObjectRef, object] = {}
+        for place in range(len(self.stored)):
+            self.open(place, opened)
         # The scope of `load`, whose globals the methods of its results go on using, and the tokens of its classes.
-        self.scope, self.classes = scope, classes
-        self.lenders = [kinds.lender(part, opaque=bool(found)) for part in parts]
+        self.scope = self._load.loaded.scope if self._load else Scope()
+        self.classes = self._load.needs.classes if self._load else frozenset()
+
+    def open(self, place: int, opened: dict[ObjectRef, Any]) -> None:
+        """Makes a part from what is stored. `opened` has the stored values that are unpickled already."""
+        info, reference, pick = self.stored[place]
+        part, load = self._values[reference], None
+        if self._load:
+            loaded, needs, _ = self._load
+            take_turn(needs)
+            try:
+                load = loaded.get()
+                with loaded.scope:
+                    if pick and reference not in opened:
+                        opened[reference] = _unpickled(part)
+                    part = _unpickled(pick(opened[reference]) if pick else part)
+                if load:
+                    found = fingerprint(part)
+                    first = self._expected.get(info.index, self.fingerprints.setdefault(info.index, found))
+                    require_same(info.index, first, found)
+                    lend = kinds.lender(part)
+                    part = _call(load, lend() if lend else part, (), info)
+            finally:
+                end_turn(needs)
+        elif pick:
+            part = pick(part)
+        self.parts[place], self.lenders[place] = part, kinds.lender(part, opaque=bool(load))
+        self.tensors[place] = list(kinds.tensors(part))
 
     def at_once(self, run: RunFrame, argument: Array) -> None:
         return None
@@ -124,46 +157,108 @@ class _PartsWork:
     ) -> None:
         self._kernel, self._function, self._stopped, self._secret = kernel, function, stopped, secret
         self._reader = arguments
-        self._arguments: Sequence[object] | None = None  # They are kept only if no call can change them.
-        self._adding = True
-        self._total: object = None
-        self._results: list[Array] = []
+        # The arguments, their lender and their tensors, once a part has read them.
+        self._arguments: tuple[Any, kinds.Lender, list[Any]] | None = None
+        self._mode = Mode.ADD
+        self._total: object = kinds.NOTHING
+        self._results: list[object] = []
 
     def add(self, place: int) -> bool:
         if self._function is None or not take_turn(self._function.needs, self._stopped):
             return False
-        kernel, loaded, number = self._kernel, self._function.loaded, self._kernel.numbers[place]
+        kernel, watched = self._kernel, self._kernel.tensors[place]
+        versions = [tensor._version for tensor in watched]
         try:
-            kernel.scope.enter()
-            function = loaded.get()
-            arguments = self._read_arguments(loaded.scope) if self._arguments is None else self._arguments
-            value = _call(function, kernel.lenders[place], kernel.parts[place], arguments, number)
-            if (
-                self._adding
-            ):  # The function may return the same buffer each time, so the first result is copied.
-                self._total = kinds.accumulate(self._total, value, number, copy=True)
-            else:
-                self._results.append(self._packed(value, number).joined())
+            self._run(self._function, place, versions)
         finally:
             end_turn(self._function.needs)
+            # After a write the job has failed, but the next one must get the part as it was.
+            if watched and _written(watched, versions):
+                kernel.open(place, {})
         return True
 
     def take(self) -> BufferList:
         results, self._results = self._results, []
-        return values.pack_reply(self._total if self._adding else results, self._secret)
+        reply = self._total if self._mode in (Mode.ADD, Mode.COMBINE) else results
+        return values.pack_result(reply, self._secret, self._last)
 
-    def _read_arguments(self, scope: Scope) -> Sequence[object]:
+    def _run(self, held: HeldFunction, place: int, versions: list[int]) -> None:
+        kernel = self._kernel
+        info, lend = kernel.stored[place].info, kernel.lenders[place]
+        number = self._last = info.index
+        kernel.scope.enter()
+        function, (arguments, tensors) = held.loaded.get(), self._read_arguments(held.loaded.scope)
+        if self._mode is Mode.COMBINE:
+            function, combine = function
+        elif self._mode is Mode.KEEP:
+            wanted, *arguments = arguments
+            if number not in wanted:
+                self._results.append(0)
+                return
+        before = [tensor._version for tensor in tensors]
+        value = _call(function, lend() if lend else kernel.parts[place], arguments, info)
+        if (tensors and _written(tensors, before)) or (
+            versions and _written(kernel.tensors[place], versions)
+        ):
+            raise ValueError(f"the function changed a tensor in place on part {number}. {_READ_ONLY}")
+        # The function may return the same buffer each time, so each of these copies what it keeps.
+        if self._mode is Mode.ADD:
+            self._total = kinds.accumulate(self._total, value, number, copy=True)
+        elif self._mode is Mode.COMBINE:
+            self._total = combining(combine, self._secret)(self._total, value, number)
+        elif self._mode is Mode.LIST:
+            self._results.append(values.pack_result(value, self._secret, number).joined())
+        else:
+            held.kept[number] = kept = _snapshot(value, number)
+            self._results.append(len(kept.data) + sum(buffer.nbytes for buffer in kept.buffers))  # type: ignore[arg-type]
+
+    def _read_arguments(self, scope: Scope) -> tuple[Sequence[Any], list[Any]]:
         """Each part gets objects of its own, or its result could depend on which parts its worker ran before."""
-        self._adding, *arguments = self._reader.value(partial(_loads_in, scope))
-        if not self._reader.signed and {tuple, list, dict}.isdisjoint(map(type, arguments)):
-            self._arguments = arguments
-        return arguments
+        if self._arguments is None or self._reader.signed:
+            mode, *arguments = self._reader.value(partial(_loads_in, scope))
+            self._mode = Mode(mode)
+            if _UNCHANGEABLE.issuperset(map(type, arguments)):
+                self._arguments = arguments, None, []
+            else:
+                lend = None if self._reader.signed else kinds.lender(arguments)
+                self._arguments = arguments, lend, list(kinds.tensors(arguments))
+        arguments, lend, tensors = self._arguments
+        return cast(Sequence[Any], lend()) if lend else arguments, tensors
 
-    def _packed(self, value: object, number: int) -> BufferList:
-        try:
-            return values.pack_reply(value, self._secret)
-        except (TypeError, ValueError) as error:
-            raise type(error)(f"the result of part {number} cannot return: {error}.") from None
+
+def kept_parts(numbers: list[int], function: HeldFunction) -> list[SplitPickle]:
+    """Hands over new parts that `transform` has made on this worker."""
+    return [function.kept.pop(number) for number in numbers]
+
+
+def _snapshot(value: object, number: int) -> SplitPickle:
+    try:
+        packed, _ = pickling.split(value, reply=False, smallest=0)
+    except Exception as error:
+        raise Unpicklable(
+            f"the new part {number} cannot be pickled: {error}. Make it with load= instead."
+        ) from None
+    return packed._replace(buffers=[buffer.copy() for buffer in packed.buffers])
+
+
+def _fetch(parts: list[StoredPart]) -> dict[ObjectRef, object]:
+    references = list({part.reference: None for part in parts})
+    try:
+        return dict(zip(references, fetch(references), strict=True))
+    except ObjectLostError as error:
+        lost = [part.info.index for part in parts if part.reference.hex() == error.object_ref_hex]
+        raise CodedExecError(
+            f"every copy of part {', '.join(map(str, lost[:16])) or '?'} was lost, and it cannot be made again. "
+            "Scatter or transform the data again, with a higher tolerate=."
+        ) from None
+
+
+def _unpickled(stored: Any) -> object:
+    return pickling.loads_with(stored, stored.buffers) if type(stored) is SplitPickle else stored
+
+
+def _written(tensors: list[Any], versions: list[int]) -> bool:
+    return versions != [tensor._version for tensor in tensors]
 
 
 def _loads_in(scope: Scope, data: bytes, buffers: list[Array]) -> Any:
@@ -173,16 +268,15 @@ def _loads_in(scope: Scope, data: bytes, buffers: list[Array]) -> Any:
 
 
 def _call(
-    function: Callable[..., object],
-    lend: kinds.Lender,
-    part: object,
-    arguments: Sequence[object],
-    number: int,
+    function: Callable[..., object], part: object, arguments: Sequence[object], info: PartInfo
 ) -> object:
+    outside = running_part.set(info)
     try:
-        return function(lend() if lend else part, *arguments)
+        return function(part, *arguments)
     except BaseException as error:
         if type(error) is ValueError and "read-only" in str(error):
             error.args = (f"{error}. {_READ_ONLY}",)
-        add_note(error, f"This came from part {number}.")
+        add_note(error, f"This came from part {info.index}.")
         raise
+    finally:
+        running_part.reset(outside)

@@ -2,8 +2,9 @@
 
 import operator
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from concurrent.futures import Future
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -17,15 +18,20 @@ from ..engine.resident import DriverOnly, PreparedJob, ResidentData, Result
 from ..engine.submission import TaskReply
 from ..errors import CodedExecError
 from ..shipping import kinds, pickling, values
+from ..shipping.functions import SerializedFunction
 from ..shipping.identity import function_identity
-from ..shipping.packing import serialize_function
+from ..shipping.packing import Packer, serialize_function
 from .fingerprints import Fingerprints
+from .folds import Fold, Mode, combining
 from .parts_kernel import FunctionRecipe, PartsRecipe
-from .turns import Needs
+from .storing import stored_parts
+from .transforms import new_parts
+from .turns import Needs, classes_of
 
 if TYPE_CHECKING:
     from .gram import Gram
 
+Combine = Callable[[Any, Any], Any]
 PARTS_EACH = 4  # parts in a worker's share, so that up to four others can make up for it at once
 MAX_PARTS = 100_000  # since the master does some work for each part in every job
 MAX_FUNCTIONS = 8  # that stay on the workers, to be called again without being sent
@@ -46,7 +52,9 @@ class Scattered(DriverOnly):
         tolerate: int,
         load: Callable[[Any], object] | None,
         name: str,
+        classes: Iterable[type] = (),
     ) -> None:
+        """`classes` are any that parts which are already stored may hold by value."""
         if len(parts) > MAX_PARTS:
             raise ValueError(
                 f"scatter takes at most {MAX_PARTS:,} parts, not {len(parts):,}. Join some of them."
@@ -59,18 +67,16 @@ class Scattered(DriverOnly):
         self._layout = resident.layout(resident.lease(), code, kind="sum", shape=(len(parts),))
         self._functions: LRUCache[bytes, Lease] = LRUCache(MAX_FUNCTIONS)  # by digest
         self._secret = context.master.transport.signing_key
-        self._packed = False  # whether any part is more than a plain array or number
+        # Whether any part is more than a plain array or number.
+        self._packed = any(part.pick for part in parts)
         # The classes of the parts that were sent by value, such as the main script's.
-        self._classes: dict[type, None] = {}
+        self._classes = dict.fromkeys(classes)
+        self._imports: set[str] = set()  # the modules that its functions have needed so far
         serialized, size = serialize_function(load), _bytes_each(code, parts, nodes)
         context.check_fit(size, f"parts do not fit in memory: at tolerate={tolerate}", "Lower tolerate=")
         try:
             context.held[resident] = size
-            stored = [
-                parts[part].stored(node, self._pack)
-                for share, node in zip(code.shares, context.homes(), strict=True)
-                for part in share
-            ]
+            stored = stored_parts(parts, code, context.homes(), self._pack)
             loader = (
                 FunctionRecipe(serialized, Needs.of(serialized, self._classes))
                 if load or self._packed
@@ -78,7 +84,8 @@ class Scattered(DriverOnly):
             )
             fingerprints: Fingerprints = {}
             recipes = [
-                PartsRecipe(held, [stored[part] for part in held], loader, fingerprints) for held in code.held
+                PartsRecipe([stored[number] for number in held], loader, fingerprints, self._imports)
+                for held in code.held
             ]
             # Without `load`, functions get instances of these classes, so each function is sent with them.
             self._companions = () if load else tuple(self._classes)
@@ -95,19 +102,66 @@ class Scattered(DriverOnly):
         """The sum of `function(part, *args)` over the parts, with the same bits whichever workers answer."""
         return self.run(function, *args).value
 
-    def map(self, function: Callable[..., object], /, *args: object) -> list[Any]:
-        """`[function(part, *args) for part in parts]`."""
-        return self._resident.run(self._prepare(function, args, adding=False), None).value
+    def reduce(
+        self,
+        function: Callable[..., object],
+        combine: Combine,
+        /,
+        *args: object,
+        timeout: float | None = None,
+    ) -> Any:
+        """Folds `function(part, *args)` with `combine(a, b)`, in the parts' order. It must be associative."""
+        return self.run(function, *args, combine=_checked("combine", combine), timeout=timeout).value
 
-    def run(self, function: Callable[..., object], /, *args: object, timeout: float | None = None) -> Result:
-        """`sum` with its record, as `.value` and `.record`. A `timeout` counts time in the queue too."""
-        return self._resident.run(self._prepare(function, args), timeout)
+    def map(
+        self, function: Callable[..., object], /, *args: object, timeout: float | None = None
+    ) -> list[Any]:
+        """`[function(part, *args) for part in parts]`."""
+        return self._resident.run(self._prepare(Mode.LIST, function, args), timeout).value
+
+    def run(
+        self,
+        function: Callable[..., object],
+        /,
+        *args: object,
+        timeout: float | None = None,
+        combine: Combine | None = None,
+    ) -> Result:
+        """`sum`, or with `combine` `reduce`, as `.value` and with its `.record`. A `timeout` counts the queue too."""
+        return self._resident.run(self._prepare(Mode.ADD, function, args, combine), timeout)
 
     def submit(
-        self, function: Callable[..., object], /, *args: object, timeout: float | None = None
+        self,
+        function: Callable[..., object],
+        /,
+        *args: object,
+        timeout: float | None = None,
+        combine: Combine | None = None,
     ) -> Future[Result]:
         """Queues `run` and returns at once. The arguments and what the function captures are copied first."""
-        return self._resident.submit(self._prepare(function, args), timeout)
+        return self._resident.submit(self._prepare(Mode.ADD, function, args, combine), timeout)
+
+    def transform(self, function: Callable[..., object], /, *args: object) -> "Scattered":
+        """New data whose parts are `function(part, *args)`. They do not pass through the driver.
+
+        If the function runs twice for a part, the first result is the one that every holder gets. A part is never
+        computed again, so the new data does not need this data to stay open.
+        """
+        context, code = self._resident.context, self._code
+        with context.loading():
+            # It gets a lease of its own, since the workers keep its results with it until that is released.
+            serialized = self._serialize(_checked("the first argument", function), Packer())
+            lease = self._share(serialized)
+
+            def make(numbers: list[int]) -> dict[int, tuple[int, int]]:
+                job = self._prepare(Mode.KEEP, function, (numbers, *args), lease=lease)
+                return dict(enumerate(self._resident.run(job, None).value))
+
+            parts = new_parts(context.master, lease.key, code.holders, make, context.timeout)
+            classes = [*classes_of(serialized), *self._classes]
+            return Scattered(
+                context, parts, code.n - code.k, None, f"{self._resident.name}, transformed", classes
+            )
 
     def gram(self) -> "Gram":
         """XᴴX as a SciPy `LinearOperator`, for the matrix X whose rows the parts are. A product is one job."""
@@ -127,18 +181,39 @@ class Scattered(DriverOnly):
         code = self._code
         return f"<Scattered, {code.parts} parts, each on {code.n - code.k + 1} of {code.n} workers>"
 
-    def _prepare(self, function: object, args: tuple[object, ...], adding: bool = True) -> PreparedJob:
+    def _sum_with(self, packer: Packer, function: Callable[..., object], *args: object) -> Any:
+        """`sum`, for a caller in this package that has its own way of pickling the function."""
+        return self._resident.run(
+            self._prepare(Mode.ADD, function, args, lease=self._send(function, packer)), None
+        ).value
+
+    def _prepare(
+        self,
+        mode: Mode,
+        function: object,
+        args: tuple[object, ...],
+        combine: Combine | None = None,
+        lease: Lease | None = None,
+    ) -> PreparedJob:
         self._resident.require_open()
-        if not callable(function):
-            raise TypeError(f"the first argument must be a function of a part, not {function!r:.60}")
+        _checked("the first argument", function)
+        # The master's thread may decode only a sum with no pickle. Those within a map's results do not show outside.
+        runs_user_code: Callable[[Sequence[TaskReply]], bool] = bool
+        decode: partial[tuple[Any, None]]
+        if combine is not None:
+            mode = Mode.COMBINE
+            decode = partial(self._folded, combining(_checked("combine", combine), self._secret))
+        elif mode is Mode.ADD:
+            decode, runs_user_code = partial(self._folded, _add), _any_signed
+        else:
+            decode = partial(self._listed, mode)
         writer = values.ValueWriter(self._secret, reply=False)
         try:
-            payload = writer.pack((adding, *args)).joined()
+            payload = writer.pack((int(mode), *args)).joined()
         except (TypeError, ValueError) as error:
             raise type(error)(f"an argument cannot be sent: {error}.") from None
-        similar, lease = (function_identity(function)[0], payload.size), self._send(function)
-        # A map's reply is a list of packed results, whose own pickles do not show from outside.
-        decode, runs_user_code = (self._added, _any_signed) if adding else (self._listed, bool)
+        similar = function_identity(function)[0], payload.size
+        lease = lease or self._send(function if combine is None else (function, combine))
         return PreparedJob(
             self._layout, payload, decode, similar, None, lease, runs_user_code, writer.classes
         )
@@ -152,28 +227,38 @@ class Scattered(DriverOnly):
         self._classes.update(dict.fromkeys(classes))
         return packed
 
-    def _send(self, function: object) -> Lease:
-        """Gives the workers the function, unless they hold it already with all that it captures unchanged."""
+    def _serialize(self, function: object, packer: Packer | None) -> SerializedFunction:
         # The methods of the parts' classes then share the function's globals, with the driver's present values.
         if self._companions:
             function = pickling.Deferred(operator.getitem, (function, *self._companions), 0)
-        serialized, context = serialize_function(function), self._resident.context
+        serialized = serialize_function(function, packer)
+        self._imports.update(serialized.imports)
+        return serialized
+
+    def _share(self, serialized: SerializedFunction) -> Lease:
+        master = self._resident.context.master
+        master.share((lease := Lease(master)).key, FunctionRecipe(serialized, Needs.of(serialized)))
+        return lease
+
+    def _send(self, function: object, packer: Packer | None = None) -> Lease:
+        """Gives the workers the function, unless they hold it already with all that it captures unchanged."""
+        serialized, context = self._serialize(function, packer), self._resident.context
         with context.submitting:
             if (lease := self._functions.get(serialized.digest)) is None:
-                if (lease := context.functions.get(serialized.digest)) is None:
-                    lease = context.functions[serialized.digest] = Lease(context.master)
-                    context.master.share(lease.key, FunctionRecipe(serialized, Needs.of(serialized)))
-                self._functions[serialized.digest] = lease
+                lease = context.functions.get(serialized.digest) or self._share(serialized)
+                self._functions[serialized.digest] = context.functions[serialized.digest] = lease
         return lease
 
     def _unpack(self, packed: Array) -> Any:
         return values.unpack(packed, self._secret)
 
-    def _added(self, replies: Sequence[TaskReply], pieces: Collection[int]) -> tuple[object, None]:
-        """Adds within each share in the parts' order, and then across the shares.
+    def _folded(
+        self, fold: Fold, replies: Sequence[TaskReply], pieces: Collection[int]
+    ) -> tuple[object, None]:
+        """Folds within each share in the parts' order, and then across the shares.
 
         An owner replies with a running total of its share, and other workers with single parts. Going on from the
-        owner's total makes the very additions that the owner would have made, so the bits are the same.
+        owner's total makes the very steps that the owner would have made, so the bits are the same.
         """
         code = self._code
         spare: dict[int, Array] = {}  # by part
@@ -185,25 +270,39 @@ class Scattered(DriverOnly):
                 spare[code.held[worker][first]] = packed
             elif first + count > begun.get(worker, (0,))[0]:
                 begun[worker] = first + count, packed
-        total = None
+        total = kinds.NOTHING
         for worker, share in enumerate(code.shares[: code.parts]):
             done, subtotal = (
-                (begun[worker][0], self._unpack(begun[worker][1])) if worker in begun else (0, None)
+                (begun[worker][0], self._unpack(begun[worker][1])) if worker in begun else (0, kinds.NOTHING)
             )
             if done and done < len(share):  # more is to be added, so it must be writable
-                subtotal = kinds.accumulate(None, subtotal, share[0], copy=False)
+                subtotal = fold(kinds.NOTHING, subtotal, share[0])
             for part in share[done:]:
-                subtotal = kinds.accumulate(subtotal, self._unpack(spare[part]), part, copy=False)
-            total = kinds.accumulate(total, subtotal, share[0], copy=False)
+                subtotal = fold(subtotal, self._unpack(spare[part]), part)
+            total = fold(total, subtotal, share[0])
         return total, None
 
-    def _listed(self, replies: Sequence[TaskReply], pieces: Collection[int]) -> tuple[list[object], None]:
-        results: dict[int, Array] = {}
+    def _listed(
+        self, mode: Mode, replies: Sequence[TaskReply], pieces: Collection[int]
+    ) -> tuple[list[object], None]:
+        """Each part's first result or, if the workers keep those, the worker that has it and its size."""
+        results: dict[int, tuple[int, Any]] = {}
         for task, first, count, packed in replies:
-            results.update(
-                zip(self._code.held[task.worker][first : first + count], self._unpack(packed), strict=True)
-            )
-        return [self._unpack(results[part].copy()) for part in range(len(self))], None
+            numbers = self._code.held[task.worker][first : first + count]
+            for number, result in zip(numbers, self._unpack(packed), strict=True):
+                results.setdefault(number, (task.worker, result))
+        ordered = [results[number] for number in range(len(self))]
+        return [each if mode is Mode.KEEP else self._unpack(each[1].copy()) for each in ordered], None
+
+
+def _checked(what: str, function: Any) -> Any:
+    if not callable(function):
+        raise TypeError(f"{what} must be a function, not {function!r:.60}")
+    return function
+
+
+def _add(total: object, value: object, part: int) -> object:
+    return kinds.accumulate(total, value, part, copy=False)
 
 
 def _any_signed(replies: Sequence[TaskReply]) -> bool:

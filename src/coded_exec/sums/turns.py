@@ -26,9 +26,12 @@ class Needs(NamedTuple):
 
     @classmethod
     def of(cls, function: SerializedFunction, more: Iterable[type] = ()) -> "Needs":
-        """Only the driver can call this, since it reads what the function keeps alive there."""
-        held = (each for each in function.held if isinstance(each, type))  # type: ignore[attr-defined]
-        return cls(function.driver.digest, frozenset(map(token_of, [*held, *more])))
+        return cls(function.driver.digest, frozenset(map(token_of, [*classes_of(function), *more])))
+
+
+def classes_of(function: SerializedFunction) -> list[type]:
+    """The classes that go by value with a function. Only the driver knows them."""
+    return [each for each in function.held if isinstance(each, type)]
 
 
 def take_turn(needs: Needs, stopped: Callable[[float], bool] | None = None) -> bool:
