@@ -5,18 +5,21 @@ import sys
 from pathlib import Path
 
 ALL = (
-    *(
-        "round_trip",
-        "injected",
-        "pauses",
-        "no_tuning",
-        "sums",
-        "captures",
-        "functions",
-        "backups",
-        "several_nodes",
-    ),
-    *("algebra", "scaling", "startup", "soak", "large_matrix"),
+    "round_trip",
+    "injected",
+    "pauses",
+    "no_tuning",
+    "sums",
+    "captures",
+    "training",
+    "functions",
+    "backups",
+    "several_nodes",
+    "algebra",
+    "scaling",
+    "startup",
+    "soak",
+    "large_matrix",
 )
 
 if __name__ == "__main__":

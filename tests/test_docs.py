@@ -3,6 +3,7 @@
 import ast
 import doctest
 import importlib
+import os
 import re
 import shlex
 
@@ -88,6 +89,8 @@ def run_commands(text):
 
 @pytest.mark.parametrize("page", WITH_EXAMPLES, ids=lambda page: page.name)
 def test_the_examples_run_and_give_what_they_say(page, lend_workers, tmp_path, monkeypatch, capsys):
+    if "import torch" in page.read_text() and os.environ.get("CI") != "true":
+        pytest.importorskip("torch")
     monkeypatch.chdir(tmp_path)
     names = {"__name__": "__main__"}
     for language, text in BLOCK.findall(page.read_text()):

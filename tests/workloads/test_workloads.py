@@ -73,6 +73,17 @@ def test_sums(run, small, command):
     assert [record.kind for record in small.records[-5:]] == ["sum"] * 5
 
 
+def test_tsqr_keeps_q_orthogonal_when_columns_nearly_repeat(run, tmp_path):
+    assert "Agrees with NumPy" in run("tsqr")
+    table = np.random.default_rng(0).standard_normal((200, 4))
+    table[:, 1] = table[:, 0] + 1e-9 * table[:, 1]
+    np.save(tmp_path / "table.npy", table)
+    assert float(run("tsqr", tmp_path / "table.npy").split()[-1]) < 1e-14
+    np.save(tmp_path / "table.npy", table[:, [0, 0, 2, 3]])
+    with pytest.raises(SystemExit, match="not independent"):
+        run("tsqr", tmp_path / "table.npy")
+
+
 @pytest.mark.parametrize(
     ("script", "name"), [("conjugate_gradients", "494_bus"), ("eigenvectors", "bcsstk13")]
 )

@@ -1,0 +1,1 @@
+from .parallel import DataParallel as DataParallel
