@@ -21,6 +21,7 @@ from rows import duration, show
 
 ROOT = Path(__file__).resolve().parents[1]
 STARTS, PAIRS = 5, 10  # pairs for each start
+WORKERS = 4  # Two Rays run at once, so each is kept small.
 
 
 def typical(job, count):
@@ -48,13 +49,13 @@ def serve():
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # Ray prints too
     rng = np.random.default_rng(0)
-    matrix, x = rng.standard_normal((48, 1000)), rng.standard_normal(1000)
+    matrix, x = rng.standard_normal((4 * WORKERS, 1000)), rng.standard_normal(1000)
     with (
         tempfile.NamedTemporaryFile() as log,
-        ce.Cluster(12, log=log.name) as cluster,
+        ce.Cluster(WORKERS, log=log.name) as cluster,
         ce.Executor(2) as pool,
     ):
-        coded, data = cluster.encode(matrix[:12], 12), cluster.scatter(matrix)
+        coded, data = cluster.encode(matrix[:WORKERS], WORKERS), cluster.scatter(matrix)
         holding = partial(look_up, rng.standard_normal(6_250_000))
         cases = {
             "a near-empty product": lambda: typical(lambda: coded @ x, 300),
