@@ -29,6 +29,8 @@ from .tensors import RawTensor
 # Gives a value for one call. None stands for a value that needs no copy, since nothing in it can change.
 Lender = Callable[[], object] | None
 NOTHING = object()  # the total of no values
+# Two numbers of one of these types add with no widening and no check, so they skip the table.
+_ADD_AS_THEY_ARE = frozenset({int, float, complex, np.float32, np.float64, np.complex128})
 
 
 class Writer(Protocol):
@@ -105,6 +107,8 @@ class Number(Constant):
         cls = type(value)
         if cls is float or cls is bool:
             return value
+        if cls is np.float64:
+            return ["float64", float(value)]
         if cls is int:
             return value if -(2**63) <= value < 2**63 else ["int", hex(value)]
         if cls is complex:
@@ -428,6 +432,7 @@ _DATACLASS, _OTHER = Fields(), Kind()
 # For each first entry of a description, the function that rebuilds the value from the other entries.
 BUILDERS: dict[str, Callable[[Reader, list[Any]], object]] = {
     "int": lambda reader, rest: int(rest[0], 16),
+    "float64": lambda reader, rest: np.float64(rest[0]),
     "complex": lambda reader, rest: complex(*rest),
     "scalar": lambda reader, rest: reader.array(rest[0], [])[()],
     "array": lambda reader, rest: reader.array(*rest),
@@ -473,6 +478,8 @@ def add(total: object, value: object) -> Any:
 
 def accumulate(total: object, value: object, part: int, copy: bool) -> Any:
     """Adds `value` to a total that is `NOTHING` at first. An error names `part`, the value's first part."""
+    if (cls := type(value)) in _ADD_AS_THEY_ARE and (type(total) is cls or total is NOTHING):
+        return value if total is NOTHING else total + value  # type: ignore[operator]
     try:
         return start(value, copy) if total is NOTHING else add(total, value)
     except (TypeError, ValueError, OverflowError) as error:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -31,6 +31,9 @@ from .turns import Needs, end_turn, take_turn
 
 _UNCHANGEABLE = SCALAR_TYPES | {str, np.ndarray}  # as arguments, whose arrays are read-only
 _READ_ONLY = "A part and the arguments are read-only, so that the copies of a part cannot drift apart. Write to a copy."
+# An enum's members are slow to look up, and these are compared for every part.
+_MODES = _ADD, _COMBINE, _LIST, _KEEP = tuple(Mode)
+_FOLDING = _ADD, _COMBINE
 
 
 class HeldFunction(NamedTuple):
@@ -159,71 +162,72 @@ class _PartsWork:
         self._reader = arguments
         # The arguments, their lender and their tensors, once a part has read them.
         self._arguments: tuple[Any, kinds.Lender, list[Any]] | None = None
-        self._mode = Mode.ADD
+        self._mode = _ADD
         self._total: object = kinds.NOTHING
         self._results: list[object] = []
 
     def add(self, place: int) -> bool:
         if self._function is None or not take_turn(self._function.needs, self._stopped):
             return False
-        kernel, watched = self._kernel, self._kernel.tensors[place]
-        versions = [tensor._version for tensor in watched]
+        watched = self._kernel.tensors[place]
+        versions = watched and [tensor._version for tensor in watched]
         try:
             self._run(self._function, place, versions)
         finally:
             end_turn(self._function.needs)
             # After a write the job has failed, but the next one must get the part as it was.
             if watched and _written(watched, versions):
-                kernel.open(place, {})
+                self._kernel.open(place, {})
         return True
 
     def take(self) -> BufferList:
         results, self._results = self._results, []
-        reply = self._total if self._mode in (Mode.ADD, Mode.COMBINE) else results
+        reply = self._total if self._mode in _FOLDING else results
         return values.pack_result(reply, self._secret, self._last)
 
     def _run(self, held: HeldFunction, place: int, versions: list[int]) -> None:
         kernel = self._kernel
         info, lend = kernel.stored[place].info, kernel.lenders[place]
         number = self._last = info.index
-        kernel.scope.enter()
+        if kernel.classes:
+            kernel.scope.enter()
         function, (arguments, tensors) = held.loaded.get(), self._read_arguments(held.loaded.scope)
-        if self._mode is Mode.COMBINE:
+        if (mode := self._mode) is _COMBINE:
             function, combine = function
-        elif self._mode is Mode.KEEP:
+        elif mode is _KEEP:
             wanted, *arguments = arguments
             if number not in wanted:
                 self._results.append(0)
                 return
-        before = [tensor._version for tensor in tensors]
+        before = tensors and [tensor._version for tensor in tensors]
         value = _call(function, lend() if lend else kernel.parts[place], arguments, info)
         if (tensors and _written(tensors, before)) or (
             versions and _written(kernel.tensors[place], versions)
         ):
             raise ValueError(f"the function changed a tensor in place on part {number}. {_READ_ONLY}")
         # The function may return the same buffer each time, so each of these copies what it keeps.
-        if self._mode is Mode.ADD:
+        if mode is _ADD:
             self._total = kinds.accumulate(self._total, value, number, copy=True)
-        elif self._mode is Mode.COMBINE:
+        elif mode is _COMBINE:
             self._total = combining(combine, self._secret)(self._total, value, number)
-        elif self._mode is Mode.LIST:
+        elif mode is _LIST:
             self._results.append(values.pack_result(value, self._secret, number).joined())
         else:
             held.kept[number] = kept = _snapshot(value, number)
             self._results.append(len(kept.data) + sum(buffer.nbytes for buffer in kept.buffers))  # type: ignore[arg-type]
 
-    def _read_arguments(self, scope: Scope) -> tuple[Sequence[Any], list[Any]]:
+    def _read_arguments(self, scope: Scope) -> tuple[Any, list[Any]]:
         """Each part gets objects of its own, or its result could depend on which parts its worker ran before."""
         if self._arguments is None or self._reader.signed:
             mode, *arguments = self._reader.value(partial(_loads_in, scope))
-            self._mode = Mode(mode)
+            self._mode = _MODES[mode]
             if _UNCHANGEABLE.issuperset(map(type, arguments)):
                 self._arguments = arguments, None, []
             else:
                 lend = None if self._reader.signed else kinds.lender(arguments)
                 self._arguments = arguments, lend, list(kinds.tensors(arguments))
         arguments, lend, tensors = self._arguments
-        return cast(Sequence[Any], lend()) if lend else arguments, tensors
+        return lend() if lend else arguments, tensors
 
 
 def kept_parts(numbers: list[int], function: HeldFunction) -> list[SplitPickle]:

@@ -6,16 +6,19 @@ agree on all of those. Otherwise the one that came second waits.
 """
 
 import threading
+import time
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from ..shipping.functions import SerializedFunction
 from ..shipping.namespaces import token_of
 
-STOP_CHECK_SECONDS = 0.005  # between two looks for a stop, while a sum waits
+# Between two looks at whether a call may run. Waiting is rare, and a condition would cost every part of every sum.
+POLL_SECONDS = 0.002
 
-_changed = threading.Condition(threading.Lock())
+_lock = threading.Lock()
 _running: list["Needs"] = []
+_waiting: list["Needs"] = []
 
 
 class Needs(NamedTuple):
@@ -36,18 +39,29 @@ def classes_of(function: SerializedFunction) -> list[type]:
 
 def take_turn(needs: Needs, stopped: Callable[[float], bool] | None = None) -> bool:
     """Waits until the call may run, after which `end_turn` must follow. Returns False if it is stopped first."""
-    with _changed:
-        while _running and any(
-            other.environment != needs.environment or other.classes & needs.classes for other in _running
-        ):
-            _changed.wait(STOP_CHECK_SECONDS if stopped else None)
-            if stopped and stopped(0):
-                return False
-        _running.append(needs)
-    return True
+    if stopped:  # A sum takes its next turn within microseconds, so it must let a load that waits go first.
+        while _waiting and not _running:
+            time.sleep(POLL_SECONDS)
+    with _lock:
+        if not _running or _agrees(needs):
+            _running.append(needs)
+            return True
+        _waiting.append(needs)
+    try:
+        while not (stopped(POLL_SECONDS) if stopped else time.sleep(POLL_SECONDS)):
+            with _lock:
+                if _agrees(needs):
+                    _running.append(needs)
+                    return True
+        return False
+    finally:
+        _waiting.remove(needs)
 
 
-def end_turn(needs: Needs) -> None:
-    with _changed:
-        _running.remove(needs)
-        _changed.notify_all()
+def _agrees(needs: Needs) -> bool:
+    return all(
+        other.environment == needs.environment and not other.classes & needs.classes for other in _running[:]
+    )
+
+
+end_turn = _running.remove
