@@ -25,8 +25,9 @@ def check(A, x=X[0], matrix=M):
 
 
 def is_loading(cluster, worker):
-    member = cluster._context.master._supervisor.members[worker]
-    return any(call.key for call in list(member.loads.values()))
+    """The worker may still owe the answer to a drop of earlier data, behind which the new load waits."""
+    supervisor = cluster._context.master._supervisor
+    return supervisor._waits and "shard" in supervisor.members[worker].loads
 
 
 @on_both_transports

@@ -29,7 +29,7 @@ _COMPARE_BYTES = 2**20  # Buffers are compared this much at a time, so that a di
 _SAMPLE_BYTES = 1024  # About this many evenly spaced bytes of a buffer are used to look up its stored copy.
 
 
-class _StoredBuffer:
+class StoredBuffer:
     """A copy of a large buffer, in the object store."""
 
     def __init__(self, content: Array) -> None:
@@ -51,28 +51,28 @@ class _StoredBuffer:
 
 
 # The buffers that some `Packer.held` still keeps alive, by Ray session, size and a sample of the contents.
-_stored_buffers: weakref.WeakValueDictionary[Hashable, _StoredBuffer] = weakref.WeakValueDictionary()
+_stored_buffers: weakref.WeakValueDictionary[Hashable, StoredBuffer] = weakref.WeakValueDictionary()
 # The last function to be packed that was made only of constants: those constants, the length of `sys.modules` at the
 # time, and the result. A solver sends the same function for every step, and this saves pickling it again.
 _last_packed: tuple[list[object], int, SerializedFunction] | None = None
 
 
-def _store_once(buffer: bytes | memoryview) -> _StoredBuffer:
+def store_once(buffer: bytes | memoryview) -> StoredBuffer:
     content = np.frombuffer(buffer, np.uint8)
     stride = content.size // _SAMPLE_BYTES | 1  # It is odd, so as not to hit the same byte of every number.
     key = runtime_context().get_worker_id(), content.size, content[::stride].tobytes()
     if (stored := _stored_buffers.get(key)) is None or not stored.equals(content):
-        stored = _stored_buffers[key] = _StoredBuffer(content)
+        stored = _stored_buffers[key] = StoredBuffer(content)
     return stored
 
 
-class Packer(pickling.Pickler[_StoredBuffer]):
+class Packer(pickling.Pickler[StoredBuffer]):
     """Serializes one value on the driver, with its large buffers in the object store."""
 
     what = "the function"  # in an error, when `serialize_function` uses this class
 
     def __init__(self) -> None:
-        super().__init__(_store_once)
+        super().__init__(store_once)
         self.per_process_keys: list[bytes] = []  # the keys of the `per_process` objects in the value
         self.held: list[object] = []  # buffers and classes, to be kept alive until the replies are in
         self.size = 0  # of the pickle and its buffers, in bytes
@@ -96,7 +96,7 @@ class Packer(pickling.Pickler[_StoredBuffer]):
         buffers = [stored.reference for stored in self.buffers]
         if len(data) < OUT_OF_BAND_BYTES:
             return SplitPickle(data, buffers, self.references)
-        self.held.append(stored_pickle := _store_once(data))
+        self.held.append(stored_pickle := store_once(data))
         return SplitPickle(stored_pickle.reference, buffers, self.references)
 
     @property

@@ -128,10 +128,10 @@ class Pickler(cloudpickle.Pickler, Generic[StoredT]):
             if value.__globals__ is vars(namespaces):  # The functions that rebuild others always go by name.
                 return NotImplemented
             self.modules.add(value.__module__)
-            return NotImplemented if _is_importable(value) else self._reduce_function(value)
+            return NotImplemented if is_importable(value) else self._reduce_function(value)
         if issubclass(kind, type):
             self.modules.add(value.__module__)
-            return NotImplemented if _is_importable(value) else self._reduce_class(value)
+            return NotImplemented if is_importable(value) else self._reduce_class(value)
         if kind is Deferred:
             return value.__reduce__()
         return self.reduce_instance(kind, value)
@@ -142,7 +142,7 @@ class Pickler(cloudpickle.Pickler, Generic[StoredT]):
             self.modules.add(value.__module__)
         if kind is types.ModuleType:
             self.modules.add(value.__name__)
-        if kind is CACHED_FUNCTION_TYPE and not _is_importable(value):
+        if kind is CACHED_FUNCTION_TYPE and not is_importable(value):
             return _with_cache, (value.__wrapped__, value.cache_parameters())
         if kind is functools.cached_property:  # It holds a lock, which cannot be pickled.
             return kind, (value.func,), {"attrname": value.attrname}
@@ -181,10 +181,10 @@ class Pickler(cloudpickle.Pickler, Generic[StoredT]):
 
     def _reduce_function(self, function: types.FunctionType) -> object:
         """Unlike cloudpickle's way, this lets an initializer keep its globals, and does not scan `sys.modules`."""
-        code, global_names, all_names = _analyze(function.__code__, function.__code__.co_filename)
+        code, global_names, all_names = analyze_code(function.__code__, function.__code__.co_filename)
         scope, closure = function.__globals__, function.__closure__ or ()
         used_globals = {name: scope[name] for name in global_names if name in scope}
-        cell_contents = [_cell_content(cell) for cell in closure]
+        cell_contents = [cell_content(cell) for cell in closure]
         submodules = [
             submodule
             for value in (*used_globals.values(), *(content[0] for content in cell_contents if content))
@@ -262,7 +262,7 @@ def constant_parts(function: object) -> list[object] | None:
         kind = type(part)
         if kind is tuple:
             parts += part
-        elif kind is types.FunctionType and not _is_importable(part):
+        elif kind is types.FunctionType and not is_importable(part):
             if vars(part) or part.__kwdefaults__:
                 return None
             if part not in expanded:
@@ -271,12 +271,12 @@ def constant_parts(function: object) -> list[object] | None:
                 parts += [code, *(getattr(part, name) for name in _FUNCTION_ATTRIBUTES)]
                 parts += _annotations(part).values()
                 # An Ellipsis stands for a global or a cell that has no value.
-                parts += [scope.get(name, ...) for name in _analyze(code, code.co_filename)[1]]
-                parts += [next(iter(_cell_content(cell)), ...) for cell in part.__closure__ or ()]
+                parts += [scope.get(name, ...) for name in analyze_code(code, code.co_filename)[1]]
+                parts += [next(iter(cell_content(cell)), ...) for cell in part.__closure__ or ()]
         elif kind is types.ModuleType:
             if sys.modules.get(part.__name__) is not part or cloudpickle.list_registry_pickle_by_value():
                 return None
-        elif not (kind in _IMMUTABLE_TYPES or (kind in _IMPORTABLE_TYPES and _is_importable(part))):
+        elif not (kind in _IMMUTABLE_TYPES or (kind in _IMPORTABLE_TYPES and is_importable(part))):
             return None
     return parts
 
@@ -378,7 +378,7 @@ def _has_default_pickling(kind: type) -> bool:
     return not any("__reduce__" in vars(base) or "__reduce_ex__" in vars(base) for base in bases)
 
 
-def _is_importable(value: object) -> bool:
+def is_importable(value: object) -> bool:
     """Whether a function or class can go by name: its name leads to it, and the user has not asked otherwise."""
     module = value.__module__
     if module == "__main__" or module not in sys.modules:
@@ -393,7 +393,7 @@ def _is_importable(value: object) -> bool:
 
 
 @functools.lru_cache(1024)
-def _analyze(code: types.CodeType, _file: str) -> tuple[bytes, tuple[str, ...], tuple[str, ...]]:
+def analyze_code(code: types.CodeType, _file: str) -> tuple[bytes, tuple[str, ...], tuple[str, ...]]:
     """Returns the code as bytes, the names of the globals that it uses, and all its names, attributes included.
 
     The file is part of the cache's key, since code objects from different files can compare equal.
@@ -424,7 +424,7 @@ def _used_submodules(package: str, names: tuple[str, ...]) -> Iterator[str]:
             yield from _used_submodules(module, names)
 
 
-def _cell_content(cell: types.CellType) -> tuple[object, ...]:
+def cell_content(cell: types.CellType) -> tuple[object, ...]:
     """A tuple of the cell's value, or an empty tuple if its variable has not been assigned."""
     try:
         return (cell.cell_contents,)
