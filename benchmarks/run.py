@@ -14,6 +14,7 @@ ALL = (
     "training",
     "functions",
     "backups",
+    "checkpoints",
     "several_nodes",
     "algebra",
     "scaling",

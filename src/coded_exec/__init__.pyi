@@ -19,8 +19,11 @@ from .models.stragglers import Stragglers as Stragglers
 from .planning.planner import Plan as Plan
 from .planning.planner import plan as plan
 from .products.coded_matrix import CodedMatrix as CodedMatrix
+from .records import Event as Event
 from .records import Record as Record
+from .records import read_events as read_events
 from .records import read_log as read_log
+from .records.status import Status as Status
 from .scheduling.policies import After as After
 from .scheduling.policies import Immediately as Immediately
 from .scheduling.policies import Speculative as Speculative

@@ -4,21 +4,25 @@ import contextlib
 import itertools
 import os
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
 from .backend import nodes as ray_nodes
 from .backend.actors import default_start_timeout
 from .backend.lifetime import require_not_forked
 from .backend.session import connection
+from .checkpoints.checkpoint import Stale, checked_stale
 from .codes.layout import LinearCode
 from .engine.context import Context, Injection
 from .engine.master import Master, WorkerInfo
+from .engine.monitor import Monitor
 from .engine.resident import DriverOnly
 from .errors import checked_int, checked_timeout
 from .executor.cluster_map import ClusterMap
 from .executor.workload import CallOptions
 from .models.stragglers import Stragglers, checked_stragglers
-from .records import Record, Recorder
+from .records import Event, Record, Recorder
+from .records.status import Status
 from .scheduling.policies import Policy, Speculative
 
 if TYPE_CHECKING:
@@ -41,7 +45,7 @@ class Cluster(DriverOnly):
     Args:
         workers: The number of workers, n.
         stragglers: Injected task times. It may be changed between jobs.
-        log: A JSON Lines file, to which each job appends its record.
+        log: A JSON Lines file, to which each job's record and each event are appended.
         address: "auto", or the host:port of a running Ray.
         transport: "direct", a socket to each worker, or "ray", actor calls alone.
         timeout: Seconds that a job, an item of `map` or the loading of a matrix may take.
@@ -98,8 +102,9 @@ class Cluster(DriverOnly):
                 ray_nodes.check_room(options, n)
             self._map = ClusterMap(n, recorder, start_limit, check_room=start_timeout is None)
             undo.callback(self._map.close)
-            master = Master(n, transport, port, options, restarts, in_flight, timeout)
+            master = Master(n, transport, port, options, restarts, in_flight, timeout, recorder)
             undo.callback(master.close)
+            undo.callback(Monitor(recorder, partial(_status, master, self._map)).stop)
             master.start(start_limit)
             self._context = Context(master, recorder, timeout, undo.pop_all(), session.pop_all())
         self.stragglers = stragglers
@@ -107,7 +112,7 @@ class Cluster(DriverOnly):
 
     @property
     def workers(self) -> list[WorkerInfo]:
-        """Each worker's `index`, `pid`, `node`, `node_id` and `state`: "up", "restarting" or "dead"."""
+        """Each worker's `index`, `pid`, `node`, `node_id`, `restarts` and `state`: "up", "restarting" or "dead"."""
         return self._context.master.workers()
 
     @property
@@ -117,6 +122,15 @@ class Cluster(DriverOnly):
         A job's record is here, and in the log, before its result is delivered.
         """
         return list(self._context.recorder.records.copy())
+
+    @property
+    def events(self) -> list[Event]:
+        """The latest 10,000 things that have happened to its workers, its data and Ray's nodes."""
+        return list(self._context.recorder.events.copy())
+
+    def status(self) -> Status:
+        """What each worker is doing now, and how many jobs are done, running and queued. It prints as a table."""
+        return _status(self._context.master, self._map)
 
     @property
     def stragglers(self) -> Stragglers | None:
@@ -237,6 +251,8 @@ class Cluster(DriverOnly):
         progress: bool = False,
         ray_options: Mapping[str, Any] | None = None,
         name: str | None = None,
+        checkpoint: str | os.PathLike[str] | None = None,
+        stale: Stale = "raise",
     ) -> list[Any]:
         """`[function(item) for item in items]`, n at a time, with a backup for an item that runs late.
 
@@ -251,6 +267,9 @@ class Cluster(DriverOnly):
             progress: Whether to show progress.
             ray_options: Ray's actor options for each process, such as {"num_gpus": 1}.
             name: What the records call the function.
+            checkpoint: A file that keeps finished items' results, so that running the program again skips them. It
+                holds pickles, so give only a file of your own.
+            stale: If the function has been edited since its results were stored: "raise", "keep" them or "redo" them.
         """
         self._context.master.require_open()
         if not callable(function):
@@ -265,7 +284,11 @@ class Cluster(DriverOnly):
             ray_nodes.checked_options(ray_options),
         )
         name = None if name is None else str(name)
-        return self._map.map(function, items, options, actors, errors == "raise", bool(progress), name)
+        stale = checked_stale(stale)
+        stored = None if checkpoint is None else self._map.checkpoint(checkpoint, stale)
+        return self._map.map(
+            function, items, options, actors, errors == "raise", bool(progress), name, stored
+        )
 
     def close(self) -> None:
         """Stops the workers, and Ray too if it is ours. Unfinished jobs end with an error."""
@@ -274,3 +297,9 @@ class Cluster(DriverOnly):
     def __repr__(self) -> str:
         up = sum(worker.state == "up" for worker in self.workers)
         return f"<Cluster, {up} of {len(self.workers)} workers up, {self._context.master.transport.name} transport>"
+
+
+def _status(master: Master, mapping: ClusterMap) -> Status:
+    each = [master.status(), *mapping.statuses()]
+    counts = (sum(getattr(status, count) for status in each) for count in ("done", "running", "queued"))
+    return Status(tuple(row for status in each for row in status.workers), *counts)

@@ -27,6 +27,13 @@ class NoTranspose(ValueError, NotImplementedError):
     """
 
 
+class Terminated(SystemExit):
+    """What SIGTERM raises. Like a Ctrl-C, and unlike `sys.exit`, it does not wait for unfinished work."""
+
+
+INTERRUPTIONS = KeyboardInterrupt, Terminated
+
+
 def summary(error: BaseException) -> str:
     """The exception's class and text. It never raises, though a user's `__str__` may."""
     try:

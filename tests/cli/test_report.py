@@ -50,7 +50,8 @@ def report(tmp_path_factory, ray_session):
 
 def test_a_real_log(report):
     folder, run = report
-    assert run.returncode == 0 and "34 jobs" in run.stdout and "line 35 is torn" in run.stderr
+    last = len(next(folder.glob("*.jsonl")).read_bytes().splitlines())
+    assert run.returncode == 0 and "34 jobs" in run.stdout and f"line {last} is torn" in run.stderr
     html = (folder / "report.html").read_text("utf-8")
     for words in "1 did not finish", "No answer from worker 1", "map of 6 items, no backups", "2 chunks":
         assert words in html

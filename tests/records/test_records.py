@@ -8,7 +8,8 @@ import pytest
 from support import ROOT, python
 
 import coded_exec as ce
-from coded_exec.records.log import Log, Recorder
+from coded_exec.records import Recorder
+from coded_exec.records.log import Log
 
 MODEL = ce.ServiceModel(ce.Exponential(1))
 
@@ -21,8 +22,8 @@ def write(path, records):
 
 
 def test_a_recorder_keeps_the_latest_records_that_fit_and_logs_them_all(tmp_path, monkeypatch):
-    monkeypatch.setattr("coded_exec.records.log.MAX_KEPT", 3)
-    monkeypatch.setattr("coded_exec.records.log.MAX_KEPT_ATTEMPTS", 10)
+    monkeypatch.setattr("coded_exec.records.recorder.MAX_KEPT", 3)
+    monkeypatch.setattr("coded_exec.records.recorder.MAX_KEPT_ATTEMPTS", 10)
     (record,), kept = ce.simulate(MODEL, 1, 1, 1), []
     with closing(Recorder(tmp_path / "log")) as recorder:
         for count in (counts := [1, 0, 2, 3, 5, 4, 11, 1, 9]):
@@ -90,7 +91,8 @@ def test_a_log_saved_on_windows(tmp_path):
         ("task,seconds\n", ValueError, "line 1 is not JSON"),
         ("[1]\n", ValueError, "not a coded-exec record"),
         ('{"version": 1, "n": "twelve"}\n', ValueError, "not a valid record"),
-        ('{"version": 2}\n', ce.CodedExecError, "Upgrade"),
+        ('{"version": 2}\n', ValueError, "not a valid record"),
+        ('{"version": 3}\n', ce.CodedExecError, "Upgrade"),
     ],
 )
 def test_other_files_are_refused(tmp_path, text, error, message):

@@ -2,6 +2,7 @@ import base64
 import re
 from dataclasses import replace
 from html.parser import HTMLParser
+from xml.etree import ElementTree
 
 import numpy as np
 import pytest
@@ -19,9 +20,9 @@ HOSTILE = '"><script>alert(1)</script><img src=x onerror=alert(1)> $\\frac{$ {{ 
 
 
 class Page(HTMLParser):
-    def __init__(self, records, title="log"):
+    def __init__(self, records, title="log", events=()):
         super().__init__()
-        self.tags, self.text, self.html = [], "", page(records, title)
+        self.tags, self.text, self.html = [], "", page(records, title, events)
         self.feed(self.html)
 
     def handle_starttag(self, tag, attributes):
@@ -65,9 +66,9 @@ def test_sums_and_products_with_no_k_are_named_by_their_own_arguments_and_have_n
         "4 settings",
         "no k, tolerate = 1",
         "sum over 16 parts, tolerate = 0",
-        "none that it can predict",
     ):
         assert words in text
+    assert "theory" not in text
     assert "k = " not in text
     assert "chunks" not in text
 
@@ -124,14 +125,15 @@ def test_text_from_a_log_stays_text():
     assert "script" not in {tag for tag, _ in hostile.tags}
     assert {name for _, attributes in hostile.tags for name in attributes}.isdisjoint({"onerror"})
     for image in (attributes["src"] for tag, attributes in hostile.tags if tag == "img"):
-        assert b"alert" not in base64.b64decode(image.removeprefix("data:image/svg+xml;base64,"))
+        plot = ElementTree.fromstring(base64.b64decode(image.removeprefix("data:image/svg+xml;base64,")))
+        assert not any(element.tag.endswith(("script", "img")) for element in plot.iter())
 
 
 @pytest.mark.parametrize(
     ("change", "words"),
     [
         ({"outcome": "timeout", "error": "no answer", "attempts": (), "elapsed": 0.0}, "No task was started"),
-        ({"stragglers": None, "limit": None, "drawn": None}, "none that it can predict"),
+        ({"stragglers": None, "limit": None, "drawn": None}, "Measured times"),
         ({"limit": 0.0, "elapsed": 0.0}, "1 job in 1 setting"),
         ({"stragglers": ce.Stragglers(ce.ServiceModel(ce.Pareto(1, 0.2))).description}, "∞"),
         ({"stragglers": ce.Stragglers.fixed({3: 30}).description}, "worker 3 takes 30 s"),
@@ -178,3 +180,22 @@ def test_a_crowded_timeline_keeps_the_item_that_held_it_up():
 def test_a_slow_worker_stands_out_and_no_other(strategy, factor):
     workers, _ = standings(ce.simulate(slow_worker(factor), 6, jobs=150, **strategy))
     assert [one.worker for one in workers if one.slow] == [4] * (factor > 1)
+
+
+def test_it_opens_with_what_happened_and_leaves_out_theory_where_there_is_none():
+    records = [replace(job, name=HOSTILE) for job in ce.simulate(slow_worker(50), 6, 5, 200)]
+    events = [ce.Event(time, "died", 2, HOSTILE, f"worker 2 died: {HOSTILE}") for time in (0.5, 150)]
+    shown, spared = Page(records, events=events), sum(5 in job.used for job in records)
+    assert "Slow: worker 4" in shown.text and f"Died: worker 2 on {HOSTILE} (2 times)" in shown.text
+    assert f"A spare won in {spared} of 200 " in shown.text and "theory" not in shown.text
+    assert [attributes.get("class") for _, attributes in shown.tags].count("mark trouble") == 2
+    assert "script" not in dict(shown.tags)
+    plot = base64.b64decode(re.search('base64,([^"]*)', shown.html)[1]).decode()
+    assert "1: &quot;&gt;&lt;script&gt;" in plot.replace('"', "&quot;") and "<script" not in plot
+
+
+@pytest.mark.parametrize("more", [{"parts": 12}, {}], ids=["sum", "no k"])
+def test_spares_win_only_against_a_late_worker(more):
+    for late, won in (0.01, 0), (5, 20):
+        stragglers = ce.Stragglers.fixed({0: late, 1: 0.01, 2: 0.01, 3: 0.01})
+        assert f"A spare won in {won} of 20 " in Page(ce.simulate(stragglers, 4, None, 20, **more)).text

@@ -59,7 +59,9 @@ def shown(value):
     if hasattr(value, "record"):
         return [value.value.tolist(), shown(value.record)]
     if dataclasses.is_dataclass(value):
-        return [type(value).__name__, dataclasses.asdict(value)]
+        fields = dataclasses.asdict(value)
+        assert not fields.pop("restarts", 0)  # A `WorkerInfo` has gained this since.
+        return [type(value).__name__, fields]
     return [repr(value), value("abc")] if callable(value) else value
 
 

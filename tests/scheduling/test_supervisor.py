@@ -292,7 +292,7 @@ def test_dropping_a_shard_ends_the_wait_for_it_and_frees_it_once_it_has_loaded()
 def test_a_load_that_raises_ends_the_wait_and_is_not_repeated():
     fleet, error = Fleet("ab"), MemoryError()
     fleet.want(1)
-    assert fleet.loaded(0, 1, error) == does(WaitEnded(1, False, (0, 1)))
+    assert fleet.loaded(0, 1, error) == does(WaitEnded(1, False, (0,)))
     assert fleet.want(2) == does(LoadData(0, 0, 2, ()))
     fleet.loaded(0, 2)
     assert (fleet.status[0].failed, fleet.status[0].loaded) == ({1: error}, {2})

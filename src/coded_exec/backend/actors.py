@@ -3,17 +3,23 @@
 import contextlib
 import functools
 import math
-from collections.abc import Collection, Iterable, Mapping
+import threading
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, cast
 
 import ray
 from ray.exceptions import ActorUnavailableError, ObjectLostError, RayActorError, RayError, RayTaskError
 
-from .nodes import actors_that_fit, capacities, claimed_resources, place_actor
+from .exits import rays_reason, recorded_reason
+from .nodes import actors_that_fit, capacities, claimed_resources, current_node, live_nodes, place_actor
+from .objects import run_each
 from .primitives import Actor, ActorHandle, ObjectRef
+from .ray_errors import summarize_error
 from .session import require_ray
 
 __all__ = ["ActorUnavailableError", "ObjectLostError", "RayActorError", "RayError", "RayTaskError"]
+
+EXPLAIN_TIMEOUT = 2.0  # seconds for a node to say why an actor died. Its replacement waits for that.
 
 _remote_class: Any = functools.cache(ray.remote)
 
@@ -45,6 +51,26 @@ def kill_actor(actor: Actor) -> None:
     if ray.is_initialized():
         with contextlib.suppress(Exception):
             ray.kill(cast(ActorHandle, actor))
+
+
+def explain_death(error: BaseException, pid: int, node_id: str, then: Callable[[str], object]) -> None:
+    """Gives `then` the cause of an actor's death. That is at once, unless another node must be asked on a thread."""
+
+    def ask() -> None:
+        cause = "its process or its node died"
+        with contextlib.suppress(Exception):
+            if node_id not in live_nodes():
+                cause = "its node died"
+            else:
+                cause = next(run_each(recorded_reason, [(pid,)], EXPLAIN_TIMEOUT, on=[node_id]))[1]
+        then(cause)
+
+    if (reason := rays_reason(error)) or not pid or not ray.is_initialized():
+        then(reason or summarize_error(error))
+    elif node_id == current_node():
+        then(recorded_reason(pid))
+    else:
+        threading.Thread(target=ask, name="coded-exec inquest", daemon=True).start()
 
 
 def room_for_actors(options: Mapping[str, Any], running: int) -> tuple[int, float]:

@@ -18,6 +18,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, Place
 
 from ..errors import CodedExecError, NotEnoughWorkers
 from ..memory import free_memory
+from .exits import record_exit
 from .output import redirect_output
 from .session import missing_variables, require_ray
 from .worker_setup import prepare_process, with_variables
@@ -52,6 +53,7 @@ def report_location() -> tuple[int, str, str]:
 
     prepare_process()
     redirect_output()
+    record_exit()
     return os.getpid(), current_node(), coded_exec.__version__
 
 
@@ -59,15 +61,20 @@ def locate_actor(pid: int, node_id: str, version: str) -> ActorLocation:
     """Names a new actor's node, and checks that it has the driver's version of coded-exec."""
     from .. import __version__
 
-    addresses = {each: node.address for each, node in live_nodes().items()}
-    address = addresses.get(node_id, "")
-    name = address if list(addresses.values()).count(address) == 1 else f"{address}#{node_id[:6]}"
+    name = node_names().get(node_id, f"#{node_id[:6]}")
     if version != __version__:
         raise CodedExecError(
             f"node {name} has coded-exec {version}, but this driver has {__version__}. "
             "Install the same version on every node."
         )
     return ActorLocation(pid, name, node_id)
+
+
+def node_names() -> dict[str, str]:
+    """By ID, each live node's address, with part of its ID added if several nodes share that address."""
+    nodes = live_nodes()
+    counts = Counter(node.address for node in nodes.values())
+    return {key: node.address + f"#{key[:6]}" * (counts[node.address] > 1) for key, node in nodes.items()}
 
 
 def current_node() -> str:

@@ -2,7 +2,7 @@
 
 Ray has no public option for that. So this file sets environment variables and patches Ray's private modules, and
 undoes both afterwards. No other file may touch those modules. If a version of Ray lacks something that is relied on
-here, no Ray is started. `device_variables` is here only because it reads such a module too.
+here, no Ray is started. The functions at the end are here only because they read such modules too.
 """
 
 import contextlib
@@ -196,17 +196,6 @@ def _usable_cpus() -> int:
     return max(1, int(count))
 
 
-@functools.cache
-def device_variables() -> frozenset[str]:
-    """The environment variables by which Ray gives a process its devices, as far as this version of Ray tells."""
-    names = set()
-    with contextlib.suppress(Exception):
-        for manager in importlib.import_module("ray._private.accelerators").get_all_accelerator_managers():
-            with contextlib.suppress(Exception):
-                names.add(manager.get_visible_accelerator_ids_env_var())
-    return frozenset(names)
-
-
 def _omit_services(undo: contextlib.ExitStack) -> None:
     """Keeps Ray from starting the autoscaler, and the API server, whose only use here would be to report usage."""
     node_class = importlib.import_module("ray._private.node").Node
@@ -332,3 +321,19 @@ def _shut_down(started: list[psutil.Process], shutdown: Callable[[], None]) -> N
             with contextlib.suppress(psutil.Error):
                 process.kill()
         psutil.wait_procs(started, timeout=2)
+
+
+@functools.cache
+def device_variables() -> frozenset[str]:
+    """The environment variables by which Ray gives a process its devices, as far as this version of Ray tells."""
+    names = set()
+    with contextlib.suppress(Exception):
+        for manager in importlib.import_module("ray._private.accelerators").get_all_accelerator_managers():
+            with contextlib.suppress(Exception):
+                names.add(manager.get_visible_accelerator_ids_env_var())
+    return frozenset(names)
+
+
+def logs_folder() -> str:
+    """Where Ray keeps a file for each worker process of this node. It raises if this version of Ray does not tell."""
+    return importlib.import_module("ray._private.worker").global_worker.node.get_logs_dir_path()

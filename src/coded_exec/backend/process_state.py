@@ -8,6 +8,9 @@ import threading
 from collections.abc import Iterator, Mapping
 from ctypes import PYFUNCTYPE, c_int, c_void_p, pythonapi
 
+from ..errors import Terminated
+
+_terminated = threading.Event()  # SIGTERM has come.
 # These get and set a signal's handler in the operating system. The `signal` module is not enough: it does not see
 # what Ray's C++ code does to SIGTERM, and it works only on the main thread.
 _get_os_handler = PYFUNCTYPE(c_void_p, c_int)(("PyOS_getsig", pythonapi))
@@ -82,18 +85,35 @@ def sigterm_kept() -> Iterator[None]:
 
 @contextlib.contextmanager
 def sigterm_exits() -> Iterator[None]:
-    """Makes SIGTERM raise SystemExit, so that open clusters get closed. A handler of the user's is left alone."""
-    if _on_main_thread() and signal.getsignal(signal.SIGTERM) in (signal.SIG_DFL, _exit):
+    """Makes SIGTERM raise `Terminated`, so that open clusters get closed. A handler of the user's is left alone.
+
+    The one that a user's `ray.init` sets is replaced too, since after its plain SystemExit an executor runs its queue.
+    """
+    before = signal.getsignal(signal.SIGTERM)
+    is_rays = getattr(before, "__module__", "").startswith("ray.")
+    if _on_main_thread() and (before in (signal.SIG_DFL, _exit) or is_rays):
         signal.signal(signal.SIGTERM, _exit)
     try:
         yield
     finally:
         if signal.getsignal(signal.SIGTERM) is _exit:
-            (signal.signal if _on_main_thread() else _set_os_handler)(signal.SIGTERM, signal.SIG_DFL)
+            if _on_main_thread():
+                signal.signal(signal.SIGTERM, before if is_rays else signal.SIG_DFL)
+            elif not is_rays:
+                _set_os_handler(signal.SIGTERM, signal.SIG_DFL)
+
+
+def is_interrupted() -> bool:
+    """Whether a Ctrl-C or SIGTERM is ending the program."""
+    if isinstance(getattr(sys, "last_value", None), KeyboardInterrupt) and not hasattr(sys, "ps1"):
+        return True
+    exiting = not threading.main_thread().is_alive()
+    return isinstance(sys.exception(), Terminated) or (exiting and _terminated.is_set())
 
 
 def _exit(number: int, frame: object) -> None:
-    sys.exit(number)
+    _terminated.set()
+    raise Terminated(number)
 
 
 def _on_main_thread() -> bool:

@@ -42,9 +42,9 @@ def connection(address: str | None) -> Iterator[bool]:
     with _lock, contextlib.ExitStack() as undo:
         if not _holders:
             undo.enter_context(setting(ray, "init", _without_auto_init(ray.init)))
+            undo.enter_context(sigterm_exits())
             _private, _hash_seed = False, hash_seed()
         if not ray.is_initialized():
-            undo.enter_context(sigterm_exits())
             from_environment = os.environ.get("RAY_ADDRESS") if address in (None, "auto") else None
             address = from_environment or address
             _private = address in (None, "local")

@@ -12,12 +12,12 @@ import typer
 
 from .. import __version__
 from ..errors import CodedExecError
-from . import plan, report, run, theory
+from . import plan, report, run, theory, watch
 
 app = typer.Typer(
     add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
 )
-for command in (run.run, theory.theory, plan.plan, report.report):
+for command in (run.run, theory.theory, plan.plan, report.report, watch.watch):
     app.command()(command)
 
 

@@ -10,14 +10,14 @@ def report(
     log: Annotated[Path, Argument(help="A file written by log= or --log.")],
     out: Annotated[Path, Option("--out", "-o", help="The page to write.")] = Path("report.html"),
 ) -> None:
-    """Turn a log into one self-contained HTML page: theory, tails, timelines and who straggles."""
-    from ..records import read_log
+    """Turn a log into one self-contained HTML page: what happened, tails, timelines and who straggles."""
+    from ..records.reading import read_whole
 
     if out.exists() and out.samefile(log):
         raise ValueError(f"{out} is the log itself. Give -o another path, such as report.html.")
-    records = read_log(log)
+    records, events = read_whole(log)
     from ..report.page import page  # slow to import, so bad input is refused first
 
     # A file's name may hold bytes that are not valid UTF-8.
-    out.write_text(page(records, log.name), encoding="utf-8", errors="replace")
+    out.write_text(page(records, log.name, events), encoding="utf-8", errors="replace")
     print(f"Wrote {out}, from {len(records):,} job{'s' * (len(records) != 1)}.")

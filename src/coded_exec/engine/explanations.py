@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from ..errors import CodedExecError, JobTimeout, NotEnoughWorkers
+from ..errors import CodedExecError, JobTimeout, NotEnoughWorkers, summary
 from ..scheduling.dispatcher import CLOSED
 from ..scheduling.job import Job
 from ..scheduling.supervisor import SupervisedWorker, WaitEnded
@@ -20,10 +20,20 @@ def name(member: SupervisedWorker) -> str:
     return f"worker {member.index} on {member.node}" if member.node else f"worker {member.index}"
 
 
+def _problem(member: SupervisedWorker, key: int) -> str:
+    if isinstance(error := member.failed.get(key), BaseException):
+        return f"loading its data raised {summary(error)}"
+    if member.has_no_room:
+        return "Ray has no room to start it" + f" after its death: {member.last_exit}" * bool(
+            member.last_exit
+        )
+    return error or member.problem
+
+
 def _names(members: Sequence[SupervisedWorker], indices: Iterable[int], key: int) -> str:
     named = []
     for member in (members[index] for index in sorted(indices)):
-        problem = member.failed.get(key) or member.problem
+        problem = _problem(member, key)
         named.append(name(member) + (f" ({problem})" if problem else ""))
     return ", ".join(named[:64]) + (f" and {len(named) - 64} more" if len(named) > 64 else "")
 
@@ -41,9 +51,11 @@ def of_job(job: Job, members: Sequence[SupervisedWorker], now: float) -> BaseExc
     if isinstance(reason, TaskRaised) and job.outcome == "failed":
         return CodedExecError(f"{name(members[reason.worker])} could not compute its task: {reason.text}")
     if job.crashing_piece is not None:
+        crashed = members[next(a.worker for a in reversed(job.attempts) if a.outcome == "failed")]
         return CodedExecError(
-            f"part {job.crashing_piece} crashed each worker that ran the function on it. The function may call "
-            "os._exit, crash in native code or run out of memory there. Try it on that part in the driver."
+            f"part {job.crashing_piece} crashed each worker that ran the function on it"
+            + f" ({name(crashed)}: {crashed.last_exit})" * bool(crashed.last_exit)
+            + ". Try it on that part in the driver."
         )
     if job.outcome == "failed":
         sum_parts = range(code.groups if job.spec.runs_user_code else 0)
@@ -55,9 +67,18 @@ def of_job(job: Job, members: Sequence[SupervisedWorker], now: float) -> BaseExc
             if lost
             else ""
         )
+        dead = any(members[worker].state == "dead" for worker in job.gone)
+        unloaded = any(key in members[worker].failed for worker in job.gone)
+        causes = ["their restarts are used up or switched off"] * dead
+        causes += ["they could not load the data again after a restart"] * unloaded
+        remedies = ["make a new Cluster with more restarts="] * dead
+        remedies += [
+            "mend what load= or the data's source needs and give the data to the cluster again"
+        ] * unloaded
+        remedy = ", or ".join([*remedies, safer])
         return NotEnoughWorkers(
-            f"too few of the {code.n} workers are left for k={code.k}, and their restarts are used up or switched "
-            f"off. Lost: {_names(members, job.down, key)}.{parts} Make a new Cluster with more restarts=, or {safer}."
+            f"too few of the {code.n} workers are left for k={code.k}, since {' or '.join(causes) or 'tasks failed'}. "
+            f"Lost: {_names(members, job.gone, key)}.{parts} {remedy[0].upper()}{remedy[1:]}."
         )
     late = job.down | {attempt.worker for attempt in job.attempts if attempt.outcome == "stopped"}
     if not late:
@@ -96,6 +117,7 @@ def of_start(ended: WaitEnded, members: Sequence[SupervisedWorker], seconds: flo
             return NotEnoughWorkers(f"{name(member)} did not start: {member.problem}")
     return NotEnoughWorkers(
         f"only {len(members) - len(ended.missing)} of {len(members)} workers had started after {seconds:g} s. "
+        f"Missing: {_names(members, ended.missing, 0)}. "
         "See `ray status` for what is free, and ask for fewer workers or less in ray_options, or raise "
         "start_timeout=."
     )

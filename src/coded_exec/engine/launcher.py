@@ -5,6 +5,7 @@ alone touches the supervisor.
 """
 
 import contextlib
+import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from functools import partial
@@ -13,10 +14,12 @@ from typing import Any
 
 from ..backend.actors import (
     ActorUnavailableError,
-    RayActorError,
+    RayError,
     RayTaskError,
     call_for_two,
+    explain_death,
     kill_actor,
+    room_for_actors,
     start_actor,
 )
 from ..backend.nodes import candidate_nodes, locate_actor, report_location
@@ -45,7 +48,10 @@ class Launcher:
         self._actors: dict[int, tuple[int, Actor]] = {}  # each worker's incarnation and handle
         self._nodes: dict[int, str] = {}  # where each worker is, or was sent
         self._unfit: set[str] = set()  # nodes that have another version of this package
-        self._started: set[int] = set()  # workers whose present process has answered
+        self._pids: dict[int, int] = {}  # of the workers whose present process has answered
+        self._explained: dict[
+            int, int
+        ] = {}  # for each worker, the last incarnation whose death was looked into
 
     def spawn(self, action: SpawnWorker) -> None:
         self._queue.put(partial(self._guarded, action, partial(self._spawn, action)))
@@ -105,11 +111,15 @@ class Launcher:
             require_ray()  # a call to an actor after ray.shutdown() ends the whole process
             step()
         except Exception as error:
-            crashed = isinstance(error, RayActorError) and action.worker in self._started
-            problem = "its process or its node died" if crashed else summarize_error(error)
-            self._tell(
-                self._supervisor.died, action.worker, action.incarnation, problem, for_good=not is_up()
+            died = partial(
+                self._tell, self._supervisor.died, action.worker, action.incarnation, for_good=not is_up()
             )
+            # Each unanswered call fails, but only the first needs to find out why.
+            if not isinstance(error, RayError) or not (pid := self._pids.get(action.worker)):
+                died(summarize_error(error))
+            elif self._explained.get(action.worker) != action.incarnation:
+                self._explained[action.worker] = action.incarnation
+                explain_death(error, pid, self._nodes[action.worker], died)
 
     def _with_actor(self, action: WorkerAction, step: Callable[[Actor], object]) -> None:
         """Queues a step, which is skipped if the worker has been killed or replaced by then."""
@@ -136,12 +146,11 @@ class Launcher:
             except CodedExecError:
                 self._unfit.add(self._nodes[worker])
                 raise
-            self._started.add(worker)
+            self._pids[worker] = pid
             self._tell(self._supervisor.spawned, *action, found.pid, found.node, found.node_id)
 
-        self._then(
-            action, actor.watch.remote(), Future.result
-        )  # it ends only by raising, when the actor dies
+        # This call ends only by raising, when the actor dies.
+        self._then(action, actor.watch.remote(), Future.result)
         self._then(action, actor.call.remote(report_location), spawned)
 
     def _connect(self, action: ConnectWorker, actor: Actor) -> None:
@@ -175,12 +184,13 @@ class Launcher:
         self._then(action, actor.load.remote(action.key, recipe, action.unwanted), answered)
 
     def _kill(self, worker: int) -> None:
-        self._started.discard(worker)
+        self._pids.pop(worker, None)
         if entry := self._actors.pop(worker, None):
             kill_actor(entry[1])
 
     def _list_nodes(self) -> None:
-        nodes = []
+        nodes, room = [], math.inf
         with contextlib.suppress(Exception):  # Ray may be shutting down
             nodes = [node for node in candidate_nodes(self._options) if node not in self._unfit]
-        self._tell(self._supervisor.surveyed, nodes)
+            room = room_for_actors(self._options, len(self._pids))[1]
+        self._tell(self._supervisor.surveyed, nodes, room=room)

@@ -16,6 +16,7 @@ from time import perf_counter
 from typing import Any, cast
 
 from ..backend.lifetime import forked, require_not_forked
+from ..backend.nodes import current_node
 from ..backend.objects import store
 from ..backend.primitives import is_up, node_address
 from ..channel.direct import DirectTransport
@@ -23,6 +24,8 @@ from ..channel.frames import FailedFrame, Message, MissedFrame, PiecesFrame, Rel
 from ..channel.ray_transport import RayTransport
 from ..channel.transport import OutgoingJob, Transport
 from ..errors import CodedExecError
+from ..records import Recorder
+from ..records.status import Status
 from ..scheduling.dispatcher import BeginJob, CheckAccuracy, Dispatcher, FinishJob, ReplaceIfNeeded, StopTask
 from ..scheduling.job import Job, Task, WorkerView
 from ..scheduling.simulator import delays
@@ -41,6 +44,7 @@ from .kernel import Recipe
 from .launcher import Launcher
 from .submission import BlockingWaiter, SubmittedJob
 from .work_queue import WorkQueue
+from .worker_report import announce, cluster_status
 
 # Up to these sizes, a job is checked or decoded in about the time that handing it to another thread would take.
 SMALL_BYTES, SMALL_PIECES = 100_000, 128
@@ -56,6 +60,7 @@ class WorkerInfo:
     node: str
     node_id: str
     state: WorkerState
+    restarts: int = 0
 
 
 class Master:
@@ -68,8 +73,11 @@ class Master:
         restarts: int,
         in_flight: int,
         timeout: float,
+        recorder: Recorder,
     ) -> None:
-        self.n = n
+        self.n, self._recorder, self._node_id = n, recorder, current_node()
+        self.names: dict[int, str] = {}  # of the data under each key, for events
+        self._done = 0  # jobs that have ended
         self.keys = itertools.count(1)  # names for what the workers hold
         self.transport: Transport = (
             DirectTransport(n, node_address(), port, silence=min(max(timeout / 5, 2), 10))
@@ -99,9 +107,13 @@ class Master:
 
     def workers(self) -> list[WorkerInfo]:
         return [
-            WorkerInfo(m.index, m.pid, m.node, m.node_id, "dead" if self._closed else m.state)
+            WorkerInfo(m.index, m.pid, m.node, m.node_id, "dead" if self._closed else m.state, m.restarts)
             for m in self._supervisor.members
         ]
+
+    def status(self) -> Status:
+        members = () if self._closed else self._supervisor.members
+        return cluster_status(members, self._dispatcher, self._recorder, self._done, self._node_id)
 
     def require_open(self) -> None:
         require_not_forked()
@@ -196,6 +208,8 @@ class Master:
                     supervisor.tick(now)
                 else:
                     poll(min(next_tick - now, 1.0))
+                while supervisor.news:
+                    announce(self._recorder, supervisor.news.pop(0), self.names)
                 if dispatcher.actions or supervisor.actions:
                     self._obey()
                 self.transport.flush()
@@ -310,6 +324,7 @@ class Master:
     def _release(self, keys: Sequence[int]) -> None:
         for key in keys:
             self._recipes.pop(key, None)
+            self.names.pop(key, None)
             self._dispatcher.release(key, perf_counter())
             self._supervisor.drop(key, perf_counter())
 
@@ -328,6 +343,7 @@ class Master:
     def _finish(self, submitted: SubmittedJob, job: Job) -> None:
         """Chooses the thread that delivers a job that has ended."""
         del self._unfinished[submitted]
+        self._done += 1
         job.spec, dispatcher, members = submitted, self._dispatcher, self._supervisor.members
         # With one job in flight, all that ran go through one thread, which keeps them in order.
         queue = self._decoding if submitted.outgoing and dispatcher.in_flight == 1 else self._chores

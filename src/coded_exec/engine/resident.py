@@ -97,6 +97,7 @@ class ResidentData:
 
     def lease(self) -> Lease:
         self.leases.append(Lease(self.context.master))
+        self.context.master.names[self.leases[-1].key] = self.name
         return self.leases[-1]
 
     def layout(self, lease: Lease, code: Code, **fields: object) -> ResidentLayout:
@@ -147,6 +148,7 @@ class ResidentData:
             self.context.timeout if timeout is None else math.inf,
             prepared.accurate is not None,
             prepared.function is not None,
+            name=self.name,
             payload=prepared.payload,
             function=prepared.function.key if prepared.function else 0,
             accurate=prepared.accurate,

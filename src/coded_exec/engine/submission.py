@@ -114,6 +114,7 @@ class JobFuture(Future[Any]):
 class SubmittedJob(JobSpec, kw_only=True):
     """The dispatcher's `JobSpec`, with what the master needs to send the job and to hand its result back."""
 
+    name: str  # of its data
     payload: Array
     function: int  # the key of a sum's function, or 0
     accurate: AccuracyRule | None

@@ -1,7 +1,6 @@
 """The callers' side of a loop, which `Executor`, `Cluster.map` and the joblib back end all use."""
 
 import itertools
-import sys
 import threading
 import weakref
 from collections import Counter
@@ -15,8 +14,10 @@ from typing import TypeVar
 from cachetools import LRUCache
 
 from ..backend.lifetime import require_not_forked
+from ..backend.process_state import is_interrupted
+from ..checkpoints.checkpoint import Checkpoint
 from ..models.stragglers import Stragglers
-from ..records import Recorder
+from ..progress import Meter
 from ..shipping.functions import SerializedFunction
 from ..shipping.identity import function_identity
 from ..shipping.packing import serialize_function
@@ -26,6 +27,7 @@ from .futures import FutureWorkload
 from .history import FunctionHistory
 from .loop import FunctionLoop
 from .record_builder import RecordBuilder
+from .resuming import Resumption
 from .runner import CallStyle
 from .streams import Reading, StreamWorkload
 from .workload import CallOptions, FunctionWorkload, InjectedTime
@@ -49,8 +51,8 @@ class KnownFunction:
 class Client:
     """Makes workloads for one loop, and stops them in good order. Any thread may call it."""
 
-    def __init__(self, loop: FunctionLoop, recorder: Recorder | None) -> None:
-        self.loop, self._recorder = loop, recorder
+    def __init__(self, loop: FunctionLoop) -> None:
+        self.loop = loop
         self.closed = False
         self._functions: LRUCache[Hashable, KnownFunction] = LRUCache(MAX_KNOWN_FUNCTIONS)
         self._lambdas: Counter[str] = Counter()  # how many different lambdas have had each name
@@ -99,15 +101,26 @@ class Client:
         chunk: int | None,
         count: int | None,
         spread: bool = False,
+        *,
         name: str | None = None,
+        length: int | None = None,
+        progress: bool = False,
+        checkpoint: Checkpoint | None = None,
     ) -> StreamWorkload:
-        """A workload for one map over `count` items, if their number is known. `start` sets it going."""
+        """A workload for one map over `count` items, if it will run them all. `start` sets it going.
+
+        A map that may be left early has at most a `length`, which is only shown.
+        """
         known = self.known(function, options)
         builder = self._builder(name or known.name, options, count)
         style = CallStyle(spread, copied=_can_change(function))
-        return self._workload(
+        stream = self._workload(
             StreamWorkload, known, options, serialize_function(function), style, chunk, builder
         )
+        stream.resumption = Resumption(checkpoint, function, known.name) if checkpoint else None
+        stream.meter = Meter(builder.name, count or length, calls=True) if progress else None
+        stream.count = count or length
+        return stream
 
     def start(
         self, stream: StreamWorkload, items: Iterable[object], reading: Reading, window: int | None = None
@@ -128,8 +141,8 @@ class Client:
         self.loop.drain()
 
     def drain(self) -> None:
-        """Closes, and waits for the work under way, unless a Ctrl-C is ending the script."""
-        if not isinstance(getattr(sys, "last_value", None), KeyboardInterrupt) or hasattr(sys, "ps1"):
+        """Closes, and waits for the work under way, unless a Ctrl-C or SIGTERM is ending the script."""
+        if not is_interrupted():
             self.close()
             self.loop.join()
 
@@ -149,10 +162,10 @@ class Client:
             )
         return self._lambda_names[identity]
 
-    def _builder(self, name: str, options: CallOptions, count: int | None) -> RecordBuilder | None:
-        if self._recorder is None:
-            return None
-        return RecordBuilder(self._recorder, name, self.loop.slots, options.policy, options.stragglers, count)
+    def _builder(self, name: str, options: CallOptions, count: int | None) -> RecordBuilder:
+        return RecordBuilder(
+            self.loop.recorder, name, self.loop.slots, options.policy, options.stragglers, count
+        )
 
     def _workload(
         self,
@@ -162,7 +175,7 @@ class Client:
         serialized: SerializedFunction,
         style: CallStyle,
         chunk: int | None,
-        builder: RecordBuilder | None,
+        builder: RecordBuilder,
     ) -> W:
         policy, timeout, retries, stragglers = options
         # Two cases rule out batches. An injected time belongs to a single item. And a batch that fails is run again

@@ -21,6 +21,8 @@ class FutureWorkload(FunctionWorkload):
     ) -> Future[Any]:
         """`value` is (args, kwargs), unless the caller brings its own `packer` for something else."""
         future: Future[Any] = Future()
+        if self.resumption:
+            self.resumption.note(number, *value)
         # Plain numbers need none of the packer's care, which would be most of a small call's cost.
         if packer is None and not value[1] and SCALAR_TYPES.issuperset(map(type, value[0])):
             loop.add(self, (number, pickle.dumps(value), (future, weight), None))

@@ -6,8 +6,9 @@ whose weight is the number of tasks in it.
 
 import contextlib
 import inspect
-import mmap
+import logging
 import threading
+import weakref
 from collections.abc import Callable, Hashable
 from concurrent.futures import CancelledError, Future
 from functools import partial
@@ -19,10 +20,13 @@ from joblib.parallel import BatchedCalls, FallbackToBackend, ParallelBackendBase
 
 from ..backend.lifetime import forked
 from ..backend.primitives import is_up
+from ..checkpoints.checkpoint import checkpoint_path, open_checkpoint
+from ..shipping.memory_maps import mapped_file
 from ..shipping.packing import Packer, serialize_function
 from .executor import Executor, cpus
 from .futures import FutureWorkload
 from .history import MAX_BATCH_GROWTH, FunctionHistory
+from .joblib_resuming import ResumedBatch
 from .joblib_worker import mapped, masked, run_batch, subclass_view
 from .runner import CallStyle
 
@@ -37,11 +41,21 @@ class WarmExecutor:
         self.options = options
         self._latest: tuple[dict[str, Any], Executor] | None = None
         self._lock = threading.Lock()
+        # Each checkpoint stays open as executors come and go, so that the program's equal calls stay distinct.
+        self._paths: set[str] = set()
+        self._holding = contextlib.ExitStack()
+        weakref.finalize(self, self._holding.close).atexit = False
+        self.warned = False  # that a checkpoint is not used
 
     def executor(self, options: dict[str, Any]) -> Executor:
         with self._lock:
             if not self._latest or self._latest[1]._client.loop.error or not _same(self._latest[0], options):
                 self._latest = options, Executor(**options)
+                if (path := options.get("checkpoint")) is not None and checkpoint_path(
+                    path
+                ) not in self._paths:
+                    self._paths.add(checkpoint_path(path))
+                    self._holding.enter_context(open_checkpoint(path, "raise"))
             return self._latest[1]
 
     def cpus(self, address: str | None) -> int:
@@ -91,9 +105,15 @@ class JoblibBackend(ParallelBackendBase):
         Every `Parallel` in a `parallel_config` shares this object, so it cannot hold the state of one of them.
         """
         n_jobs = self.effective_n_jobs(n_jobs)
-        if n_jobs == 1:
-            raise FallbackToBackend(SequentialBackend(nesting_level=self.nesting_level))
         options = self._options | {name: given[name] for name in _OPTIONS & given.keys()}
+        if n_jobs == 1:
+            if options.get("checkpoint") is not None and not self._warm.warned:
+                self._warm.warned = True
+                logging.getLogger("coded_exec").warning(
+                    f"with n_jobs=1 joblib runs the tasks itself, so the checkpoint {options['checkpoint']} is not "
+                    "used for them. Give n_jobs=2 or more."
+                )
+            raise FallbackToBackend(SequentialBackend(nesting_level=self.nesting_level))
         options["max_workers"] = n_jobs
         if self.inner_max_num_threads:
             limits = dict.fromkeys(self.MAX_NUM_THREADS_VARS, str(self.inner_max_num_threads))
@@ -127,6 +147,8 @@ class ParallelRun(ParallelBackendBase):
             self.parallel._ready_batches.queue.clear()
 
     def stop_call(self) -> None:
+        if self._executor and self._executor._checkpoint:
+            self._executor._checkpoint.report()
         self._workloads: dict[Hashable, FutureWorkload] = {}
         self._history: FunctionHistory | None = None
         self._largest_timed = 0  # tasks in the largest batch of this call that has finished
@@ -174,7 +196,14 @@ class ParallelRun(ParallelBackendBase):
             )
         number, self._history = self._submitted, known.history
         self._submitted += len(batch)
-        return self._workloads[known.identity].submit(client.loop, number, batch, len(batch), _MemmapPacker())
+        workload = self._workloads[known.identity]
+
+        def send(tasks: BatchedCalls) -> Future[Any]:
+            return workload.submit(client.loop, number, tasks, len(tasks), _MemmapPacker())
+
+        if executor._checkpoint:
+            return ResumedBatch(executor._checkpoint, batch, known.name).run(send, client.loop)
+        return send(batch)
 
     def retrieve_result_callback(self, out: Future[object]) -> object:
         return out.result()
@@ -188,7 +217,7 @@ class _MemmapPacker(Packer):
     """joblib's users have tasks write their results to a memory map, so that travels as its file's name."""
 
     def reduce_instance(self, kind: type, value: Any) -> Any:
-        if not issubclass(kind, np.ndarray) or not value.size or (whole := _shared_file(value)) is None:
+        if not issubclass(kind, np.ndarray) or not value.size or (whole := mapped_file(value)) is None:
             return super().reduce_instance(kind, value)
         if kind in (np.ndarray, np.memmap):
             span = str(whole.filename), value.flags.writeable, whole.offset, whole.nbytes
@@ -210,20 +239,6 @@ class _MemmapPacker(Packer):
             return subclass_view, (plain, kind, attributes)
         # Only the class's own pickling knows what else it holds, so it travels as a copy.
         return super().reduce_instance(kind, value)
-
-
-def _shared_file(array: np.ndarray) -> np.memmap | None:
-    """The memory map of which this array is a view, if its writes reach a file that other processes can open."""
-    while isinstance(array.base, np.ndarray):
-        array = array.base
-    if (
-        isinstance(array, np.memmap)
-        and isinstance(array.base, mmap.mmap)
-        and array.filename
-        and array.mode != "c"
-    ):
-        return array
-    return None
 
 
 def _same(one: dict[str, Any], other: dict[str, Any]) -> bool:

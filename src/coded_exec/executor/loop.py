@@ -20,18 +20,21 @@ from time import perf_counter
 from typing import Any, cast
 
 from ..backend.actors import room_for_actors
-from ..backend.nodes import locate_actor
-from ..backend.ray_errors import summarize_error
+from ..backend.nodes import claimed_resources, current_node, locate_actor
 from ..backend.session import require_ray
 from ..errors import CodedExecError, JobTimeout, NotEnoughWorkers
+from ..records import Recorder
+from ..records.status import Status
 from ..shipping.exceptions import unpack_exception
 from ..shipping.functions import SerializedFunction
 from ..shipping.pickling import SCALAR_TYPES, SplitPickle, decode_message, encode_message, loads
 from .history import BATCH_SECONDS
 from .partial_results import PackedResults, ResultFile
 from .pool import KillProcess, PrepareProcess, ProcessPool, SetupFailed, SpawnProcess
+from .process_report import ProcessReport
 from .processes import MAX_BLOCKING_SECONDS, Process, Processes
 from .record_builder import RecordBuilder
+from .resuming import Resumption
 from .scheduler import (
     BatchAttempt,
     BatchEnded,
@@ -46,6 +49,7 @@ from .workload import Failure, FunctionWorkload, Item
 POLL_SECONDS = (
     0.5  # between checks of what sends no event: whether Ray is still up, and whether a record is due
 )
+NO_ROOM_SECONDS = 3.0  # for which work may wait on a full Ray, before that is an event
 RECOUNT_SECONDS = 2.0  # for which a count of Ray's nodes and resources is trusted
 _INITIALIZER = "initializer"  # the key of the setup that runs the user's initializer
 _logger = logging.getLogger("coded_exec")
@@ -59,7 +63,7 @@ class FunctionLoop:
     """Runs `slots` batches at a time on processes with these Ray options. Its public methods are for any thread.
 
     With `release_when_idle`, the processes end with the last map, unless they hold `per_process` objects. That frees
-    the resources that they claim.
+    the resources that they claim. `for_map` says that they are those of `Cluster.map`.
     """
 
     def __init__(
@@ -67,7 +71,9 @@ class FunctionLoop:
         slots: int,
         options: dict[str, Any],
         start_timeout: float,
+        recorder: Recorder,
         *,
+        for_map: bool = False,
         initializer: SerializedFunction | None = None,
         max_tasks: float = math.inf,
         release_when_idle: bool = False,
@@ -83,6 +89,8 @@ class FunctionLoop:
         self._pool = ProcessPool(slots, start_timeout, self._processes.claims, max_tasks)
         self._scheduler = BatchScheduler(slots, self._pool)
         self._actions: deque[ExecutorAction] = deque()  # decided, and not yet done
+        self.recorder, self._node_id = recorder, current_node()
+        self._report = ProcessReport(recorder, self._processes.by_number, for_map)
         self._open: dict[
             FunctionWorkload, bool
         ] = {}  # each map under way, and whether all its items have come
@@ -92,6 +100,7 @@ class FunctionLoop:
         self._stopped = False  # the thread has ended, so whoever posts an event must run it
         self._running_late_events = threading.RLock()
         self._next_poll = self._counted_at = -math.inf
+        self._full_since = math.inf  # from when Ray has had no room for a first process
         if initializer:
             self._pool.require_setup(_INITIALIZER, math.inf, 0.0)
         self._thread = threading.Thread(target=self._serve, name="coded-exec functions", daemon=True)
@@ -103,6 +112,12 @@ class FunctionLoop:
     def is_current(self) -> bool:
         """Whether the caller is the loop itself, as it is inside a future's callback."""
         return threading.current_thread() is self._thread
+
+    def status(self) -> Status:
+        return self._report.status(self._scheduler, len(self._inbox) + sum(self._unread()), self._node_id)
+
+    def call_soon(self, action: Callable[[], None]) -> None:
+        self._post(action)
 
     def open(self, workload: FunctionWorkload) -> None:
         """Announces a map whose items are still to come. `seal` or `cancel` must follow."""
@@ -152,6 +167,9 @@ class FunctionLoop:
     def join(self, timeout: float | None = None) -> None:
         if not self.is_current:
             self._thread.join(timeout)
+
+    def _unread(self) -> Iterable[int]:
+        return (workload.unread() for workload in list(self._open))
 
     def _post(self, event: Callable[[], None]) -> None:
         self._events.put(event)
@@ -205,11 +223,24 @@ class FunctionLoop:
         if not self.error:
             self._step(now)
         if now >= self._next_poll:
-            self._next_poll = now + POLL_SECONDS
-            busy = {workload.builder for workload in self._unfinished()}
-            for builder in [builder for builder in self._builders if builder.is_due(now, builder in busy)]:
-                builder.write()
-                del self._builders[builder]
+            self._poll(now)
+
+    def _poll(self, now: float) -> None:
+        self._next_poll = now + POLL_SECONDS
+        busy = {workload.builder: None for workload in self._unfinished()}
+        for builder in [builder for builder in self._builders if builder.is_due(now, builder in busy)]:
+            builder.write()
+            del self._builders[builder]
+        for builder in busy | self._builders:
+            if builder in busy:
+                builder.begin(now)
+                self._builders[builder] = None
+            builder.log_so_far(now)
+        if busy and now > self._counted_at + RECOUNT_SECONDS and not self.error:
+            self._count_room()
+        self._full_since = min(self._full_since, now) if self._pool.lacks_room else math.inf
+        if now > self._full_since + NO_ROOM_SECONDS:
+            self._report.no_room(claimed_resources(self._processes.options))
 
     def _step(self, now: float) -> None:
         # Ended batches go last, so that processes have their next work while results are unpickled and delivered.
@@ -229,6 +260,7 @@ class FunctionLoop:
                 case SpawnProcess():
                     self._processes.spawn(*action, self._started)
                 case KillProcess():
+                    self._report.killed(action.worker)
                     self._processes.kill(action.worker)
                 case SetupFailed() if action.setup == _INITIALIZER:
                     cause = self._explain(action)
@@ -261,11 +293,36 @@ class FunctionLoop:
             if self.error:
                 workload.deliver(items, [Failure(self.error, own=False)] * len(items))
             elif not (workload.cancelled or workload.closed.is_set()):
+                if workload.resumption and not (items := self._reuse(workload, workload.resumption, items)):
+                    continue
                 if workload not in self._scheduler.workloads:
                     self._register(workload, now)
                 self._scheduler.add(workload, items, now)
         if self._scheduler.workloads and now > self._counted_at + RECOUNT_SECONDS and not self.error:
             self._count_room()
+
+    def _reuse(self, workload: FunctionWorkload, resumption: Resumption, items: list[Item]) -> list[Item]:
+        """Delivers the results that the checkpoint has, and returns the items that must run."""
+        try:
+            stored = resumption.look_up([item[0] for item in items])
+        except CodedExecError as error:  # The results are stale.
+            if workload in self._open:
+                self._cancel({workload}, error)
+            workload.deliver(items, [Failure(error, own=False)] * len(items))
+            return []
+        if not stored:
+            return items
+        found = [items[position] for position in stored]
+        results = list(stored.values())
+        if len(wanted := workload.admit(found)) < len(found):
+            by_number = {item[0]: result for item, result in zip(found, results, strict=True)}
+            results = [by_number[item[0]] for item in wanted]
+        self._report.done += len(wanted)
+        workload.builder.leave_out(len(found))
+        if meter := workload.meter:
+            meter.done, meter.reused = meter.done + len(found), meter.reused + len(found)
+        workload.deliver(wanted, results)
+        return [item for position, item in enumerate(items) if position not in stored]
 
     def _register(self, workload: FunctionWorkload, now: float) -> None:
         """Works out what a process must load for this workload. Those that need the same share a setup."""
@@ -290,8 +347,8 @@ class FunctionLoop:
                 setup: old for setup, old in self._by_setup.items() if self._pool.requires_setup(setup)
             }
         self._by_setup[workload.setup] = workload
-        if workload.builder:
-            workload.builder.begin(now)
+        workload.builder.begin(now)
+        self._builders[workload.builder] = None
 
     # Processes
 
@@ -303,7 +360,8 @@ class FunctionLoop:
         self, process: Process, answer: tuple[tuple[int, str, str], ResultFile | None], now: float
     ) -> None:
         identity, process.results = locate_actor(*answer[0]), answer[1]
-        process.node, process.node_id = identity.node, identity.node_id
+        process.pid, process.node, process.node_id = identity
+        self._report.started(process)
         self._pool.started(process.number, identity.node_id, now)
         self._count_room()
 
@@ -325,8 +383,11 @@ class FunctionLoop:
             _logger.info("a process on %s cannot take work: %r", process.node, error)
         self._pool.prepared(process.number, now, error)
 
-    def _died(self, process: Process, error: BaseException, now: float) -> None:
-        self._scheduler.died(process.number, now, error)
+    def _died(self, process: Process, cause: str, now: float) -> None:
+        message = self._report.died(process, cause)
+        if attempt := self._scheduler.attempts.get(process.number):
+            attempt.death = message
+        self._scheduler.died(process.number, now, CodedExecError(message))
 
     def _release(self) -> None:
         if self._is_idle() and not self.error:
@@ -341,6 +402,9 @@ class FunctionLoop:
         workload = cast(FunctionWorkload, attempt.batch.workload)
         process = self._processes.by_number[attempt.worker]
         attempt.node_name, attempt.first_item = process.node, items[0][0]
+        process.attempt = attempt
+        if attempt.backup and workload.meter:
+            workload.meter.backups += 1
         slot, function = process.cache_slot(workload)
         packed = [item[1] for item in items]
         # A batch that we have sized is cut short if it proves slow. One that the user has sized is not.
@@ -365,6 +429,7 @@ class FunctionLoop:
 
     def _replied(self, process: Process, answer: bytes | tuple[object, ...], now: float) -> None:
         results, failed, seconds, overhead = decode_message(answer)
+        process.attempt = None
         if (kept := self._scheduler.attempts[process.number].kept) is not None:
             results, failed = results[kept : kept + 1], [0] if kept in failed else []
         reply = BatchReply(len(results), bool(failed), seconds, (results, failed), overhead)
@@ -395,14 +460,22 @@ class FunctionLoop:
         attempts: list[BatchAttempt],
         dropped: bool = False,
     ) -> None:
-        if builder := workload.builder:
-            # Items that were dropped before they started are not counted.
-            builder.add(
-                0 if dropped and not attempts else workload.count_calls(items), attempts, perf_counter()
-            )
-            self._builders[builder] = None
-            if Failure in map(type, results):
-                builder.fail(next(result.error for result in results if type(result) is Failure), not dropped)
+        # Items that were dropped before they started are not counted.
+        builder, calls = workload.builder, 0 if dropped and not attempts else workload.count_calls(items)
+        builder.add(calls, attempts, perf_counter())
+        self._builders[builder] = None
+        self._report.done, self._report.latest = self._report.done + calls, builder
+        failed = (
+            [at for at, each in enumerate(results) if type(each) is Failure]
+            if Failure in map(type, results)
+            else []
+        )
+        if failed:
+            builder.fail(results[failed[0]].error, not dropped)
+        if (meter := workload.meter) and not dropped:
+            meter.done, meter.failures = meter.done + calls, meter.failures + len(failed)
+        if workload.resumption:
+            workload.resumption.store([item[0] for item in items], results, failed)
         workload.deliver(items, results)
 
     def _explain(self, failure: SetupFailed) -> BaseException:
@@ -410,7 +483,7 @@ class FunctionLoop:
             return failure.error
         if failure.error is not None:
             doing = "start" if failure.setup is None else "load the function"
-            return NotEnoughWorkers(f"processes keep dying as they {doing}: {summarize_error(failure.error)}")
+            return NotEnoughWorkers(f"processes keep dying as they {doing}: {failure.error}")
         if failure.setup is not None:
             return JobTimeout("no process had loaded the function when its time ran out. Raise timeout=.")
         return NotEnoughWorkers(
@@ -426,8 +499,7 @@ class FunctionLoop:
         for workload in workloads & self._open.keys():
             self._open[workload] = workload.cancelled = True
             workload.halt(error)
-            if workload.builder:
-                workload.builder.fail(error, own=False)
+            workload.builder.fail(error, own=False)
 
     def _cancel_unstarted(self) -> None:
         self._read_inbox()
@@ -439,9 +511,10 @@ class FunctionLoop:
         running = self._scheduler.workloads
         for workload in [each for each, sealed in self._open.items() if sealed and each not in running]:
             del self._open[workload]
-            if workload.builder:
-                workload.builder.write(last=True)
-                self._builders.pop(workload.builder, None)
+            workload.builder.write(last=True)
+            self._builders.pop(workload.builder, None)
+            if workload.resumption:
+                workload.resumption.checkpoint.report()
             if self._release_when_idle and not workload.serialized.per_process_keys:
                 self._release()
             workload.close()
@@ -486,9 +559,10 @@ def _unpickled(result: bytes | SplitPickle | Failure) -> object:
 def _no_result(batch: BatchEnded) -> BaseException:
     """The error of an item that crashed its processes or ran out of time."""
     if batch.outcome == "crashed":
+        death = next((attempt.death for attempt in reversed(batch.attempts) if attempt.death), "")
         return CodedExecError(
-            f"the process running an item died on each try, last on {batch.attempts[-1].node_name}. The function "
-            "may call os._exit, crash in native code or run out of memory. If not, raise retries=."
+            f"the process running an item died on each try. On the last, {death}. If the function is not to blame, "
+            "raise retries=."
         )
     error = JobTimeout("an item had not finished when its time ran out. Raise timeout=.")
     error.__cause__ = _results(batch.cause)[0].error if isinstance(batch.cause, BatchAttempt) else None

@@ -143,6 +143,11 @@ class ProcessPool:
         """How many processes hold resources."""
         return sum(subpool.size - len(subpool.by_state["starting"]) for subpool in self._claiming)
 
+    @property
+    def lacks_room(self) -> bool:
+        """Whether work waits for a first process, and Ray has no room for one."""
+        return self._start_deadline < math.inf and self.room < 1
+
     def has_idle(self, backup: bool = False) -> bool:
         """Whether a process is free to run an original or, with `backup`, a backup."""
         return bool(self._primary.idle or (backup and self._backup.idle))

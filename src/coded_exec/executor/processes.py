@@ -9,7 +9,7 @@ from functools import partial
 from time import perf_counter
 from typing import Any
 
-from ..backend.actors import RayError, kill_actor, start_actor
+from ..backend.actors import RayError, explain_death, kill_actor, start_actor
 from ..backend.nodes import claimed_resources, current_node
 from ..backend.objects import run_each
 from ..backend.primitives import Actor, ObjectRef, fetch
@@ -17,6 +17,7 @@ from ..shipping.functions import SerializedFunction
 from .partial_results import PackedResults, ResultFile, discard, reclaim
 from .pool import ResourceClaims
 from .runner import CACHE_SLOTS, FunctionRunner
+from .scheduler import BatchAttempt
 from .workload import FunctionWorkload
 
 MAX_BLOCKING_SECONDS = 0.004  # The loop may block for this long on an answer that it expects at once.
@@ -28,8 +29,10 @@ class Process:
     number: int
     actor: Actor
     node_id: str  # where it was sent, until it says where it is
+    pid: int = 0  # once it has started
     node: str = ""  # that node's address
     results: ResultFile | None = None  # where it writes partial results
+    attempt: BatchAttempt | None = None  # the one that it has not answered
     batches: int = 0  # how many it has been sent
     # A mirror of the process's cache of functions, the least recently used first. For each function's identity it
     # has the slot, and the token of the workload whose version of the function is there.
@@ -49,7 +52,7 @@ AnswerHandler = Callable[[Process, Any, float], None]
 
 
 class Processes:
-    """`post` has the loop's thread run a function. `died` gets Ray's error for any call that fails."""
+    """`post` has the loop's thread run a function. `died` gets the cause if a call fails."""
 
     def __init__(
         self, options: dict[str, Any], post: Callable[[Callable[[], None]], None], died: AnswerHandler
@@ -71,8 +74,13 @@ class Processes:
         """Hands the call's answer to `then`, unless the process has been killed by that time."""
 
         def handle(done: Future[object], now: float) -> None:
-            error = done.exception()
-            self._answered(process, self._died if error else then, error or done.result(), now)
+            if not (error := done.exception()):
+                self._answered(process, then, done.result(), now)
+            elif self.by_number.get(process.number) is process:
+                explain_death(error, process.pid, process.node_id, explained)
+
+        def explained(cause: str) -> None:
+            self._post(partial(self._answered, process, self._died, cause, perf_counter()))
 
         call.future().add_done_callback(lambda done: self._post(partial(handle, done, perf_counter())))
 

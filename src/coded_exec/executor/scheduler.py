@@ -88,9 +88,9 @@ class BatchAttempt:
     held_until: float = 0.0  # To inject a straggler, the loop sets a time until which a result is held back.
     first_item: int = 0  # The number of its first item, which the loop notes for the log.
     node_name: str = ""  # The name of its node, which the loop notes for the log.
-    kept: int | None = (
-        None  # After a reclaim, the position in its reply of the one item that is still its own.
-    )
+    # After a reclaim, the position in its reply of the one item that is still its own.
+    kept: int | None = None
+    death: str = ""  # If its process died, the loop notes which and why, for the item's error.
     end: float = math.inf  # When it left the race. A loser's process may run on after that.
     outcome: AttemptOutcome = "stopped"
     reply: BatchReply | None = None
@@ -173,6 +173,15 @@ class BatchScheduler:
     @property
     def next_tick(self) -> float:
         return min(self._timers.first()[0], self._pool.next_tick)
+
+    @property
+    def queued(self) -> int:
+        return self._queued
+
+    @property
+    def running_calls(self) -> int:
+        """Any thread may ask."""
+        return sum(batch.workload.count_calls(batch.items) for batch in list(self._active))
 
     def add(self, workload: Workload, items: Sequence[object], now: float) -> None:
         """Queues items behind all those that wait."""

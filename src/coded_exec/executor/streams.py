@@ -38,6 +38,7 @@ class StreamWorkload(FunctionWorkload):
 
     def __post_init__(self) -> None:
         self._started = False
+        self.count: int | None = None  # of its items, if that is known
         # Numbers and results from the loop's thread, and then None for the end.
         self._results: SimpleQueue[tuple[list[int], list[Any]] | None] = SimpleQueue()
         # Wakes the reader when the window has room. Unlike a lock, a SimpleQueue is safe to use in a finalizer.
@@ -55,6 +56,8 @@ class StreamWorkload(FunctionWorkload):
     ) -> None:
         """`window` fixes how many items may be in the window. None sizes it by the batches and the items' bytes."""
         self._loop, self._reading, self._fixed_window, self._started = loop, reading, window, True
+        if self.meter:
+            self.meter.start()
         loop.open(self)
         threading.Thread(target=self._feed, args=(source,), name="coded-exec items", daemon=True).start()
 
@@ -110,6 +113,9 @@ class StreamWorkload(FunctionWorkload):
             self.halt(CancelledError() if cancel else early)
             self._loop.seal(self)
 
+    def unread(self) -> int:
+        return 0 if self._error is not None else max(0, (self.count or 0) - self._read)
+
     def halt(self, error: BaseException) -> None:
         if self._error is None:
             self._error = error
@@ -142,12 +148,14 @@ class StreamWorkload(FunctionWorkload):
 
     def _feed(self, source: Iterable[object]) -> None:
         """The reader's thread."""
-        add, until = self._loop.add, self._wait_for_room()
+        add, resumption, until = self._loop.add, self.resumption, self._wait_for_room()
         try:
             for number, item in enumerate(source):
                 if self._error is not None:
                     return
                 self._read += 1
+                if resumption:
+                    resumption.note(number, *(item if self.style.spread else ((item,), {})))  # type: ignore[misc]
                 if type(item) in SCALAR_TYPES:
                     add(self, (number, item, item, None))
                 elif self._send(number, item) > 2 * self._item_bytes:
@@ -177,7 +185,9 @@ class StreamWorkload(FunctionWorkload):
         """Waits until the window has room for a batch, and returns how many items may have been read by then."""
         self._item_bytes, self._largest = max(self._largest, self._item_bytes / 2, 1.0), 0
         batch, slots = self.chunk or self.history.batch_size, self._loop.slots
-        fitting = min(BATCHES_AHEAD * slots * batch, int(MAX_WINDOW_BYTES / self._item_bytes))
+        reusing = self.resumption.ahead if self.resumption else 0
+        batch = max(batch, reusing // BATCHES_AHEAD)
+        fitting = min(reusing or BATCHES_AHEAD * slots * batch, int(MAX_WINDOW_BYTES / self._item_bytes))
         window = self._fixed_window or max(fitting, 2 * slots * (self.chunk or 1))
         self._resume_at = self._read - window + (self.chunk or max(1, min(batch, window // BATCHES_AHEAD)))
         while self._left < self._resume_at and self._error is None:

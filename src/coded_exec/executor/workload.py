@@ -8,11 +8,13 @@ from typing import Any, NamedTuple, Self
 
 from ..errors import checked_int, checked_timeout
 from ..models.stragglers import Stragglers, checked_stragglers
+from ..progress import Meter
 from ..scheduling.policies import Policy, policy
 from ..shipping.functions import SerializedFunction
 from ..shipping.packing import Packer
 from ..shipping.pickling import SplitPickle
 from .record_builder import RecordBuilder
+from .resuming import Resumption
 from .runner import CallStyle
 from .scheduler import Workload
 
@@ -56,10 +58,12 @@ class FunctionWorkload(Workload):
     serialized: SerializedFunction
     identity: Hashable  # equal for all workloads of the same code, whatever that code captures
     style: CallStyle
-    builder: RecordBuilder | None  # None if nobody keeps records
+    builder: RecordBuilder
     injected: InjectedTime | None
     # The modules that its first item needs. Processes import them before any item's clock starts.
     modules: frozenset[str] | None = None
+    resumption: Resumption | None = None  # with a checkpoint
+    meter: Meter | None = None  # with progress
     cancelled: bool = False
     # Stands for this workload in caches, which must not keep the function and all that it captures alive.
     token: object = field(default_factory=object)
@@ -75,9 +79,15 @@ class FunctionWorkload(Workload):
         """Takes one result for each item, on the loop's thread. A result may be a `Failure`."""
         raise NotImplementedError
 
+    def unread(self) -> int:
+        """How many of its items are known to be still to come. Any thread may ask."""
+        return 0
+
     def halt(self, error: BaseException) -> None:
         """Called when the loop will take no more of its items."""
 
     def close(self) -> None:
         """Called once every result has been delivered and recorded."""
+        if self.meter:
+            self.meter.stop()
         self.closed.set()

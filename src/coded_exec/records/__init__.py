@@ -1,10 +1,14 @@
-"""What happened in each job, kept in memory and in a log file.
+"""What happened in a run, kept in memory and in a log file.
 
-`record.py` defines a job's record, and `log.py` writes and reads the file. Everything that reports on jobs or plans
-from them starts from records, whether they come from a cluster, an executor or the simulator.
+Start with `recorder.py`, which takes each job's record (`record.py`) and each event (`events.py`). `status.py` is a
+snapshot of the workers. `log.py` writes all three to the file, in the forms of `lines.py`, and `reading.py` reads them.
+Everything that reports on jobs or plans from them starts from records, whether they come from a cluster, an executor or
+the simulator.
 """
 
-from .log import Recorder, read_log
+from .events import Event
+from .reading import read_events, read_log
 from .record import Attempt, Record, RecordTemplate
+from .recorder import Recorder
 
-__all__ = ["Attempt", "Record", "RecordTemplate", "Recorder", "read_log"]
+__all__ = ["Attempt", "Event", "Record", "RecordTemplate", "Recorder", "read_events", "read_log"]

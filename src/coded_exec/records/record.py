@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 import msgspec
 
-VERSION = 1  # of the log's format
+VERSION = 1  # the version of the log's format in which a job's record last changed
 
 JobOutcome = Literal["done", "timeout", "failed", "cancelled"]
 AttemptOutcome = Literal["done", "stopped", "failed"]

@@ -18,7 +18,7 @@ from ..theory.prediction import predicted
 class JobGroup:
     """Jobs that are alike, and so can be averaged. The page calls such a group a setting.
 
-    Plots name a group by its `number`, so that no text from a log reaches Matplotlib. Groups with the same `sweep`
+    The page names a group by its `number`. Groups with the same `sweep`
     differ only in k and in the injected unit of time. The figures are in seconds, and those from `mean` to
     `overhead` cover the jobs that finished, of which there must be one.
     """

@@ -7,10 +7,13 @@ from importlib.resources import files
 
 import jinja2
 
-from ..records import Record
+from ..records import Event, Record
+from ..records.events import TROUBLE
+from ..records.status import duration
 from . import plots
 from .groups import JobGroup, job_groups, milliseconds, redundancy
 from .standings import standings
+from .story import event_axis, summary, utc
 from .timeline import timeline, work
 
 # These limits bound the page's size. Where there is more, it shows the largest, the slowest or the commonest.
@@ -23,7 +26,7 @@ MAX_WORKERS = 64  # rows in a table of workers or of nodes
 MAX_TEXT = 300  # characters of any text from the log
 
 
-def page(records: Sequence[Record], title: str) -> str:
+def page(records: Sequence[Record], title: str, events: Sequence[Event] = ()) -> str:
     groups = job_groups(records)
     listed = _largest(groups, MAX_GROUPS)
     numbers = {id(record): group.number for group in groups for record in group.records}
@@ -40,9 +43,18 @@ def page(records: Sequence[Record], title: str) -> str:
         "text": _text,
         "redundancy": redundancy,
         "work": work,
+        "utc": utc,
+        "duration": duration,
     }
     return environment.from_string(files(__package__).joinpath("page.html").read_text("utf-8")).render(
         title=title,
+        summary=summary(records, events, workers),
+        axis=event_axis(records, events),
+        all_events=len(events),
+        trouble=TROUBLE,
+        has_theory=any(group.done and group.theory is not None for group in listed),
+        has_limits=any(group.done and group.limit is not None for group in listed),
+        injected=any(group.first.stragglers for group in listed),
         jobs=len(records),
         runs=len({record.run for record in records}),
         all_groups=len(groups),

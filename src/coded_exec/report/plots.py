@@ -1,11 +1,12 @@
 """The page's plots, each as a data: URL of an SVG image, or None if there is nothing to draw.
 
-They hold only numbers and our own words, never text from the log.
+The only text from the log in them is a curve's name, which Matplotlib is told not to read as a formula.
 """
 
 import base64
 import io
 import math
+import warnings
 from collections.abc import Callable, Sequence
 
 import matplotlib
@@ -16,7 +17,8 @@ from matplotlib.figure import Figure
 
 from ..planning.task_runs import adaptive, attempts_by_task
 from ..records import Record
-from .groups import JobGroup
+from ..records.status import printable
+from .groups import JobGroup, redundancy
 
 TAIL_POINTS = 120  # a tail's curve has this many points spread evenly, and as many crowded towards its end
 
@@ -40,9 +42,16 @@ def _image(axes: Axes) -> str:
                 axis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5) if high < 200 * low else (1,)))
             axis.set_major_formatter(ticker.StrMethodFormatter("{x:,g}"))
             axis.set_minor_locator(ticker.NullLocator())
-    axes.legend(fontsize=8)
+    for text in axes.legend(fontsize=8).get_texts():
+        text.set(parse_math=False, usetex=False)
     svg = io.BytesIO()
-    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "coded-exec"}):
+    with (
+        matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "coded-exec"}),
+        warnings.catch_warnings(),
+    ):
+        warnings.filterwarnings(
+            "ignore", "(Glyph|Matplotlib currently)"
+        )  # The browser draws the text, in its fonts.
         axes.figure.savefig(svg, format="svg", metadata={"Date": None})  # type: ignore[union-attr]
     return "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode()
 
@@ -111,10 +120,16 @@ def _tails(
             ranks = np.unique(np.geomspace(1, count, TAIL_POINTS).round().astype(int))
             ranks = np.union1d(ranks, np.linspace(1, count, TAIL_POINTS).astype(int))
             style = {"marker": "o", "markersize": 3, "markevery": slice(5)}
-            axes.loglog(
-                longest[ranks - 1], ranks / len(longest), "", label=f"setting {group.number}", **style
-            )
-    return _image(axes) if axes.lines else None
+            axes.loglog(longest[ranks - 1], ranks / len(longest), "", label=_label(group), **style)
+    if not axes.lines:
+        return None
+    axes.set_ylim(top=1.2)
+    return _image(axes)
+
+
+def _label(group: JobGroup) -> str:
+    words = printable(group.first.name, 28), redundancy(group.first)
+    return f"{group.number}: {', '.join(filter(None, words))}"
 
 
 def _finite(values: np.ndarray) -> np.ndarray:

@@ -24,6 +24,8 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Literal, NamedTuple, get_args
 
+from ..errors import summary
+from ..records.events import EventKind
 from .broadcast import IN_FRAME
 
 WorkerState = Literal["starting", "up", "restarting", "dead"]
@@ -34,6 +36,7 @@ Sufficiency = Callable[[Collection[int]], bool]  # says whether these workers al
 RESPAWN_DELAY = 0.5  # before another process is spawned, if the last one never came up
 RECONNECT_DELAY = 1.0  # before another attempt to connect to a running process
 REBALANCE_INTERVAL = 1.0  # between looks at the nodes, for one that should get a worker
+NO_ROOM_SECONDS = 3.0  # for which a process may be pending on a full Ray, before it counts as having no room
 MAX_CRASHES = 3  # deaths in a row while loading one shard, after which a worker does without it
 CRASHED_LOADING = f"its process died {MAX_CRASHES} times while loading it, perhaps for want of memory"
 MIN_LOAD_GRACE = 3.0  # the least that a load waits for the other workers, once enough have their shards
@@ -98,6 +101,17 @@ class WaitEnded(NamedTuple):
     missing: tuple[int, ...]  # the workers that are not
 
 
+class WorkerNews(NamedTuple):
+    """Something that users are to hear of, as an `Event`."""
+
+    kind: EventKind
+    worker: int
+    pid: int  # or 0, if the process had not started
+    node: str
+    cause: str = ""
+    keys: tuple[int, ...] = ()  # of the data that it concerns
+
+
 SupervisorAction = SpawnWorker | ConnectWorker | LoadData | KillWorker | ListNodes | WaitEnded
 
 
@@ -122,6 +136,11 @@ class SupervisedWorker:
     # Its unanswered loads. There is at most one of each kind, so nothing piles up for a paused worker.
     loads: dict[LoadKind, LoadData] = field(default_factory=dict)
     crashes: Counter[int] = field(default_factory=Counter)  # by key: its deaths in a row while loading that
+    restarts: int = 0  # how many of its processes have died or been replaced, and been followed by another
+    last_exit: str | None = None  # why the last of those ended
+    lost: frozenset[int] = frozenset()  # the keys of the shards that it has had, and has not got back
+    asked_at: float = 0.0  # when this incarnation's process was asked for
+    has_no_room: bool = False  # whether that is pending, because Ray is full
     unresponsive: bool = False  # it let a whole grace pass, so no load waits for it until it answers one
 
 
@@ -150,6 +169,7 @@ class Supervisor:
         is_stuck: Callable[[int, float], bool],
     ) -> None:
         self.actions: list[SupervisorAction] = []
+        self.news: list[WorkerNews] = []
         self.members = [SupervisedWorker(index, 1 + restarts) for index in range(n)]
         self.wanted: dict[int, LoadKind] = {}  # the keys that every worker should hold, the oldest first
         self.next_tick = math.inf
@@ -169,7 +189,7 @@ class Supervisor:
         """Spawns the workers. The wait ends when all are up, when one has a problem, or after `seconds`."""
         self._start_deadline = now + seconds
         for member in self.members:
-            self._spawn(member)
+            self._spawn(member, now)
         self._update_waits(now)
 
     def want(
@@ -196,6 +216,8 @@ class Supervisor:
     def spawned(self, worker: int, incarnation: int, pid: int, node: str, node_id: str, now: float) -> None:
         if member := self._current(worker, incarnation):
             member.pid, member.node, member.node_id, member.running = pid, node, node_id, True
+            member.has_no_room = False
+            self._tell("replaced" if incarnation else "started", member)
             self._changed(member, now)
 
     def connected(self, worker: int, incarnation: int, source: int, now: float) -> None:
@@ -223,8 +245,16 @@ class Supervisor:
                 del member.crashes[load.key]
                 if error is None:
                     member.loaded |= {load.key}
+                    if load.key in member.lost and not (member.lost - member.loaded) & self.wanted.keys():
+                        self._tell("copy_restored", member, keys=member.lost)
+                        member.lost = frozenset()
                 else:
                     member.failed = {**member.failed, load.key: error}
+                    if load.key in member.lost:
+                        member.lost -= {load.key}
+                        self._tell(
+                            "copy_lost", member, f"loading it again raised {summary(error)}", [load.key]
+                        )
             self._changed(member, now)
 
     def died(
@@ -235,6 +265,7 @@ class Supervisor:
             member.problem = problem
             if (load := member.loads.get("shard")) and load.key in self.wanted:
                 member.crashes[load.key] += 1
+            self._count_death(member)
             self._end_incarnation(member, now, dismissed=False)
 
     def replace(self, worker: int, now: float) -> None:
@@ -242,6 +273,7 @@ class Supervisor:
         if (member := self.members[worker]).running and member.incarnations_left > 1:
             member.incarnations_left -= 1
             member.problem = "it was replaced, since it did not return from a function that had been stopped"
+            self._count_death(member)
             self._end_incarnation(member, now, dismissed=True)
 
     def replace_if_needed(
@@ -265,14 +297,20 @@ class Supervisor:
         for worker in needed:
             self.replace(worker, now)
 
-    def surveyed(self, nodes: Sequence[str], now: float) -> None:
+    def surveyed(self, nodes: Sequence[str], now: float, room: float = math.inf) -> None:
         """Takes the ids of the nodes that may have workers, and moves one worker if they are spread unevenly.
 
         Otherwise each lost host would leave more of them on the others, until one held more than n−k. A worker is
         moved by killing it, since it restarts on the emptiest node. Those on nodes that should have none go first,
-        and none goes while another is restarting.
+        and none goes while another is restarting. `room` is how many workers fit in Ray, with those that run.
         """
         self._rebalance_at = now + REBALANCE_INTERVAL
+        if sum(member.running for member in self.members) >= room:
+            for member in self.members:
+                pending = member.state != "dead" and not member.running and member.index not in self._retry_at
+                if pending and not member.has_no_room and now >= member.asked_at + NO_ROOM_SECONDS:
+                    member.has_no_room = True
+                    self._tell("no_room", member)
         up = [member for member in self.members if member.state == "up"]
         targets = [node for node in nodes if self._moves[node] < len(up)]
         if targets and all(member.state != "restarting" for member in self.members):
@@ -281,6 +319,7 @@ class Supervisor:
             mover = max(up, key=lambda m: (m.node_id not in allowed, counts[m.node_id], m.index))
             if mover.node_id not in allowed or counts[mover.node_id] - counts[emptiest] > 1:
                 self._moves[emptiest] += 1
+                self._tell("moved", mover)
                 self._end_incarnation(mover, now, dismissed=True)
         self._update_waits(now)
 
@@ -288,7 +327,7 @@ class Supervisor:
         for worker in [worker for worker, due in self._retry_at.items() if due <= now]:
             del self._retry_at[worker]
             member = self.members[worker]
-            self._reconcile(member) if member.running else self._spawn(member)
+            self._reconcile(member) if member.running else self._spawn(member, now)
         if now >= self._rebalance_at:
             self._rebalance_at = math.inf  # until the answer comes
             self.actions.append(ListNodes())
@@ -304,7 +343,23 @@ class Supervisor:
         member = self.members[worker]
         return member if member.incarnation == incarnation and member.state != "dead" else None
 
-    def _spawn(self, member: SupervisedWorker) -> None:
+    def _tell(
+        self, kind: EventKind, member: SupervisedWorker, cause: str = "", keys: Collection[int] = ()
+    ) -> None:
+        pid, node = (member.pid, member.node) if member.running else (0, "")
+        self.news.append(WorkerNews(kind, member.index, pid, node, cause, tuple(sorted(keys))))
+
+    def _count_death(self, member: SupervisedWorker) -> None:
+        member.last_exit = member.problem
+        member.restarts += member.incarnations_left > 0
+        final = "" if member.incarnations_left else ". It has no restart left"
+        self._tell("died", member, member.problem + final)
+        if shards := {key for key in member.loaded if self.wanted.get(key) == "shard"}:
+            member.lost |= shards
+            self._tell("copy_lost", member, keys=shards)
+
+    def _spawn(self, member: SupervisedWorker, now: float) -> None:
+        member.asked_at = now
         self.actions.append(SpawnWorker(member.index, member.incarnation))
 
     def _end_incarnation(self, member: SupervisedWorker, now: float, dismissed: bool) -> None:
@@ -320,7 +375,7 @@ class Supervisor:
         member.failed = {key: CRASHED_LOADING for key in self.wanted if member.crashes[key] >= MAX_CRASHES}
         self._retry_at.pop(member.index, None)
         if member.incarnations_left and was_up:
-            self._spawn(member)
+            self._spawn(member, now)
         elif member.incarnations_left:
             self._retry_at[member.index] = now + RESPAWN_DELAY
         self._changed(member, now, dismissed)
@@ -389,6 +444,10 @@ class Supervisor:
             if self._is_over(key, wait, now):
                 del self._waits[key]
                 missing = tuple(member.index for member in members if key not in member.loaded)
+                if not wait.ready and now < wait.deadline:  # The others were only not waited for.
+                    missing = tuple(
+                        i for i in missing if members[i].state == "dead" or key in members[i].failed
+                    )
                 self.actions.append(WaitEnded(key, wait.ready, missing))
             else:
                 timers.append(min(wait.deadline, now + STUCK_POLL_INTERVAL if wait.ready else math.inf))
