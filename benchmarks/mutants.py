@@ -40,6 +40,8 @@ SUITES = {
             "fixed",
             "forecast",
             "job",
+            "membership",
+            "placement",
             "supervisor",
             "timers",
         )

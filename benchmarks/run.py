@@ -16,6 +16,7 @@ ALL = (
     "backups",
     "checkpoints",
     "several_nodes",
+    "elastic",
     "algebra",
     "scaling",
     "startup",

@@ -11,7 +11,7 @@ from pathlib import Path
 from rows import show
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-from virtual import soak
+from virtual.faults import soak
 
 EACH = 500  # jobs for each seed
 

@@ -4,7 +4,7 @@
 # docs/deploying.md has the rest.
 cluster_name: coded-exec
 auth_mode: token
-max_workers: 3
+max_workers: 11
 
 provider:
   type: aws
@@ -37,8 +37,14 @@ available_node_types:
     resources: {}
     node_config:
       <<: *machine
-      # For cheaper hosts that may be taken away:
-      # InstanceMarketOptions: {MarketType: spot}
+  # Cheaper hosts that may be taken away. None starts until work waits for CPUs, as with Cluster(workers=(4, 44)).
+  spot:
+    min_workers: 0
+    max_workers: 8
+    resources: {}
+    node_config:
+      <<: *machine
+      InstanceMarketOptions: {MarketType: spot}
 
 file_mounts:
   ~/coded-exec/cluster: ./cluster

@@ -4,7 +4,7 @@
 # docs/deploying.md has the rest.
 cluster_name: coded-exec
 auth_mode: token
-max_workers: 3
+max_workers: 11
 
 provider:
   type: gcp
@@ -39,8 +39,14 @@ available_node_types:
     resources: {}
     node_config:
       <<: *machine
-      # For cheaper hosts that may be taken away:
-      # scheduling: {provisioningModel: SPOT, instanceTerminationAction: DELETE}
+  # Cheaper hosts that may be taken away. None starts until work waits for CPUs, as with Cluster(workers=(4, 44)).
+  spot:
+    min_workers: 0
+    max_workers: 8
+    resources: {}
+    node_config:
+      <<: *machine
+      scheduling: {provisioningModel: SPOT, instanceTerminationAction: DELETE}
 
 file_mounts:
   ~/coded-exec/cluster: ./cluster

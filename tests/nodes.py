@@ -15,6 +15,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import psutil
@@ -51,6 +52,14 @@ class Nodes:
     def processes(self, node):
         """The node's processes, its workers among them."""
         return _trees(self._processes[node])
+
+    def drain(self, node, seconds):
+        """Gives notice that the node will be preempted. Ray ends it as soon as it is idle."""
+        from ray._raylet import GcsClient
+        from ray.core.generated.autoscaler_pb2 import DRAIN_NODE_REASON_PREEMPTION
+
+        deadline = int(1000 * (time.time() + seconds))
+        GcsClient(address=self.address).drain_node(node, DRAIN_NODE_REASON_PREEMPTION, "a test", deadline)
 
     def kill(self, node):
         """Ends a node without warning. Ray takes some seconds to notice."""

@@ -3,12 +3,13 @@
 import contextlib
 import itertools
 import os
+import threading
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
 from .backend import nodes as ray_nodes
-from .backend.actors import default_start_timeout
+from .backend.actors import default_start_timeout, room_for_actors
 from .backend.lifetime import require_not_forked
 from .backend.session import connection
 from .checkpoints.checkpoint import Stale, checked_stale
@@ -23,6 +24,7 @@ from .executor.workload import CallOptions
 from .models.stragglers import Stragglers, checked_stragglers
 from .records import Event, Record, Recorder
 from .records.status import Status
+from .scheduling.membership import Size
 from .scheduling.policies import Policy, Speculative
 
 if TYPE_CHECKING:
@@ -43,7 +45,8 @@ class Cluster(DriverOnly):
     starts a private Ray on loopback, which ends with it.
 
     Args:
-        workers: The number of workers, n.
+        workers: The number of workers, n, or a pair (least, most) to run as many as there is room for. On a joined
+            Ray each worker of such a range claims one CPU, unless `ray_options` claims something.
         stragglers: Injected task times. It may be changed between jobs.
         log: A JSON Lines file, to which each job's record and each event are appended.
         address: "auto", or the host:port of a running Ray.
@@ -62,7 +65,7 @@ class Cluster(DriverOnly):
 
     def __init__(
         self,
-        workers: int,
+        workers: int | tuple[int, int],
         *,
         stragglers: Stragglers | None = None,
         log: str | os.PathLike[str] | None = None,
@@ -76,15 +79,14 @@ class Cluster(DriverOnly):
         ray_options: Mapping[str, Any] | None = None,
         in_flight: int = 1,
     ) -> None:
-        n = checked_int("workers", workers, 1, MAX_WORKERS)
+        size = _checked_size(workers)
         if transport not in ("direct", "ray"):
             raise ValueError(f"transport must be 'direct' or 'ray', not {transport!r}")
         stragglers, timeout = checked_stragglers(stragglers), checked_timeout("timeout", timeout)
-        start_limit = (
-            default_start_timeout(n)
-            if start_timeout is None
-            else checked_timeout("start_timeout", start_timeout)
+        self._start_timeout = (
+            None if start_timeout is None else checked_timeout("start_timeout", start_timeout)
         )
+        start_limit = self._start_timeout or default_start_timeout(size.most)
         nodes = 1 if nodes is None else checked_int("nodes", nodes)
         port, restarts = checked_int("port", port or 0, 0, 65535), checked_int("restarts", restarts, 0)
         options = ray_nodes.checked_options(ray_options)
@@ -92,23 +94,26 @@ class Cluster(DriverOnly):
         require_not_forked()
         with contextlib.ExitStack() as session, contextlib.ExitStack() as undo:
             recorder = session.enter_context(contextlib.closing(Recorder(log)))
-            private = session.enter_context(connection(address))
-            if private:
-                if nodes > 1:
-                    raise ValueError(f"nodes={nodes} needs the address= of a Ray cluster, such as 'auto'")
-                ray_nodes.check_processes_fit(n)
+            self._private = private = session.enter_context(connection(address))
+            if private and nodes > 1:
+                raise ValueError(f"nodes={nodes} needs the address= of a Ray cluster, such as 'auto'")
+            if size.least < size.most and not private and not ray_nodes.claimed_resources(options):
+                options["num_cpus"] = 1
+            self._options = options
             undo.enter_context(ray_nodes.enough_nodes(nodes, start_limit))
-            if start_timeout is None:
-                ray_nodes.check_room(options, n)
-            self._map = ClusterMap(n, recorder, start_limit, check_room=start_timeout is None)
-            undo.callback(self._map.close)
-            master = Master(n, transport, port, options, restarts, in_flight, timeout, recorder)
+            expected = self._room_for(size, running=0)
+            master = Master(size.most, transport, port, options, restarts, in_flight, timeout, recorder)
             undo.callback(master.close)
-            undo.callback(Monitor(recorder, partial(_status, master, self._map)).stop)
-            master.start(start_limit)
+            self._map = ClusterMap(
+                lambda: len(master.placement.workers), recorder, start_limit, start_timeout is None
+            )
+            undo.callback(self._map.close)
+            undo.callback(Monitor(recorder, partial(_status, master, self._map), self._map.follow).stop)
+            master.resize(size, expected, start_limit)
             self._context = Context(master, recorder, timeout, undo.pop_all(), session.pop_all())
         self.stragglers = stragglers
         self._numbers = itertools.count(1)  # for the names of unnamed data
+        self._resizing = threading.Lock()
 
     @property
     def workers(self) -> list[WorkerInfo]:
@@ -140,6 +145,25 @@ class Cluster(DriverOnly):
     @stragglers.setter
     def stragglers(self, stragglers: Stragglers | None) -> None:
         self._context.injection = Injection(checked_stragglers(stragglers), self._context.injection.epoch + 1)
+
+    def resize(self, workers: int | tuple[int, int]) -> None:
+        """Changes the number of workers, or their range, while jobs go on. It returns once the data is in place.
+
+        Sums keep their bits, and matrices with no k are encoded again. A matrix with a given k stays on its workers.
+        If that cannot be done, it raises and leaves the cluster as it was.
+        """
+        size, master = _checked_size(workers), self._context.master
+        with self._resizing, self._context.loading():
+            expected = self._room_for(size, running=sum(worker.state == "up" for worker in master.workers()))
+            master.resize(size, expected, self._start_timeout or default_start_timeout(size.most))
+
+    def _room_for(self, size: Size, running: int) -> int:
+        """How many workers of that size can be expected to start. Too few is an error, unless we are to wait."""
+        if self._private:
+            ray_nodes.check_processes_fit(size.most - running)
+        if self._start_timeout is None:
+            ray_nodes.check_room(self._options, size.least)
+        return int(min(size.most, max(size.least, room_for_actors(self._options, running)[1])))
 
     def encode(
         self,
@@ -210,7 +234,7 @@ class Cluster(DriverOnly):
             data: An array, a tensor, a sparse matrix, a data frame or a tuple or dict of them, which is cut by rows;
                 a map-style PyTorch `Dataset`; Parquet or a Ray Dataset; or a list of the parts themselves: any
                 objects, or `ObjectRef`s.
-            parts: How many parts to cut, if there are that many rows. By default four a worker.
+            parts: How many parts to cut, if there are that many rows. By default four for each of the most workers.
             tolerate: How many workers may be lost. One more than this holds each part. A lone worker tolerates 0.
             load: Runs once on each worker for each part that it holds, and gives what functions are called with.
             columns: The columns to take, by name or by number.
@@ -220,7 +244,7 @@ class Cluster(DriverOnly):
         from .data.torch_datasets import dataset_parts, is_torch_dataset
         from .sums.scattered import MAX_PARTS, PARTS_EACH, Scattered
 
-        context, n = self._context, self._context.master.n
+        context, n = self._context, self._context.master.membership.size.most
         tolerate = checked_int("tolerate", tolerate, 0, max(n - 1, 1))
         if load is not None and not callable(load):
             raise TypeError(f"load must be a function of a part, not {load!r:.60}")
@@ -237,7 +261,7 @@ class Cluster(DriverOnly):
                 cut = dataset_parts(data, count)
             else:
                 cut = parts_of(data, count, context.timeout, columns, read=load is None)
-            return Scattered(context, cut, min(tolerate, n - 1), load, name)
+            return Scattered(context, cut, n, tolerate, load, name)
 
     def map(
         self,
@@ -297,6 +321,15 @@ class Cluster(DriverOnly):
     def __repr__(self) -> str:
         up = sum(worker.state == "up" for worker in self.workers)
         return f"<Cluster, {up} of {len(self.workers)} workers up, {self._context.master.transport.name} transport>"
+
+
+def _checked_size(workers: object) -> Size:
+    if not isinstance(workers, tuple | list):
+        return Size(*[checked_int("workers", workers, 1, MAX_WORKERS)] * 2)
+    if len(workers) != 2:
+        raise ValueError(f"workers must be a number or a pair (least, most), not {workers!r}")
+    least = checked_int("the least workers", workers[0], 1, MAX_WORKERS)
+    return Size(least, checked_int("the most workers", workers[1], least, MAX_WORKERS))
 
 
 def _status(master: Master, mapping: ClusterMap) -> Status:

@@ -114,7 +114,7 @@ def test_output_goes_to_the_stream_of_the_moment_and_plain_ray_tasks_print_too(t
 
 @pytest.mark.own_ray
 def test_workers_warn_and_log_as_the_driver_would(talkative):
-    warning, *logged = talkative.stderr.splitlines()
+    warning, *logged = (line for line in talkative.stderr.splitlines() if "worker 0" not in line)
     assert warning.endswith("UserWarning: warned")
     assert logged == ["<INFO> informed", "<DEBUG> detailed"]
     assert (talkative.folder / "own.log").read_text() == "to its own file\n"

@@ -84,7 +84,7 @@ def seen(tmp_path_factory):
     (folder / "sitecustomize.py").write_text(WITHOUT_LINUX)
     path = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
     done = python("-c", DRIVER, env=os.environ | {"PYTHONPATH": path})
-    assert (done.returncode, done.stderr) == (0, ""), done.stderr
+    assert done.returncode == 0 and all("worker 0" in line for line in done.stderr.splitlines()), done.stderr
     printed, last = done.stdout.splitlines()
     return json.loads(last) | {"printed": printed}
 

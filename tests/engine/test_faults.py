@@ -207,8 +207,11 @@ def test_without_restarts_too_many_deaths_are_an_error_at_once(small):
 
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
 def test_a_full_disk_does_not_cost_the_result(ray_session):
-    with ce.Cluster(1, log="/dev/full") as cluster:
+    with (
+        pytest.warns(UserWarning, match="No space left") as caught,
+        ce.Cluster(1, log="/dev/full") as cluster,
+    ):
         A = cluster.encode(M, 1)
-        with pytest.warns(UserWarning, match="No space left"):
-            check(A)
         check(A)
+        check(A)
+    assert sum("No space left" in str(warning.message) for warning in caught) == 1

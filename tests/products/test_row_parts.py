@@ -62,7 +62,9 @@ def test_large_and_small_parts_keep_their_order_and_show_progress(cluster, tmp_p
     monkeypatch.chdir(tmp_path)  # Ray's processes stay where they were
     with cluster.encode([path.name for path in save(tmp_path, *parts)], 9, progress=True) as A:
         assert_allclose(A @ np.ones(500), whole(parts).sum(axis=1), atol=1e-6)
-    assert {"checking parts: 6/6", "encoding parts: 3/3"} <= set(capsys.readouterr().err.splitlines())
+    assert {"checking parts: 6/6", "encoding parts: 3/3"} <= {
+        line.split(",")[0] for line in capsys.readouterr().err.splitlines()
+    }
 
 
 def test_integer_parts_stay_exact(cluster, tmp_path):

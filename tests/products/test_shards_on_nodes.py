@@ -52,7 +52,7 @@ def lose_a_node(nodes):
         ]
         for given in sources:
             for source in (forward := source_of(given(), 60, False)), forward.transposed():
-                _, shards = source.encode(
+                _, shards, _ = source.encode(
                     scheme(layout(None, 2, 2), source.surveys, default_code=True), 2, homes
                 )
                 for home, references in zip(homes, shards, strict=True):

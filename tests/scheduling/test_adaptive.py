@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from pytest import approx
-from virtual import Script
+from virtual.script import Script
 
 import coded_exec as ce
 from coded_exec.codes.kinds.gaussian import Gaussian
@@ -16,6 +16,7 @@ from coded_exec.codes.layout import default_tolerate
 from coded_exec.codes.replicated import ReplicatedParts
 from coded_exec.codes.striped import StripedCode
 from coded_exec.scheduling.forecast import Forecast, LatencyHistory
+from coded_exec.scheduling.simulator import play
 
 
 def placed(shares, spares, tolerate=1):
@@ -409,17 +410,42 @@ def test_a_slow_workers_finished_pieces_count():
     assert records[-1].elapsed == pytest.approx(4 / 3)
 
 
-def test_a_copy_never_starts_before_its_owner_is_late():
+def test_a_copy_waits_for_its_owner_to_be_late_until_that_is_known_to_be_slow():
     records = ce.simulate(times(lambda job: [1] * 11 + [99]), 12, jobs=20, parts=48)
-    assert {attempt.start for record in records for attempt in record.attempts if attempt.chunk >= 4} == {
-        1.25
-    }
-    assert {record.elapsed for record in records} == {1.5}
+    starts = [{attempt.start for attempt in record.attempts if attempt.chunk >= 4} for record in records]
+    assert starts[0] == {1.25} and all(each == {1} for each in starts[4:])
+    assert (records[0].elapsed, records[-1].elapsed) == (1.5, 1.25)
+
+
+@pytest.mark.parametrize("options", [{"parts": 16}, {}], ids=["sum", "no k"])
+@pytest.mark.parametrize("slower", [1.5, 2, 3])
+def test_a_worker_that_is_always_slower_is_helped_at_once_and_then_no_longer(options, slower):
+    """It is worker 3 for 30 jobs, worker 0 for the next 30, and then none."""
+    slowness = times(lambda job: [slower if 30 <= job < 60 else 1, 1, 1, slower if job < 30 else 1])
+    records, ideal = ce.simulate(slowness, 4, jobs=90, **options), 4 / (3 + 1 / slower)
+    assert max(record.elapsed for record in records[8:30] + records[38:60]) <= 1.16 * ideal
+    assert {round(work(record), 9) for record in records[72:]} == {4}
+
+
+def test_noise_among_equal_workers_seldom_starts_a_spare_early():
+    noisy = ce.Stragglers.custom(lambda job, n, size, rng: 1 + 0.1 * rng.exponential(size=n))
+    records = ce.simulate(noisy, 4, jobs=500, parts=16)
+    assert sum(map(work, records)) < 1.03 * 4 * 500
+
+
+def test_a_large_part_is_told_from_a_slow_worker():
+    """Part 0 takes ten times as long as any other, whoever runs it."""
+    code, history, tried = ReplicatedParts(4, 3, parts=16, hosts=("",) * 4), LatencyHistory(), []
+    ends = [np.cumsum([10 if part == 0 else 1 for part in held]).tolist() for held in code.held]
+    for _ in range(200):
+        job, elapsed = play(code, history, ends)
+        tried.append(any(attempt.task == 0 and attempt.worker for attempt in job.attempts))
+    assert sum(tried[20:]) <= 6 and elapsed == 10
 
 
 def test_an_owner_that_keeps_beating_its_copies_is_left_alone():
-    records = ce.simulate(times(lambda job: [1, 1, 1, 1.6]), 4, jobs=6, parts=4)
-    assert work(records[0]) > 4 and work(records[-1]) == 4
+    records = ce.simulate(times(lambda job: [1, 1, 1, 1.6]), 4, jobs=100, parts=4)
+    assert work(records[0]) > 4 and sum(work(record) > 4 for record in records[20:]) <= 3
 
 
 @pytest.mark.parametrize(
@@ -433,7 +459,7 @@ def test_the_default_tolerance(n, fullest, expected):
 def test_copies_go_to_different_hosts_and_are_spread(n, hosts, parts, tolerate):
     tolerate, names = min(tolerate, n - 1), tuple(f"host {worker % hosts}" for worker in range(n))
     code = ReplicatedParts(n, n - tolerate, parts=parts, hosts=names)
-    assert [part for share in code.shares for part in share] == list(range(parts))
+    assert sorted(part for share in code.shares for part in share) == list(range(parts))
     for part in range(parts):
         holders = [worker for worker, held in enumerate(code.held) for each in held if each == part]
         assert len(set(holders)) == len(holders) == tolerate + 1

@@ -4,7 +4,7 @@ import math
 
 import pytest
 from pytest import approx
-from virtual import Script
+from virtual.script import Script
 
 from coded_exec.codes.layout import layout
 from coded_exec.scheduling.broadcast import IN_FRAME, MASTER

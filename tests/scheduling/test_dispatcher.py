@@ -5,7 +5,7 @@ import math
 import weakref
 
 import pytest
-from virtual import Script
+from virtual.script import Script
 
 import coded_exec as ce
 from coded_exec.codes.layout import layout

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import astuple
-from virtual import Script
+from virtual.script import Script
 
 import coded_exec as ce
 from coded_exec.codes.layout import layout

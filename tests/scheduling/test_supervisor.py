@@ -4,15 +4,13 @@ import math
 
 import pytest
 
+from coded_exec.scheduling.members import LoadData, WorkerStatus
 from coded_exec.scheduling.supervisor import (
     ConnectWorker,
     KillWorker,
-    ListNodes,
-    LoadData,
     SpawnWorker,
     Supervisor,
     WaitEnded,
-    WorkerStatus,
 )
 
 NOTHING = []
@@ -23,11 +21,10 @@ class Fleet:
 
     def __init__(self, nodes="a", restarts=9, up=True):
         self.now, self.nodes, self.stuck, self.status, self.loads = 0, list(nodes), set(), {}, {}
-        self.supervisor = Supervisor(
-            len(nodes), restarts, self._notify, lambda worker, now: worker in self.stuck
-        )
+        self.supervisor = Supervisor(restarts, self._notify, lambda worker, now: worker in self.stuck)
         self.members = self.supervisor.members
-        self.spawns = self.do("start", 60)
+        self.supervisor.grow(len(nodes))
+        self.spawns = [spawn for worker in range(len(nodes)) for spawn in self.do("seek", worker)]
         for worker in range(len(nodes) if up else 0):
             self.bring_up(worker)
 
@@ -81,29 +78,64 @@ def does(*actions):
 # The start
 
 
-def test_the_start_spawns_and_connects_every_worker_and_ends_when_the_last_is_up():
+def test_a_worker_that_is_sought_is_spawned_and_connected():
     fleet = Fleet("ab", up=False)
-    assert (fleet.spawns, fleet.next_tick) == (does(SpawnWorker(0, 0), SpawnWorker(1, 0)), 60)
+    assert fleet.spawns == does(SpawnWorker(0, 0), SpawnWorker(1, 0)) and fleet.do("seek", 0) == NOTHING
     assert fleet.spawned(1) == does(ConnectWorker(1, 0))
     assert fleet.status[1] == WorkerStatus(1, node="address of b")
     assert fleet.news("connected", 1, 7) == NOTHING
     assert fleet.status[1] == WorkerStatus(1, link=1, source=7, node="address of b")
     assert [(m.state, m.pid) for m in fleet.members] == [("starting", 0), ("up", 101)]
-    assert fleet.bring_up(0) == does(WaitEnded(None, True, ()))
 
 
-def test_the_start_fails_when_its_time_is_up():
-    fleet = Fleet("ab", up=False)
+def test_a_retired_worker_is_killed_and_has_all_its_restarts_when_it_is_sought_again():
+    fleet = Fleet(restarts=1)
+    fleet.die(0)
+    assert (
+        fleet.do("retire", 0) == does(KillWorker(0, 1))
+        and fleet.status[0].dead
+        and fleet.do("retire", 0) == NOTHING
+    )
+    assert fleet.do("seek", 0) == does(SpawnWorker(0, 2)) and not fleet.status[0].dead
     fleet.bring_up(0)
-    assert (fleet.tick(59), fleet.tick(60)) == (NOTHING, does(WaitEnded(None, False, (1,))))
-    assert fleet.next_tick == math.inf
+    assert fleet.die(0) == does(KillWorker(0, 2), SpawnWorker(0, 3))
 
 
-def test_the_start_fails_at_the_first_problem():
-    fleet = Fleet("ab", up=False)
-    fleet.spawned(0)
-    assert fleet.news("unreachable", 0, "refused") == does(WaitEnded(None, False, (0, 1)))
-    assert fleet.members[0].problem == "refused"
+def test_a_move_uses_up_no_restart():
+    fleet = Fleet(restarts=1)
+    assert fleet.do("move", 0) == does(KillWorker(0, 0), SpawnWorker(0, 1)) and fleet.status[0].dismissed
+    fleet.bring_up(0)
+    assert fleet.die(0) == does(KillWorker(0, 1), SpawnWorker(0, 2)) and fleet.members[0].restarts == 1
+
+
+def test_a_death_and_the_recovery_are_news():
+    fleet = Fleet(restarts=1)
+    for key in 1, 2:
+        fleet.want(key)
+        fleet.loaded(0, key)
+    fleet.die(0)
+    fleet.bring_up(0)
+    for key in 1, 2:
+        fleet.loaded(0, key)
+    fleet.die(0)
+    assert [(news.kind, news.detail, news.keys) for news in fleet.supervisor.news] == [
+        ("started", "", ()),
+        ("died", "killed", ()),
+        ("copy_lost", "", (1, 2)),
+        ("replaced", "", ()),
+        ("copy_restored", "", (1, 2)),
+        ("died", "killed. It has no restart left", ()),
+        ("copy_lost", "", (1, 2)),
+    ]
+    assert {news.pid for news in fleet.supervisor.news} == {100} and fleet.members[0].restarts == 1
+
+
+def test_only_its_holders_load_a_key_or_are_waited_for():
+    fleet = Fleet("abc")
+    assert fleet.want(1, holders=[0, 2]) == does(LoadData(0, 0, 1, ()), LoadData(2, 0, 1, ()))
+    fleet.loaded(0, 1)
+    assert fleet.loaded(2, 1) == does(WaitEnded(1, True, ()))
+    assert [fleet.supervisor.holds(worker, movable=False) for worker in range(3)] == [True, False, True]
 
 
 # Links and restarts
@@ -377,48 +409,3 @@ def test_a_worker_that_let_a_grace_pass_is_not_waited_for_again_until_it_shows_l
         fleet.die(1)
     fleet.want(2)
     assert fleet.loaded(0, 2) == (does(WaitEnded(2, True, (1,))) if since == "nothing" else NOTHING)
-
-
-# Spreading the workers over the nodes
-
-
-def test_the_nodes_are_listed_a_second_after_the_last_answer_unless_restarts_are_off():
-    assert Fleet(restarts=0).next_tick == math.inf
-    fleet = Fleet(restarts=1)
-    assert (fleet.tick(0.9), fleet.tick(1), fleet.next_tick) == (NOTHING, does(ListNodes()), math.inf)
-    assert (fleet.at(5).do("surveyed", []), fleet.next_tick) == (NOTHING, 6)
-
-
-@pytest.mark.parametrize(
-    ("workers", "nodes", "mover"),
-    [
-        ("aab", "ab", None),
-        ("aaab", "ab", 2),
-        ("aab", "abc", 1),
-        ("baa", "a", 0),
-        ("ab", "abc", None),
-    ],
-)
-def test_a_worker_leaves_a_node_that_should_have_none_or_has_two_more_than_another(workers, nodes, mover):
-    fleet = Fleet(workers)
-    expected = NOTHING if mover is None else does(KillWorker(mover, 0), SpawnWorker(mover, 1))
-    assert fleet.do("surveyed", nodes) == expected
-
-
-def test_moves_go_one_at_a_time_and_use_up_no_restart():
-    fleet = Fleet("aaaa", restarts=1)
-    fleet.do("surveyed", "ab")
-    assert fleet.status[3].dismissed and fleet.do("surveyed", "ab") == NOTHING
-    fleet.nodes[3] = "b"
-    fleet.bring_up(3)
-    assert fleet.do("surveyed", "ab") == does(KillWorker(2, 0), SpawnWorker(2, 1))
-    assert fleet.die(3) == does(KillWorker(3, 1), SpawnWorker(3, 2))
-
-
-def test_a_node_that_never_takes_a_worker_is_tried_only_once_for_each():
-    fleet, moves = Fleet("aaa"), 0
-    for _ in range(6):
-        if fleet.do("surveyed", "ab"):
-            moves += 1
-            fleet.bring_up(2)
-    assert moves == 3

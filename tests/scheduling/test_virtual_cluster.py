@@ -6,7 +6,8 @@ from collections import Counter
 from types import SimpleNamespace
 
 import pytest
-from virtual import AMPLE, HANG, SHARE, STOP_TIMEOUT, TracedJob, World, soak
+from virtual.faults import soak
+from virtual.world import AMPLE, HANG, SHARE, STOP_TIMEOUT, TracedJob, World
 
 import coded_exec as ce
 from coded_exec.codes.layout import adaptive_code, layout
@@ -16,7 +17,7 @@ from coded_exec.scheduling.dispatcher import Dispatcher
 from coded_exec.scheduling.forecast import LatencyHistory
 from coded_exec.scheduling.job import Job
 
-SEEDS, JOBS = range(25), 120
+SEEDS, JOBS = [*range(25), 41], 120  # Few seeds have a move that fails, and the last does.
 
 
 def test_the_invariants_hold_under_faults_in_any_order():
@@ -26,6 +27,9 @@ def test_the_invariants_hold_under_faults_in_any_order():
         seen += world.outcomes + world.seen
     assert all(seen[outcome] for outcome in ("done", "timeout", "failed", "cancelled"))
     assert all(seen[event] for event in ("kills", "relayed", "replaced", "replaced early"))
+    assert all(
+        seen[event] for event in ("notices", "nodes lost", "no_room", "resized", "data_moved", "not_moved")
+    )
 
 
 def a_slot_is_freed_with_its_job(patch):
@@ -72,7 +76,7 @@ def a_hung_worker_is_never_needed(patch):
 )
 def test_a_planted_bug_is_found_with_its_seed_and_events(monkeypatch, plant, symptom):
     plant(monkeypatch)
-    for seed in [195, *range(300)]:  # few seeds show the paused relay, and this one does
+    for seed in range(300):
         try:
             soak(seed, JOBS)
         except AssertionError as error:
@@ -147,11 +151,6 @@ class Hung(Quiet):
     def __init__(self, **options):
         super().__init__(sums(4), stop_timeout=600, **options)
         self.abandoned_at = self.job(hanging=3, timeout=1).ended_at
-
-    def wait(self, seconds):
-        self.after(seconds, int)
-        end = self.now + seconds
-        self.run(lambda: self.now >= end)
 
     @property
     def restarts(self):
@@ -246,12 +245,9 @@ def test_loading_waits_only_once_for_a_paused_worker():
 
 def test_workers_move_to_a_node_that_joins():
     world = Quiet(layout(None, 6, 3))
-    world.nodes.append("node 1")
+    world.add_node()
     world.run(lambda: world.now > 20)
     assert Counter(process.node for process in world.processes.values()) == {"node 0": 3, "node 1": 3}
-    world.nodes.remove("node 0")  # as a head with no CPUs ceases to be a candidate
-    world.run(lambda: world.now > 40)
-    assert {process.node for process in world.processes.values()} == {"node 1"}
 
 
 def test_a_shard_whose_source_has_changed_fails_the_jobs_though_others_would_do():

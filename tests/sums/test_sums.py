@@ -143,7 +143,7 @@ def test_a_part_that_cannot_be_rebuilt_gives_its_own_error_however_many_tasks_li
     task = ray.remote(num_cpus=0)(lambda value: 1 / value)
     broken = Part(task.remote(task.remote(0)), 8)
     with pytest.raises(ce.CodedExecError, match="could not load its shard: division by zero") as caught:
-        Scattered(small._context, [broken], 0, None, "broken")
+        Scattered(small._context, [broken], 4, 0, None, "broken")
     assert type(caught.value.__cause__) is ZeroDivisionError
 
 

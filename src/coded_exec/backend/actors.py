@@ -14,6 +14,7 @@ from .exits import rays_reason, recorded_reason
 from .nodes import actors_that_fit, capacities, claimed_resources, current_node, live_nodes, place_actor
 from .objects import run_each
 from .primitives import Actor, ActorHandle, ObjectRef
+from .private_ray import draining_nodes
 from .ray_errors import summarize_error
 from .session import require_ray
 
@@ -74,8 +75,13 @@ def explain_death(error: BaseException, pid: int, node_id: str, then: Callable[[
 
 
 def room_for_actors(options: Mapping[str, Any], running: int) -> tuple[int, float]:
-    """How many nodes take work, and how many actors with these options fit on them, of which `running` are there."""
+    """How many nodes take work, and how many actors with these options fit on them, of which `running` are there.
+
+    A node that is draining takes none.
+    """
     nodes, asked = capacities(), claimed_resources(options)
+    if nodes.keys() <= draining_nodes():
+        return len(nodes), 0
     if not asked:
         return len(nodes), math.inf
     fit = functools.partial(actors_that_fit, asked)

@@ -20,6 +20,7 @@ from ..errors import CodedExecError, NotEnoughWorkers
 from ..memory import free_memory
 from .exits import record_exit
 from .output import redirect_output
+from .private_ray import draining_nodes
 from .session import missing_variables, require_ray
 from .worker_setup import prepare_process, with_variables
 
@@ -93,13 +94,19 @@ def live_nodes() -> dict[str, RayNode]:
     }
 
 
+def lasting_nodes() -> dict[str, RayNode]:
+    """The live nodes that are not draining, or all of them if every one is."""
+    nodes, draining = live_nodes(), draining_nodes()
+    return {node_id: node for node_id, node in nodes.items() if node_id not in draining} or nodes
+
+
 def _with_cpus(nodes: dict[str, RayNode]) -> dict[str, RayNode]:
     return {node_id: node for node_id, node in nodes.items() if node.resources.get("CPU")}
 
 
 def capacities() -> dict[str, dict[str, float]]:
     """The resources of each node that takes work, by ID. A node with no CPUs takes none, unless no node has any."""
-    nodes = live_nodes()
+    nodes = lasting_nodes()
     return {node_id: node.resources for node_id, node in (_with_cpus(nodes) or nodes).items()}
 
 
@@ -215,7 +222,7 @@ def check_room(options: Mapping[str, object], count: int) -> None:
         pools = bundles if index < 0 else bundles[index : index + 1]
         holder, remedy = "the placement group", "or give the group more bundles"
     else:
-        nodes = live_nodes() if wanted.opaque else wanted.suitable(live_nodes())
+        nodes = lasting_nodes() if wanted.opaque else wanted.suitable(lasting_nodes())
         pools = [node.resources for node in nodes.values()]
         holder, remedy = "Ray", "add nodes, or give Cluster a start_timeout= to wait for an autoscaler"
     if (room := sum(actors_that_fit(wanted.demands, resources) for resources in pools)) < count:
@@ -249,7 +256,7 @@ def shard_room(node_ids: Iterable[str], held: float) -> float:
 
 def candidate_nodes(options: Mapping[str, object]) -> list[str]:
     """The IDs of the nodes among which `place_actor` chooses. The list is empty if the choice must be left to Ray."""
-    return _Constraints(options).choices(live_nodes())
+    return _Constraints(options).choices(lasting_nodes())
 
 
 def place_actor(
@@ -263,7 +270,7 @@ def place_actor(
 
     Returns the options to start it with, and its node's ID, which is empty if Ray is left to choose.
     """
-    wanted, nodes, load = _Constraints(options), live_nodes(), Counter(taken)
+    wanted, nodes, load = _Constraints(options), lasting_nodes(), Counter(taken)
     full, selector = with_variables(options, missing_variables), wanted.selector
 
     def crowding(node: str) -> tuple[bool, int, str]:

@@ -337,3 +337,11 @@ def device_variables() -> frozenset[str]:
 def logs_folder() -> str:
     """Where Ray keeps a file for each worker process of this node. It raises if this version of Ray does not tell."""
     return importlib.import_module("ray._private.worker").global_worker.node.get_logs_dir_path()
+
+
+def draining_nodes() -> frozenset[str]:
+    """The ids of the nodes that Ray expects to lose. If this version of Ray does not tell, there are none."""
+    try:
+        return frozenset(importlib.import_module("ray._private.state").state.get_draining_nodes())
+    except Exception:
+        return frozenset()

@@ -145,7 +145,7 @@ class Digester:
             if hasattr(
                 value, "_pa_array"
             ):  # Arrow's buffers may have any padding, and be cut into any chunks.
-                return kind, str(value.dtype), value._pa_array.to_pylist()
+                return kind, str(vars(value).get("_dtype")), value._pa_array.to_pylist()
         is_tensor = isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
         if is_tensor and str(value.layout) == "torch.strided" and not value.is_quantized:
             # Its pickle holds its address.

@@ -7,6 +7,7 @@ from itertools import pairwise
 import numpy as np
 from scipy import sparse
 
+from ..data.inputs import Matrix
 from .code import Code
 from .long_sums import real_size, sparse_runs
 from .scaling import STRIP
@@ -71,6 +72,14 @@ class BlockPartition:
             in_order = part.swapaxes(0, 1) if self.interleaved else part
             parts.append(in_order.reshape(-1, part.shape[2])[:rows])
         return np.ascontiguousarray(parts[0]) if len(parts) == 1 else np.concatenate(parts)
+
+    def stacked(self, blocks: Sequence[Matrix], rows: int) -> Matrix:
+        """The row part of so many rows that was cut into these blocks."""
+        if isinstance(blocks[0], np.ndarray):
+            return np.concatenate(blocks)[:rows]
+        place = np.arange(rows)
+        order = place % self.blocks * self.height(rows) + place // self.blocks if self.interleaved else place
+        return sparse.vstack(blocks, "csr")[order]
 
     def shard_bytes(self, code: Code, surveys: Sequence[Survey], entry_bytes: int, weight: int) -> int:
         """An estimate of the largest shard. `weight` is the number of blocks in a mixture, which fills in sparse

@@ -76,9 +76,15 @@ class Code:
 
     def decodable_by(self, workers: Collection[int], besides: Collection[int] = ()) -> bool:
         """Whether all the pieces that these workers hold, with the pieces `besides`, are enough."""
-        return self.decodable({piece for worker in workers for piece in self.held[worker]}.union(besides))
+        held = (self.held[worker] for worker in workers if worker in self.workers)
+        return self.decodable({piece for pieces in held for piece in pieces}.union(besides))
 
     # Who holds what
+
+    @cached_property
+    def workers(self) -> Collection[int]:
+        """The numbers of the n workers, by which `held` and `own` are indexed. See seating.py for other numbers."""
+        return range(self.n)
 
     @cached_property
     def held(self) -> Sequence[Sequence[int]]:

@@ -7,7 +7,7 @@ Nothing is rounded. `integers.py` uses the same encoder and decoder, once for ea
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from scipy import sparse
@@ -78,6 +78,15 @@ class FieldEncoder:
 
         return map(self.field.block, self.partition.dense_pieces(rows, self.copies, k, mix))
 
+    def plain(self, block: Any, columns: int) -> Matrix:
+        """The elements in one of its blocks, which a binary field packs into words."""
+        if hasattr(block, "bounds"):
+            return sparse.csr_array(
+                (block.values, block.indices.astype(np.int64), block.bounds), (len(block), columns)
+            )
+        rows = block.rows
+        return (rows if rows.dtype == self.field.dtype else rows.view(self.field.dtype))[:, :columns]
+
     def _encode_sparse(self, part: sparse.csr_array, k: int, height: int) -> Iterator[Block]:
         """The pieces of a sparse part. galois has no sparse arrays, so the field is one of `integers.py`'s primes.
 
@@ -143,6 +152,9 @@ class FieldScheme(Scheme):
 
     def pieces(self, part: Matrix, exponents: Exponents) -> Iterator[Sequence[Block]]:
         return ([block] for block in self.encoder.encode(part.view(np.ndarray)))
+
+    def plain(self, blocks: list[Any]) -> list[Matrix]:
+        return [self.encoder.plain(blocks[0], self.partition.columns)]
 
     def codec(self, exponents: Sequence[Exponents]) -> Codec:
         return FieldCodec(self)

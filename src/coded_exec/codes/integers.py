@@ -12,6 +12,7 @@ only errors.
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from scipy import sparse
@@ -24,7 +25,7 @@ from .fields.prime import PrimeField
 from .finite import FieldDecoder, FieldEncoder
 from .scaling import row_exponents, scale_back, scaled, strips
 from .scheme import Codec, Exponents, Query, Scheme
-from .shard import Block, ResidueStack
+from .shard import Block, ResidueStack, Shard
 from .survey import Survey
 
 PRIMES = (2147483647, 2147483629, 2147483587, 2147483579)  # These are the largest below 2³¹.
@@ -98,6 +99,16 @@ class IntegerScheme(Scheme):
     def pieces(self, part: Matrix, exponents: Exponents) -> Iterator[Sequence[Block]]:
         by_prime = [each.encode(self._residues(part, exponents, each.field.order)) for each in self.encoders]
         return ([ResidueStack(blocks)] for blocks in zip(*by_prime, strict=True))
+
+    def plain(self, blocks: list[Any]) -> list[Matrix]:
+        columns = self.partition.columns * (2 if self.dtype.kind == "c" else 1)
+        return [
+            each.plain(layer, columns) for each, layer in zip(self.encoders, blocks[0].layers, strict=True)
+        ]
+
+    def recode(self, layers: list[Matrix], exponents: Exponents) -> tuple[Exponents, Iterator[Shard]]:
+        by_prime = [each.encode(layer) for each, layer in zip(self.encoders, layers, strict=True)]
+        return exponents, self._shards([ResidueStack(blocks)] for blocks in zip(*by_prime, strict=True))
 
     def codec(self, exponents: Sequence[Exponents]) -> Codec:
         return IntegerCodec(self, exponents)

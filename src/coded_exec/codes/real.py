@@ -16,14 +16,14 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import product
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
 
 from ..data.inputs import Matrix, check_vector
 from ..errors import AccuracyError
-from .blocks import BlockPartition, sparse_blocks
+from .blocks import BlockPartition, sparse_blocks, sparse_rows
 from .code import Code
 from .kinds.gaussian import Gaussian
 from .recovery import Recovery, arrange, by_stripe, cached
@@ -105,6 +105,9 @@ class RealScheme(Scheme):
 
     def codec(self, exponents: Sequence[Exponents]) -> Codec:
         return RealCodec(self, exponents)
+
+    def plain(self, blocks: list[Any]) -> list[Matrix]:
+        return [blocks[0].rows if isinstance(blocks[0], DenseBlock) else sparse_rows(blocks)]
 
     def _converted(self, values: np.ndarray, exponents: np.ndarray | None) -> np.ndarray:
         """Dense rows in the working precision, each divided by 2^exponent."""

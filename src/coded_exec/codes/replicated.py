@@ -1,12 +1,13 @@
 """The code of a sum: each part is a piece, held by its owner and, as a spare, by a few others."""
 
+from bisect import bisect_right
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
-import numpy as np
-
 from .code import AdaptiveCode
+from .part_placement import Holding, arrange, even_starts
+from .seating import seated
 
 
 @dataclass(frozen=True)
@@ -14,10 +15,13 @@ class ReplicatedParts(AdaptiveCode):
     """Each worker owns a run of the parts, its share, and n − k other workers hold a copy of each part.
 
     Piece i is part i, whoever holds it, and a job needs every piece once. `hosts` names each worker's host.
+
+    The parts also form `bundles` runs, by default n of them. Those fix the order of addition, whatever the shares are.
     """
 
     parts: int = field(kw_only=True)
     hosts: tuple[str, ...] = field(kw_only=True)
+    bundles: int = field(kw_only=True, default=0)
 
     name = "repetition"
     repeats = True
@@ -28,44 +32,52 @@ class ReplicatedParts(AdaptiveCode):
         return self.parts
 
     @cached_property
-    def shares(self) -> list[range]:
-        """The parts that each worker owns."""
-        ends = np.cumsum(self.own).tolist()
-        return [range(end - count, end) for end, count in zip(ends, self.own, strict=True)]
+    def bundle_starts(self) -> list[int]:
+        """The first part of each bundle, and then the number of parts."""
+        return even_starts(self.parts, min(self.bundles or self.n, self.parts))
+
+    def bundle_of(self, part: int) -> range:
+        place = bisect_right(self.bundle_starts, part)
+        return range(*self.bundle_starts[place - 1 : place + 1])
+
+    @cached_property
+    def _holdings(self) -> list[Holding]:
+        return arrange(self.bundle_starts, self.hosts, self.n - self.k, [None] * self.n)
 
     @cached_property
     def held(self) -> Sequence[Sequence[int]]:
-        """Each worker's share, followed by the copies that it holds for others.
+        """Each worker's share, followed by the copies that it holds for others."""
+        return [[*share, *spares] for share, spares in self._holdings]
 
-        A copy goes to the host with the fewest copies of that part. Ties go to the worker with the fewest copies
-        of that owner's parts, then to the one with the fewest parts in all, then to the next after the owner. So
-        the loss of a host takes few copies of a part, and several workers make up for a lost one at once.
-        """
-        n, held = self.n, [list(share) for share in self.shares]
-        hosts = np.unique(self.hosts, return_inverse=True)[1]
-        # The criteria are the digits of one score, and the lowest score wins. The last two give a rank below n, which
-        # holds for a whole share. A copy of one of the owner's parts adds n, and a copy on the host outweighs those.
-        on_host = [n * (self.own[0] + 1.0) * (hosts == host) for host in range(hosts.max() + 1)]
-        loads = np.array(self.own)
-        for owner, share in enumerate(self.shares[: self.parts]):
-            scores = on_host[hosts[owner]].copy()
-            scores[np.lexsort(((np.arange(n) - owner) % n, loads))] += np.arange(n)
-            scores[owner] = np.inf
-            for part in share:
-                for_part = scores
-                for copies_left in reversed(range(n - self.k)):
-                    worker = for_part.argmin()
-                    held[worker].append(part)
-                    scores[worker] += n
-                    loads[worker] += 1
-                    if copies_left:
-                        for_part = for_part + on_host[hosts[worker]]
-                        for_part[worker] = np.inf
-        return held
+    @cached_property
+    def own(self) -> Sequence[int]:
+        return [len(share) for share, _ in self._holdings]
+
+    @cached_property
+    def originals(self) -> tuple[int, ...]:
+        return tuple(worker for worker, own in enumerate(self.own) if own)
+
+    @property
+    def shares(self) -> list[Sequence[int]]:
+        """The parts that each worker owns."""
+        return [held[:own] for held, own in zip(self.held, self.own, strict=True)]
+
+    def moved_to(self, workers: Sequence[int], hosts: Sequence[str], tolerate: int) -> "ReplicatedParts":
+        """The same parts and bundles on these workers, each of which keeps what it can."""
+        n, bundles = len(workers), self.bundles or self.n
+        code = ReplicatedParts(
+            n, n - min(tolerate, n - 1), parts=self.parts, hosts=tuple(hosts), bundles=bundles
+        )
+        had = dict(zip(self.workers, self._holdings, strict=True))
+        before = [had.get(worker) for worker in workers]
+        vars(code)["_holdings"] = arrange(self.bundle_starts, hosts, n - code.k, before)
+        return seated(code, workers)
 
     def decodable_by(self, workers: Collection[int], besides: Collection[int] = ()) -> bool:
         """Any k workers hold every part between them, which saves a pass over the parts."""
-        return len(workers) >= self.k or super().decodable_by(workers, besides)
+        return sum(worker in self.workers for worker in workers) >= self.k or super().decodable_by(
+            workers, besides
+        )
 
     @property
     def size(self) -> float:

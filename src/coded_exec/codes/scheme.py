@@ -42,6 +42,36 @@ class Scheme:
         """The part's pieces, in the order of their numbers."""
         raise NotImplementedError
 
+    def plain_parts(self, shards: Sequence[Shard], parts: range) -> Iterator[list[Matrix]]:
+        """The rows of each of these row parts, as they were coded, from every worker's shard of just those parts.
+
+        The code must be a `StripedCode`, whose first pieces in each stripe are its blocks. A part is a list of layers:
+        one for each prime if it is held as residues, and otherwise one.
+        """
+        width, need = self.code.stripe
+        blocks: dict[int, Iterator[Block]] = {}
+        for held, shard in zip(self.code.held, shards, strict=True):
+            blocks |= {
+                piece: iter(chunk)
+                for piece, chunk in zip(held, shard.chunks, strict=True)
+                if piece % width < need
+            }
+        for rows in (self.partition.rows[part] for part in parts):
+            layers = [
+                self.plain(_take(blocks[piece], self.partition.height(rows))) for piece in sorted(blocks)
+            ]
+            yield [self.partition.stacked(each, rows) for each in zip(*layers, strict=True)]
+
+    def recode(self, layers: list[Matrix], exponents: Exponents) -> tuple[Exponents, Iterator[Shard]]:
+        """As `encode`, for a part that `plain_parts` of another code's scheme gave, with its exponents there."""
+        if exponents is None:
+            return self.encode(layers[0])
+        return exponents, self._shards(self.pieces(layers[0], None))
+
+    def plain(self, blocks: list[Block]) -> list[Matrix]:
+        """The layers of rows in one piece of one row part."""
+        raise NotImplementedError
+
     def codec(self, exponents: Sequence[Exponents]) -> "Codec":
         """The codec, given the exponents that `encode` returned for each part."""
         raise NotImplementedError
@@ -55,6 +85,15 @@ class Scheme:
                 while piece not in made:
                     made.update([next(numbered)])
             yield Shard([made.pop(piece) for piece in held])
+
+
+def _take(blocks: Iterator[Block], rows: int) -> list[Block]:
+    """The next blocks that have so many rows between them. A sparse piece is cut into several."""
+    taken: list[Block] = []
+    while rows:
+        taken.append(next(blocks))
+        rows -= len(taken[-1])
+    return taken
 
 
 class Query(NamedTuple):

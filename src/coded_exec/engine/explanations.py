@@ -6,7 +6,9 @@ from typing import NamedTuple
 from ..errors import CodedExecError, JobTimeout, NotEnoughWorkers, summary
 from ..scheduling.dispatcher import CLOSED
 from ..scheduling.job import Job
-from ..scheduling.supervisor import SupervisedWorker, WaitEnded
+from ..scheduling.members import SupervisedWorker
+from ..scheduling.membership import Size
+from ..scheduling.supervisor import WaitEnded
 
 
 class TaskRaised(NamedTuple):
@@ -67,7 +69,7 @@ def of_job(job: Job, members: Sequence[SupervisedWorker], now: float) -> BaseExc
             if lost
             else ""
         )
-        dead = any(members[worker].state == "dead" for worker in job.gone)
+        dead = any(members[worker].is_gone for worker in job.gone)
         unloaded = any(key in members[worker].failed for worker in job.gone)
         causes = ["their restarts are used up or switched off"] * dead
         causes += ["they could not load the data again after a restart"] * unloaded
@@ -108,16 +110,21 @@ def of_load(
     )
 
 
-def of_start(ended: WaitEnded, members: Sequence[SupervisedWorker], seconds: float) -> BaseException | None:
-    """The error of a new cluster, or None if all its workers started."""
+def of_resize(
+    ended: WaitEnded, members: Sequence[SupervisedWorker], size: Size, seconds: float, error: object
+) -> BaseException | None:
+    """The error of a new cluster or a resize, or None if it has its workers. `error` is why data could not move."""
     if ended.enough:
         return None
-    for member in members:
-        if member.problem:
+    if error is not None:
+        failure = CodedExecError(f"the cluster keeps its size, since its data could not be moved: {error}")
+        failure.__cause__ = error if isinstance(error, BaseException) else None
+        return failure
+    for member in (members[index] for index in ended.missing):
+        if member.problem and not member.has_no_room:
             return NotEnoughWorkers(f"{name(member)} did not start: {member.problem}")
     return NotEnoughWorkers(
-        f"only {len(members) - len(ended.missing)} of {len(members)} workers had started after {seconds:g} s. "
-        f"Missing: {_names(members, ended.missing, 0)}. "
-        "See `ray status` for what is free, and ask for fewer workers or less in ray_options, or raise "
-        "start_timeout=."
+        f"only {size.most - len(ended.missing)} of {size.least} workers had started after {seconds:g} s. "
+        f"Missing: {_names(members, ended.missing, 0)}. See `ray status` for what is free, and ask for fewer workers "
+        "or less in ray_options, or raise start_timeout=."
     )

@@ -5,7 +5,6 @@ alone touches the supervisor.
 """
 
 import contextlib
-import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from functools import partial
@@ -22,13 +21,16 @@ from ..backend.actors import (
     room_for_actors,
     start_actor,
 )
-from ..backend.nodes import candidate_nodes, locate_actor, report_location
+from ..backend.nodes import candidate_nodes, live_nodes, locate_actor, report_location
 from ..backend.primitives import Actor, ObjectRef, is_up, runtime_context
+from ..backend.private_ray import draining_nodes
 from ..backend.ray_errors import root_cause, summarize_error
 from ..backend.session import require_ray
 from ..channel.transport import Transport
 from ..errors import CodedExecError
-from ..scheduling.supervisor import ConnectWorker, LoadData, SpawnWorker, Supervisor
+from ..scheduling.members import LoadData
+from ..scheduling.membership import NodeSurvey
+from ..scheduling.supervisor import ConnectWorker, SpawnWorker, Supervisor
 from ..shipping.exceptions import unpack_exception
 from .kernel import Recipe
 from .work_queue import WorkQueue
@@ -47,6 +49,7 @@ class Launcher:
         self._master_node = runtime_context().get_node_id()
         self._actors: dict[int, tuple[int, Actor]] = {}  # each worker's incarnation and handle
         self._nodes: dict[int, str] = {}  # where each worker is, or was sent
+        self._survey = NodeSurvey()
         self._unfit: set[str] = set()  # nodes that have another version of this package
         self._pids: dict[int, int] = {}  # of the workers whose present process has answered
         self._explained: dict[
@@ -59,14 +62,14 @@ class Launcher:
     def connect(self, action: ConnectWorker) -> None:
         self._with_actor(action, partial(self._connect, action))
 
-    def load(self, action: LoadData, recipes: Sequence[Recipe] | None) -> None:
-        self._with_actor(action, partial(self._load, action, recipes[action.worker] if recipes else None))
+    def load(self, action: LoadData, recipe: Recipe | None) -> None:
+        self._with_actor(action, partial(self._load, action, recipe))
 
     def kill(self, worker: int) -> None:
         self._queue.put(partial(self._kill, worker))
 
-    def list_nodes(self) -> None:
-        self._queue.put(self._list_nodes)
+    def list_nodes(self, surveyed: Callable[[NodeSurvey, float], None]) -> None:
+        self._queue.put(partial(self._list_nodes, surveyed))
 
     def failure(self, worker: int, job: int, where: str) -> BaseException | None:
         """Fetches what a user's function raised, if the worker still has it. It blocks, and is for any thread."""
@@ -135,7 +138,7 @@ class Launcher:
 
     def _spawn(self, action: SpawnWorker) -> None:
         worker = action.worker
-        taken = [node for other, node in self._nodes.items() if other != worker]
+        taken = [node for other, node in self._nodes.items() if other != worker and other in self._actors]
         actor, self._nodes[worker] = start_actor(Worker, self._options, taken, set(self._unfit))
         self._actors[worker] = action.incarnation, actor
 
@@ -188,9 +191,14 @@ class Launcher:
         if entry := self._actors.pop(worker, None):
             kill_actor(entry[1])
 
-    def _list_nodes(self) -> None:
-        nodes, room = [], math.inf
-        with contextlib.suppress(Exception):  # Ray may be shutting down
-            nodes = [node for node in candidate_nodes(self._options) if node not in self._unfit]
-            room = room_for_actors(self._options, len(self._pids))[1]
-        self._tell(self._supervisor.surveyed, nodes, room=room)
+    def _list_nodes(self, surveyed: Callable[[NodeSurvey, float], None]) -> None:
+        with contextlib.suppress(Exception):  # Ray may be shutting down, and then the last survey stands.
+            draining = draining_nodes()
+            candidates = [
+                node for node in candidate_nodes(self._options) if node not in {*self._unfit, *draining}
+            ]
+            staying = sum(self._nodes[worker] not in draining for worker in self._pids)
+            self._survey = NodeSurvey(
+                {*live_nodes()}, draining, candidates, room_for_actors(self._options, staying)[1]
+            )
+        self._tell(surveyed, self._survey)

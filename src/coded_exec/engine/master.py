@@ -1,4 +1,4 @@
-"""The master: one thread that tells the dispatcher and the supervisor what happened, and does what they answer.
+"""The master: one thread that tells the state machines of `scheduling` what happened, and does what they answer.
 
 It alone touches those state machines and the sockets. Other threads only post functions to it and wait, so a Ctrl-C
 can never leave a frame or a job half done. It never blocks: Ray's calls, decoding and users' callbacks all go to
@@ -8,7 +8,7 @@ other threads, which docs/architecture.md lists.
 import contextlib
 import itertools
 import threading
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
@@ -28,20 +28,22 @@ from ..records import Recorder
 from ..records.status import Status
 from ..scheduling.dispatcher import BeginJob, CheckAccuracy, Dispatcher, FinishJob, ReplaceIfNeeded, StopTask
 from ..scheduling.job import Job, Task, WorkerView
+from ..scheduling.members import LoadData, WorkerState, WorkerStatus
+from ..scheduling.membership import ListNodes, Membership, Size
+from ..scheduling.placement import FreeLayout, Mover, Placement, PrepareLayout
 from ..scheduling.simulator import delays
 from ..scheduling.supervisor import (
     ConnectWorker,
     KillWorker,
-    LoadData,
     SpawnWorker,
     Supervisor,
     WaitEnded,
-    WorkerState,
 )
 from . import explanations
 from .explanations import TaskRaised
 from .kernel import Recipe
 from .launcher import Launcher
+from .layouts import ResidentCopy, ResidentLayout
 from .submission import BlockingWaiter, SubmittedJob
 from .work_queue import WorkQueue
 from .worker_report import announce, cluster_status
@@ -75,7 +77,7 @@ class Master:
         timeout: float,
         recorder: Recorder,
     ) -> None:
-        self.n, self._recorder, self._node_id = n, recorder, current_node()
+        self._recorder, self._node_id = recorder, current_node()
         self.names: dict[int, str] = {}  # of the data under each key, for events
         self._done = 0  # jobs that have ended
         self.keys = itertools.count(1)  # names for what the workers hold
@@ -85,16 +87,20 @@ class Master:
             else RayTransport(store, is_up)
         )
         self.transport.listener = self
-        self._dispatcher = dispatcher = Dispatcher(n, in_flight, timeout)
-        self._supervisor = Supervisor(n, restarts, dispatcher.changed, dispatcher.is_stuck)
+        self._dispatcher = dispatcher = Dispatcher(0, in_flight, timeout)
+        self._supervisor = Supervisor(restarts, self._changed, dispatcher.is_stuck)
+        self._mover = Mover(self._supervisor, dispatcher, timeout)
+        self.membership = Membership(self._supervisor, self._mover, heals=restarts > 0)
+        self._moving = WorkQueue("moving")  # prepares new layouts
         self._launcher = Launcher(self._supervisor, self.transport, options)
         self.store_from = self._launcher.store_from
         # With one job in flight, one thread decodes, so that results and records keep their order.
         self._decoding = WorkQueue("decoding", in_flight)
         self._chores = WorkQueue("chores")  # for short work that must not wait behind a long decode
         self.callbacks = WorkQueue("callbacks")
-        self._recipes: dict[int, Sequence[Recipe]] = {}  # by key, kept for workers that restart
-        # By key, or None for the start: the future of a caller that waits, and what turns the outcome into an error.
+        # By key, kept for workers that restart: each worker's recipe, or the one for them all.
+        self._recipes: dict[int, Mapping[int, Recipe] | Recipe] = {}
+        # By key, or None for a resize: the future of a caller that waits, and what turns the outcome into an error.
         self._waits: dict[int | None, tuple[Future[tuple[int, ...]], WaitExplainer]] = {}
         # All that callers wait for. The lock makes sure that each is either refused or failed when the master stops.
         self._unfinished: dict[SubmittedJob | Future[tuple[int, ...]], None] = {}
@@ -108,11 +114,16 @@ class Master:
     def workers(self) -> list[WorkerInfo]:
         return [
             WorkerInfo(m.index, m.pid, m.node, m.node_id, "dead" if self._closed else m.state, m.restarts)
-            for m in self._supervisor.members
+            for m in self.membership.listed()
         ]
 
+    @property
+    def placement(self) -> Placement:
+        """The workers over which data is spread now."""
+        return self._mover.placement
+
     def status(self) -> Status:
-        members = () if self._closed else self._supervisor.members
+        members = () if self._closed else self.membership.listed()
         return cluster_status(members, self._dispatcher, self._recorder, self._done, self._node_id)
 
     def require_open(self) -> None:
@@ -120,19 +131,44 @@ class Master:
         if self._closed:
             raise type(self._closed)(*self._closed.args) from self._closed.__cause__
 
-    def start(self, seconds: float) -> None:
-        explain = partial(explanations.of_start, members=self._supervisor.members, seconds=seconds)
-        self._wait(None, explain, lambda: self._supervisor.start(seconds, perf_counter()))
+    def resize(self, size: Size, expected: int, seconds: float) -> None:
+        """Also starts the cluster. It waits up to that long for the least workers, and a little for the `expected`."""
+
+        def explain(ended: WaitEnded) -> BaseException | None:
+            return explanations.of_resize(
+                ended, self._supervisor.members, size, seconds, self.membership.error
+            )
+
+        def ask() -> None:
+            # It is checked on this thread, so that it comes after the closing of a matrix just before.
+            if size.most < (pinned := len(self.membership.pinned())):
+                raise ValueError(
+                    f"{pinned} workers hold a matrix with a given k, so the cluster cannot shrink to {size.most}. "
+                    "Close that matrix, or encode it with no k."
+                )
+            self.membership.resize(size, expected, seconds, perf_counter())
+
+        self._wait(None, explain, ask)
+
+    def follow(self, data: ResidentCopy) -> None:
+        """Keeps some data that has been loaded on the workers of each new placement, until its key is released."""
+
+        def add() -> None:
+            if data.layout.key in self._recipes:  # and has not been closed meanwhile
+                self._mover.add(data, perf_counter())
+
+        self.transport.post(add)
 
     def load(
         self,
         key: int,
-        recipes: Sequence[Recipe],
+        recipes: Mapping[int, Recipe],
         enough: Callable[[Collection[int]], bool],
         seconds: float,
         remedy: str,
+        movable: bool = False,
     ) -> tuple[int, ...]:
-        """Has each worker hold what its recipe builds, until `release`.
+        """Has each of these workers hold what its recipe builds, until `release`.
 
         It returns once `enough` accepts the workers that have it and the rest have had a little longer. The result
         is the workers that are still without it.
@@ -141,7 +177,9 @@ class Master:
         def want() -> None:
             self._recipes[key] = recipes
             self._dispatcher.keys.add(key)
-            self._supervisor.want(key, enough, seconds, perf_counter())
+            self._supervisor.want(
+                key, enough, seconds, perf_counter(), holders=recipes.keys(), movable=movable
+            )
 
         explain = partial(explanations.of_load, members=self._supervisor.members, key=key, remedy=remedy)
         return self._wait(key, explain, want)
@@ -150,7 +188,7 @@ class Master:
         """Gives every worker the same small thing, such as a sum's function, and does not wait."""
 
         def want() -> None:
-            self._recipes[key] = [recipe] * self.n
+            self._recipes[key] = recipe
             self._supervisor.want(key, None, 0, perf_counter())
 
         self.transport.post(want)
@@ -173,7 +211,7 @@ class Master:
         self.transport.post(lambda: None)  # wakes the thread
         self._thread.join()
         self._launcher.close()
-        for queue, seconds in (self._chores, 5), (self._decoding, 60), (self.callbacks, 5):
+        for queue, seconds in (self._moving, 0), (self._chores, 5), (self._decoding, 60), (self.callbacks, 5):
             queue.close(seconds)
 
     def _refuse(self, error: CodedExecError) -> None:
@@ -189,8 +227,15 @@ class Master:
 
     def _wait(self, key: int | None, explain: WaitExplainer, ask: Callable[[], None]) -> tuple[int, ...]:
         def begin() -> None:
+            try:
+                ask()
+            except ValueError as refusal:
+                del self._unfinished[future]
+                future.set_exception(refusal)
+                return
+            if key in self._waits:  # An earlier resize, whose caller was interrupted.
+                del self._unfinished[self._waits[key][0]]
             self._waits[key] = future, explain
-            ask()
 
         self._admit(future := Future[tuple[int, ...]](), begin)
         return future.result()
@@ -199,22 +244,31 @@ class Master:
 
     def _run(self) -> None:
         dispatcher, supervisor, poll = self._dispatcher, self._supervisor, self.transport.poll
+        membership, mover = self.membership, self._mover
         try:
             while not self._closed:
                 now = perf_counter()
-                if now >= (next_tick := min(dispatcher.next_tick, supervisor.next_tick)):
+                if now >= (
+                    next_tick := min(
+                        dispatcher.next_tick, supervisor.next_tick, membership.next_tick, mover.next_tick
+                    )
+                ):
                     poll(0)  # replies that are already here are not late
                     dispatcher.tick(now)
-                    supervisor.tick(now)
+                    if now >= supervisor.next_tick:
+                        supervisor.tick(now)
+                    if now >= mover.next_tick:
+                        mover.tick(now)
+                    if now >= membership.next_tick:
+                        membership.tick(now)
                 else:
                     poll(min(next_tick - now, 1.0))
-                while supervisor.news:
-                    announce(self._recorder, supervisor.news.pop(0), self.names)
-                if dispatcher.actions or supervisor.actions:
+                if dispatcher.actions or self._has_chores():
                     self._obey()
                 self.transport.flush()
             dispatcher.cancel_all(lambda spec: True, self._closed, perf_counter())
-            supervisor.actions.clear()
+            for machine in supervisor, membership, mover:
+                machine.actions.clear()
             self._obey()
         except BaseException as error:  # a bug, but no caller may be left waiting on a thread that has gone
             failure = CodedExecError(f"the master stopped ({error!r}). Make a new Cluster.")
@@ -230,6 +284,18 @@ class Master:
                 self._chores.put(partial(waiting.deliver, job, self._closed))
         self._recipes.clear()
         self.transport.close()
+
+    def _changed(self, status: WorkerStatus, now: float) -> None:
+        self._dispatcher.changed(status, now)
+        self.membership.changed(now)
+
+    def _has_chores(self) -> bool:
+        return bool(
+            self._supervisor.actions
+            or self._supervisor.news
+            or self.membership.actions
+            or self._mover.actions
+        )
 
     def on_messages(self, worker: int, messages: Sequence[Message]) -> None:
         dispatcher, now = self._dispatcher, perf_counter()
@@ -259,7 +325,7 @@ class Master:
     def _obey(self) -> None:
         """Does what the state machines have asked, until they ask for nothing more."""
         dispatcher, transport = self._dispatcher, self.transport
-        while dispatcher.actions or self._supervisor.actions:
+        while True:
             actions: list[Any] = dispatcher.actions
             dispatcher.actions, rest = [], []
             for action in actions:
@@ -297,42 +363,77 @@ class Master:
                     self._supervisor.replace_if_needed(*action, perf_counter())
                 else:
                     self._supervisor.replace(action.worker, perf_counter())
-            if self._supervisor.actions:
-                self._obey_supervisor()
+            if self._has_chores():
+                self._do_chores()
+            elif not dispatcher.actions:
+                return
 
-    def _obey_supervisor(self) -> None:
-        actions, self._supervisor.actions = self._supervisor.actions, []
+    def _do_chores(self) -> None:
+        """Carries out the actions that concern workers and data, and not jobs."""
+        while self._supervisor.news:
+            announce(self._recorder, self._supervisor.news.pop(0), self.names)
+        actions = [*self._supervisor.actions, *self._mover.actions, *self.membership.actions]
+        self._supervisor.actions, self._mover.actions, self.membership.actions = [], [], []
         for action in actions:
             match action:
                 case SpawnWorker():
                     self._launcher.spawn(action)
                 case ConnectWorker():
                     self._launcher.connect(action)
-                case LoadData():
-                    self._launcher.load(action, self._recipes.get(action.key or 0))
+                case LoadData(worker=worker, key=key):
+                    recipes = self._recipes.get(key or 0)
+                    self._launcher.load(action, recipes[worker] if isinstance(recipes, Mapping) else recipes)
                 case KillWorker():
                     self.transport.drop(action.worker)
                     self._launcher.kill(action.worker)
-                case WaitEnded():
+                case WaitEnded() if self._mover.is_loading(action.key):
+                    self._mover.load_ended(action, perf_counter())
+                    self.membership.changed(perf_counter())
+                case WaitEnded() if action.key in self._waits:  # Nobody waits for a move that was given up.
                     future, explain = self._waits.pop(action.key)
                     del self._unfinished[future]
                     error = explain(action)
                     future.set_result(action.missing) if error is None else future.set_exception(error)
-                case _:
-                    self._launcher.list_nodes()
+                case ListNodes():
+                    self._launcher.list_nodes(self.membership.surveyed)
+                case PrepareLayout(data, placement):
+                    self._moving.put(partial(self._prepare, cast(ResidentCopy, data), placement))
+                case FreeLayout(key):
+                    self._recipes.pop(key, None)
+                    self.names.pop(key, None)
+                    self.membership.changed(perf_counter())
+
+    def _prepare(self, data: ResidentCopy, placement: Placement) -> None:
+        """It runs on a thread of its own, since it may encode a whole matrix."""
+
+        def prepared(layout: ResidentLayout | None) -> None:
+            if layout:
+                self._recipes[layout.key], self.names[layout.key] = layout.recipes, data.name
+            self._mover.prepared(layout, perf_counter())
+
+        try:
+            self.transport.post(partial(prepared, data.relayout(placement) if data.relayout else None))
+        except Exception as error:
+            # Its traceback would keep the cluster and the data open.
+            self.transport.post(partial(self._move_failed, error.with_traceback(None)))
+
+    def _move_failed(self, error: Exception) -> None:
+        self._mover.failed(error, perf_counter())
 
     def _release(self, keys: Sequence[int]) -> None:
         for key in keys:
+            self._mover.remove(key, perf_counter())
             self._recipes.pop(key, None)
             self.names.pop(key, None)
             self._dispatcher.release(key, perf_counter())
             self._supervisor.drop(key, perf_counter())
+        self.membership.changed(perf_counter())
 
     def _check(self, submitted: SubmittedJob, pieces: tuple[int, ...]) -> None:
         def verdict() -> Callable[[], None]:
             accurate = True
             with contextlib.suppress(Exception):  # decoding will meet it too, and report it
-                accurate = not submitted.accurate or submitted.accurate(pieces)
+                accurate = not submitted.accurate or submitted.accurate(submitted.layout, pieces)
             return lambda: self._dispatcher.judged(submitted, accurate, perf_counter())
 
         if len(pieces) <= SMALL_PIECES:

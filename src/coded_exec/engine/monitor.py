@@ -9,10 +9,11 @@ import logging
 import math
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 
 from ..backend.nodes import node_names
+from ..backend.private_ray import draining_nodes
 from ..records import Recorder
 from ..records.status import Status, WorkerRow, duration
 
@@ -24,11 +25,13 @@ SLOW_SECONDS = 5.0  # for which a worker must be slow, stalled or stopped before
 
 
 class Monitor:
-    """`status` must not keep the cluster or executor alive."""
+    """`on_change` gets the draining nodes after any change of nodes. Neither function may keep its owner alive."""
 
-    def __init__(self, recorder: Recorder, status: Callable[[], Status]) -> None:
-        self._recorder, self._status = recorder, status
-        self._nodes = node_names()
+    def __init__(
+        self, recorder: Recorder, status: Callable[[], Status], on_change: Callable[[Collection[str]], None]
+    ) -> None:
+        self._recorder, self._status, self._on_change = recorder, status, on_change
+        self._nodes, self._draining = node_names(), frozenset[str]()
         # By a worker's name and pid: since when it has been slow, or infinity once that has been reported.
         self._slow_since: dict[tuple[str, int], float] = {}
         self._speeds: dict[tuple[str, int], float | None] = {}  # when each began to be slow
@@ -66,6 +69,13 @@ class Monitor:
 
     def _look_at_nodes(self) -> None:
         before, self._nodes = self._nodes, node_names()
+        drained, self._draining = self._draining, draining_nodes().intersection(self._nodes)
+        if before.keys() != self._nodes.keys() or drained != self._draining:
+            self._on_change(self._draining)
+        for node in (self._nodes[node_id] for node_id in self._draining - drained):
+            self._recorder.event(
+                "node_draining", f"node {node} is draining, so its work moves elsewhere", node=node
+            )
         for node_id in self._nodes.keys() - before.keys():
             self._recorder.event(
                 "node_joined", f"node {self._nodes[node_id]} joined", node=self._nodes[node_id]

@@ -5,25 +5,27 @@ import itertools
 import math
 import pickle
 import time
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar, NamedTuple, NoReturn, Self
 
 from ..buffers import Array
-from ..codes.code import Code
 from ..errors import CodedExecError, checked_timeout, summary
-from ..records import Record, RecordTemplate
+from ..records import Record
 from ..scheduling.adaptive import AdaptiveJob
 from ..scheduling.forecast import LatencyHistory
 from ..scheduling.job import Job
+from ..scheduling.placement import Placement
 from ..scheduling.policies import Policy
 from ..scheduling.simulator import draw, limit, record_template
 from .context import Context, Lease
+from .layouts import Arrangement, ResidentCopy, ResidentLayout, weak_method
 from .submission import AccuracyRule, BlockingWaiter, JobFuture, PieceDecoder, SubmittedJob, TaskReply
 
-MAX_HISTORIES = 64  # kinds of job on one piece of data whose times are remembered
+# Arranges some data for a placement, given the layout that it has. None says that this layout will do.
+Rearranger = Callable[[Context, ResidentLayout, Placement], Arrangement | None]
 _CANCELLED = "the job was cancelled"
 
 
@@ -61,18 +63,10 @@ def unsendable(what: str) -> NoReturn:
     )
 
 
-class ResidentLayout(NamedTuple):
-    """Some data as it lies on the workers under one code. A matrix with its transpose has two."""
-
-    lease: Lease
-    code: Code
-    template: RecordTemplate
-
-
 class PreparedJob(NamedTuple):
     """A product or a sum, with its argument checked and ready to send."""
 
-    layout: ResidentLayout
+    data: ResidentCopy
     payload: Array
     decode: PieceDecoder
     similar: Hashable  # jobs with an equal value here should take about as long, and so share a history
@@ -88,29 +82,73 @@ class ResidentData:
 
     def __init__(self, context: Context, name: str, policy: Policy | None, what: str) -> None:
         self.context, self.name = context, name
-        self.leases: list[Lease] = []
+        self._copies: dict[Lease, ResidentCopy | None] = {}  # A matrix with its transpose has two.
         self.keep: Callable[[Record], None] = context.recorder.write  # where each job's record goes
         self._policy, self._what = policy, what
-        self._histories: dict[Hashable, LatencyHistory] = {}
         self._epoch, self._numbers = context.injection.epoch, itertools.count()
         self._closed = False
 
-    def lease(self) -> Lease:
-        self.leases.append(Lease(self.context.master))
-        self.context.master.names[self.leases[-1].key] = self.name
-        return self.leases[-1]
+    def load(
+        self,
+        arranged: Arrangement,
+        epoch: int,
+        remedy: str,
+        rearrange: Rearranger | None = None,
+        enough: Callable[[Collection[int]], bool] | None = None,
+        **fields: object,
+    ) -> ResidentCopy:
+        """Has the workers hold an arrangement that was made for the placement of this epoch.
 
-    def layout(self, lease: Lease, code: Code, **fields: object) -> ResidentLayout:
-        """`fields` are those of a `Record` that are the same for all its jobs."""
+        Args:
+            remedy: What an error advises, if too few workers take it.
+            rearrange: With this, the data follows later placements.
+            enough: Says whether to go on when only these workers have it. By default they must be able to end a job.
+            fields: Those of a `Record` that are the same for all its jobs.
+        """
+        context, master = self.context, self.context.master
+        self._copies[lease := Lease(master)] = None
+        master.names[lease.key], context.held[lease] = self.name, arranged.nbytes
+        enough = enough or arranged.code.decodable_by
+        master.load(lease.key, arranged.recipes, enough, context.timeout, remedy, movable=bool(rearrange))
+        self._copies[lease] = copy = ResidentCopy(self._layout(lease.key, arranged, 1.0, fields), epoch)
+        copy.name = self.name
+        if rearrange:
+            copy.relayout = weak_method(self._relayout, lease.key, rearrange, fields)
+            master.follow(copy)
+        return copy
+
+    def _layout(
+        self, key: int, arranged: Arrangement, share: float, fields: dict[str, object]
+    ) -> ResidentLayout:
         run, transport = self.context.recorder.run, self.context.master.transport.name
-        template = record_template(code, self._policy, run=run, name=self.name, transport=transport, **fields)
-        return ResidentLayout(lease, code, template)
+        template = record_template(
+            arranged.code, self._policy, run=run, name=self.name, transport=transport, **fields
+        )
+        return ResidentLayout(key, *arranged, template, self._policy, share)
+
+    def _relayout(
+        self, first_key: int, rearrange: Rearranger, fields: dict[str, object], placement: Placement
+    ) -> ResidentLayout | None:
+        context, (lease, copy) = (
+            self.context,
+            next(pair for pair in self._copies.items() if pair[0].key == first_key),
+        )
+        assert copy
+        with context.loading():
+            if self._closed or (arranged := rearrange(context, old := copy.layout, placement)) is None:
+                return None
+        if not self._closed:
+            context.held[lease] = arranged.nbytes
+        return self._layout(
+            next(context.master.keys), arranged, old.share * old.code.n / arranged.code.n, fields
+        )
 
     def close(self) -> None:
         # One call releases every key, so that a Ctrl-C cannot leave some of them held.
-        self.context.master.release([lease.key for lease in self.leases])
+        self.context.master.release([lease.key for lease in self._copies])
         self._closed = True
-        self.context.held.pop(self, None)
+        for lease in self._copies:
+            self.context.held.pop(lease, None)
 
     def require_open(self) -> None:
         self.context.master.require_open()
@@ -139,16 +177,20 @@ class ResidentData:
     ) -> SubmittedJob:
         """A `timeout` from the caller counts from now. Without one, the cluster's counts from the job's start."""
         allowed = math.inf if timeout is None else checked_timeout("timeout", timeout)
+        layout = prepared.data.layout
         return SubmittedJob(
-            prepared.layout.lease.key,
-            prepared.layout.code,
-            self._policy or self._history(prepared.similar),
+            layout.key,
+            layout.code,
+            layout.policy_for(prepared.similar),
             prepared.payload.nbytes,
             time.perf_counter() + allowed,
             self.context.timeout if timeout is None else math.inf,
             prepared.accurate is not None,
             prepared.function is not None,
+            prepared.data if prepared.data.relayout else None,
             name=self.name,
+            layout=layout,
+            similar=prepared.similar,
             payload=prepared.payload,
             function=prepared.function.key if prepared.function else 0,
             accurate=prepared.accurate,
@@ -157,13 +199,6 @@ class ResidentData:
             complete=partial(self._complete, prepared),
         )
 
-    def _history(self, similar: Hashable) -> LatencyHistory:
-        if (history := self._histories.get(similar)) is None:
-            if len(self._histories) >= MAX_HISTORIES:
-                self._histories = {}
-            history = self._histories.setdefault(similar, LatencyHistory())
-        return history
-
     def _submit(self, job: SubmittedJob, prepared: PreparedJob) -> None:
         context = self.context
         with context.submitting:
@@ -171,11 +206,16 @@ class ResidentData:
             # After a new injection, jobs count from 0 and forget earlier times. So every strategy that is tried
             # under the same injection meets the same draws, with the same knowledge.
             if epoch != self._epoch:
-                self._epoch, self._numbers, self._histories = epoch, itertools.count(), {}
-                job.policy = self._policy or self._history(prepared.similar)
+                self._epoch, self._numbers = epoch, itertools.count()
+                for copy in filter(None, self._copies.values()):
+                    copy.layout.histories = {}
+                job.policy = job.layout.policy_for(prepared.similar)
             job.number = next(self._numbers)
             if job.stragglers:
-                job.piece_times, job.drawn = draw(job.stragglers, job.number, job.code)
+                span = max(context.master.membership.sought) + 1
+                job.piece_times, job.drawn = draw(
+                    job.stragglers, job.number, job.code, span, job.layout.share
+                )
             job.arrived, job.queued = time.time(), time.perf_counter()
             context.master.submit(job)
 
@@ -189,12 +229,12 @@ class ResidentData:
             outcome, error = "cancelled", CodedExecError(_CANCELLED)
         elif error is None:
             try:
-                value, bound = prepared.decode(submitted.replies, job.pieces)
+                value, bound = prepared.decode(submitted.layout, submitted.replies, job.pieces)
             except Exception as failure:
                 outcome, error = "failed", failure
         ended = time.perf_counter()
         try:
-            record = prepared.layout.template.record(
+            record = submitted.layout.template.record(
                 job=submitted.number,
                 arrived=submitted.arrived,
                 waited=job.began - submitted.queued,

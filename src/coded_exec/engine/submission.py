@@ -1,10 +1,10 @@
 """A job on its way between its caller and the master, and the two ways of waiting for its end."""
 
 import threading
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from concurrent.futures import Future
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 
@@ -12,16 +12,17 @@ from ..backend.lifetime import require_not_forked
 from ..buffers import Array
 from ..channel.transport import OutgoingJob
 from ..models.stragglers import Stragglers
-from ..scheduling.job import Job, JobSpec, Task
-from ..scheduling.simulator import PieceTimes
+from ..scheduling.job import Job, JobSpec, Layout, Task
+from ..scheduling.simulator import PieceTimes, spread
+from .layouts import ResidentLayout
 from .work_queue import WorkQueue
 
 # One reply: its task, the place of its first piece in the worker's shard, the number of pieces, and their value.
 TaskReply = tuple[Task, int, int, Array]
-# From the replies, and the pieces among them to use, it gives the job's value and a bound on its error.
-PieceDecoder = Callable[[Sequence[TaskReply], Collection[int]], tuple[object, float | None]]
+# From the job's layout, its replies and the pieces to use, it gives the job's value and a bound on its error.
+PieceDecoder = Callable[[ResidentLayout, Sequence[TaskReply], Collection[int]], tuple[object, float | None]]
 # Says whether these pieces decode accurately enough, or the job should wait for more.
-AccuracyRule = Callable[[Collection[int]], bool]
+AccuracyRule = Callable[[ResidentLayout, Collection[int]], bool]
 
 
 class BlockingWaiter:
@@ -115,6 +116,8 @@ class SubmittedJob(JobSpec, kw_only=True):
     """The dispatcher's `JobSpec`, with what the master needs to send the job and to hand its result back."""
 
     name: str  # of its data
+    layout: ResidentLayout
+    similar: Hashable  # what jobs that share a history have in common
     payload: Array
     function: int  # the key of a sum's function, or 0
     accurate: AccuracyRule | None
@@ -129,6 +132,19 @@ class SubmittedJob(JobSpec, kw_only=True):
     drawn: tuple[float, ...] | None = None  # the injected time of each worker's whole task
     outgoing: OutgoingJob | None = None  # set when the job leaves the queue
     replies: list[TaskReply] = msgspec.field(default_factory=list)
+
+    def move_to(self, layout: Layout) -> None:
+        old, new = self.layout, cast(ResidentLayout, layout)
+        super().move_to(new)
+        self.layout, self.policy, self.replies = new, new.policy_for(self.similar), []
+        if (
+            self.drawn
+        ):  # Drawing again could run a user's code on the master's thread, so the draws are scaled.
+            drawn = dict(zip(old.code.workers, self.drawn, strict=True))
+            factor = new.code.size * new.share / (old.code.size * old.share)
+            times = (drawn.get(worker, self.drawn[worker % old.code.n]) for worker in new.code.workers)
+            self.drawn = tuple(factor * time for time in times)
+            self.piece_times = spread(self.drawn, new.code)
 
     def deliver(self, job: Job, error: BaseException | None) -> None:
         """Called once, after the job has ended."""

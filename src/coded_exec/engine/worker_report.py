@@ -11,27 +11,31 @@ from ..records import Recorder
 from ..records.status import STALL_FACTOR, STALL_SECONDS, Status, WorkerRow, relative_speeds
 from ..scheduling.dispatcher import Dispatcher
 from ..scheduling.job import Task
-from ..scheduling.supervisor import SupervisedWorker, WorkerNews
+from ..scheduling.members import News, SupervisedWorker
 from .submission import SubmittedJob
 
 SPEED_JOBS, SPEED_ATTEMPTS = 32, 2000  # Speeds come from the latest jobs, up to either of these.
 MIN_TASKS = 5  # from which a worker's speed is given
 
 
-def announce(recorder: Recorder, news: WorkerNews, names: Mapping[int, str]) -> None:
+def announce(recorder: Recorder, news: News, names: Mapping[int, str]) -> None:
     """`names` has that of each key's data."""
     who = f"worker {news.worker}" + f" (pid {news.pid} on {news.node})" * bool(news.pid)
     named = list(dict.fromkeys(repr(names[key]) for key in news.keys if key in names))
     data = ", ".join(named[:4]) + f" and {len(named) - 4} more" * (len(named) > 4)
     messages = {
         "started": f"{who} has started",
-        "died": f"{who} died: {news.cause}",
+        "died": f"{who} died: {news.detail}",
         "replaced": f"{who} replaces the one before",
         "moved": f"{who} is ended, to start again on another node",
-        "no_room": f"worker {news.worker} cannot start, since Ray has no room for it. See `ray status`.",
+        "no_room": f"worker {news.worker} cannot start, since Ray has no room for it. Others take over its pieces, "
+        "except those of a matrix with a given k. See `ray status`.",
         "copy_lost": f"the copy of {data} on worker {news.worker} is lost"
-        + f": {news.cause}" * bool(news.cause),
+        + f": {news.detail}" * bool(news.detail),
         "copy_restored": f"{who} holds its copy of {data} again",
+        "resized": f"the cluster now has {news.detail}",
+        "data_moved": f"{data} now lies on {news.detail}",
+        "not_moved": f"{data} stays where it was, since it could not be moved: {news.detail}",
     }
     if named or not news.keys:
         recorder.event(news.kind, messages[news.kind], news.worker, news.node)

@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import os
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 from ..backend.nodes import check_room, claimed_resources
@@ -24,9 +24,14 @@ _CLOSED = "the cluster was closed during map"
 
 
 class ClusterMap:
-    """A cluster's processes for functions. Each set of `ray_options` gets a loop and processes of its own."""
+    """A cluster's processes for functions. Each set of `ray_options` gets a loop and processes of its own.
 
-    def __init__(self, n: int, recorder: Recorder, start_timeout: float, check_room: bool) -> None:
+    `n` gives the cluster's present number of workers.
+    """
+
+    def __init__(
+        self, n: Callable[[], int], recorder: Recorder, start_timeout: float, check_room: bool
+    ) -> None:
         self._n, self._recorder, self._start_timeout = n, recorder, start_timeout
         self._check_room = check_room  # whether resources that Ray lacks are an error, or worth waiting for
         self._clients: list[tuple[dict[str, Any], Client]] = []  # by `ray_options`, which cannot be hashed
@@ -52,7 +57,7 @@ class ClusterMap:
             raise ValueError(f"map takes at most {MAX_ITEMS:,} items. For more, use an Executor's imap.")
         if not items:
             return []
-        client, chunk = self._client(ray_options), 1 if len(items) <= UNBATCHED_ITEMS * self._n else None
+        client, chunk = self._client(ray_options), 1 if len(items) <= UNBATCHED_ITEMS * self._n() else None
         stream = client.stream(
             function, options, chunk, len(items), name=name, progress=show_progress, checkpoint=checkpoint
         )
@@ -76,6 +81,10 @@ class ClusterMap:
             if (key := (checkpoint_path(path), stale)) not in self._checkpoints:
                 self._checkpoints[key] = self._closing.enter_context(open_checkpoint(path, stale))
             return self._checkpoints[key]
+
+    def follow(self, draining: Collection[str]) -> None:
+        for _, client in self._clients:
+            client.loop.follow(None, draining)
 
     def statuses(self) -> list[Status]:
         return [client.loop.status() for _, client in self._clients]
@@ -102,7 +111,7 @@ class ClusterMap:
                     client.loop.release()  # its idle processes may hold the very resources that are wanted
             if found is None:
                 loop = FunctionLoop(
-                    self._n,
+                    self._n(),
                     ray_options,
                     self._start_timeout,
                     self._recorder,
@@ -110,4 +119,5 @@ class ClusterMap:
                     release_when_idle=claims,
                 )
                 self._clients.append((ray_options, found := Client(loop)))
+            found.loop.follow(self._n())
             return found

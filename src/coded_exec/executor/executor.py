@@ -5,7 +5,7 @@ import contextlib
 import math
 import os
 import threading
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sized
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sized
 from concurrent.futures import Future
 from functools import partial
 from time import monotonic
@@ -45,7 +45,7 @@ class Executor(concurrent.futures.Executor):
     So a function may run twice for the same arguments, at the same time, and may be killed halfway.
 
     Args:
-        max_workers: How many calls are under way at a time, backups aside. By default, Ray's CPUs.
+        max_workers: How many calls are under way at a time, backups aside. By default, Ray's CPUs as they vary.
         mp_context: Ignored. It keeps `ProcessPoolExecutor`'s order of arguments.
         initializer: Runs with `initargs` in each process before its first call.
         max_tasks_per_child: A process is replaced after this many calls.
@@ -101,7 +101,7 @@ class Executor(concurrent.futures.Executor):
                 None if checkpoint is None else session.enter_context(open_checkpoint(checkpoint, stale))
             )
             private = session.enter_context(connection(address))
-            self._max_workers = n = n or cpus()  # Dask, among others, reads this name
+            n = n or cpus()
             if private:
                 nodes.check_processes_fit(n)
             nodes.check_room(options, 1)
@@ -113,8 +113,14 @@ class Executor(concurrent.futures.Executor):
                 n, options, default_start_timeout(n), recorder, initializer=serialized, max_tasks=tasks
             )
             self._client = client = Client(loop)
-            session.callback(Monitor(recorder, loop.status).stop)
+            on_change = partial(_follow_nodes, loop, grows=max_workers is None)
+            session.callback(Monitor(recorder, loop.status, on_change).stop)
             self._lifetime = Lifetime(self, client.abort, session.pop_all(), client.drain)
+
+    @property
+    def _max_workers(self) -> int:
+        """Dask, among others, reads this name."""
+        return self._client.loop.slots
 
     @property
     def records(self) -> list[Record]:
@@ -243,6 +249,10 @@ class Executor(concurrent.futures.Executor):
 
     def __repr__(self) -> str:
         return f"<Executor, {self._max_workers} at a time{', shut down' if self._client.closed else ''}>"
+
+
+def _follow_nodes(loop: FunctionLoop, draining: Collection[str], grows: bool) -> None:
+    loop.follow(cpus() if grows else None, draining)
 
 
 def cpus() -> int:

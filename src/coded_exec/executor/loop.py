@@ -10,7 +10,7 @@ import logging
 import math
 import threading
 from collections import deque
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Collection, Hashable, Iterable
 from concurrent.futures import CancelledError
 from concurrent.futures.process import BrokenProcessPool
 from functools import partial
@@ -78,7 +78,7 @@ class FunctionLoop:
         max_tasks: float = math.inf,
         release_when_idle: bool = False,
     ) -> None:
-        self.slots, self._start_timeout = slots, start_timeout
+        self._start_timeout = start_timeout
         self._initializer, self._release_when_idle = initializer, release_when_idle
         self.error: BaseException | None = None  # why it takes no more work
         self._events: SimpleQueue[Callable[[], None]] = SimpleQueue()
@@ -112,6 +112,14 @@ class FunctionLoop:
     def is_current(self) -> bool:
         """Whether the caller is the loop itself, as it is inside a future's callback."""
         return threading.current_thread() is self._thread
+
+    @property
+    def slots(self) -> int:
+        return self._pool.slots
+
+    def follow(self, slots: int | None, draining: Collection[str] | None = None) -> None:
+        """Takes a new number of slots, or the nodes that are now draining, or both."""
+        self._post(partial(self._follow, slots, draining))
 
     def status(self) -> Status:
         return self._report.status(self._scheduler, len(self._inbox) + sum(self._unread()), self._node_id)
@@ -352,6 +360,17 @@ class FunctionLoop:
 
     # Processes
 
+    def _follow(self, slots: int | None, draining: Collection[str] | None) -> None:
+        if self.error:
+            return
+        self._pool.slots = slots or self._pool.slots
+        if draining is not None:
+            self._report.draining = draining
+            self._scheduler.drain(draining, perf_counter())
+            self._count_room()
+        for workload in self._open:
+            workload.wake()
+
     def _count_room(self) -> None:
         self._pool.nodes, self._pool.room = room_for_actors(self._processes.options, self._pool.placed)
         self._counted_at = perf_counter()
@@ -462,6 +481,7 @@ class FunctionLoop:
     ) -> None:
         # Items that were dropped before they started are not counted.
         builder, calls = workload.builder, 0 if dropped and not attempts else workload.count_calls(items)
+        builder.slots = self._pool.slots
         builder.add(calls, attempts, perf_counter())
         self._builders[builder] = None
         self._report.done, self._report.latest = self._report.done + calls, builder

@@ -26,7 +26,7 @@ carries out the actions on Ray.
 
 import math
 from collections import OrderedDict
-from collections.abc import Hashable, Iterable
+from collections.abc import Collection, Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, get_args
 
@@ -116,8 +116,9 @@ class ProcessPool:
         self.actions: list[PoolAction] = []  # What must be done. The scheduler adds its own, and empties it.
         self.room = math.inf  # How many processes that claim resources fit in Ray. The loop updates it.
         self.nodes = 1  # How many nodes take work. The loop updates it.
-        self._slots, self._start_timeout, self._max_tasks = slots, start_timeout, max_tasks
-        self._claims, self._max_size = claims, slots * (1 + SPARES_PER_SLOT)
+        self.slots = slots  # The scheduler updates it.
+        self._start_timeout, self._max_tasks, self._claims = start_timeout, max_tasks, claims
+        self._draining: Collection[str] = ()  # The nodes whose processes are killed as soon as they are free.
         self._processes: dict[int, PooledProcess] = {}
         self._primary, self._backup = _Subpool(), _Subpool()
         self._spares = self._backup if claims.cpu else self._primary  # Where processes for backups start.
@@ -137,6 +138,10 @@ class ProcessPool:
     def next_tick(self) -> float:
         """The time by which `tick` must be called."""
         return min(self._deadlines.first()[0], self._start_deadline)
+
+    @property
+    def _max_size(self) -> int:
+        return self.slots * (1 + SPARES_PER_SLOT)
 
     @property
     def placed(self) -> int:
@@ -228,7 +233,7 @@ class ProcessPool:
         self._kill(process, now)
         if state in ("starting", "preparing"):
             self._deaths[key] = self._deaths.get(key, 0) + 1
-            if self._deaths[key] > self._slots + EXTRA_DEATHS:
+            if self._deaths[key] > self.slots + EXTRA_DEATHS:
                 self._fail(SetupFailed(key, "deaths", error), now)
         elif state == "busy":  # Whatever killed it may have killed idle processes too.
             self.probe_idle(now)
@@ -245,6 +250,17 @@ class ProcessPool:
         self._keep_warm(None, now)
         for process in list(self._processes.values()):
             self._remove(process)
+
+    def drain(self, nodes: Collection[str], now: float) -> None:
+        """These nodes are about to go. Their processes take no more work, so others start in their place."""
+        self._draining = nodes
+        for process in list(self._processes.values()):
+            if (
+                process.node in nodes
+                and process.state not in ("busy", "loser")
+                and process.worker in self._processes
+            ):
+                self._kill(process, now)
 
     def spawn_spare(self, avoid: str = "") -> None:
         """Starts a process for backups, if possible not on the node `avoid`, unless the pool is full."""
@@ -324,6 +340,9 @@ class ProcessPool:
 
     def _advance(self, process: PooledProcess, now: float) -> None:
         """Gives a free process the next setup that it lacks, or makes it idle if it lacks none."""
+        if process.node in self._draining:
+            self._remove(process)
+            return
         for key, setup in self._setups.items():
             if process.worker not in setup.ready:
                 self._set_state(process, "preparing")

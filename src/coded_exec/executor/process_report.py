@@ -2,6 +2,7 @@
 
 import contextlib
 from collections import Counter
+from collections.abc import Collection
 from time import perf_counter
 from typing import cast
 
@@ -22,6 +23,7 @@ class ProcessReport:
     def __init__(self, recorder: Recorder, processes: dict[int, Process], for_map: bool) -> None:
         self._recorder, self._processes, self._for_map = recorder, processes, for_map
         self.done = 0  # calls
+        self.draining: Collection[str] = ()
         self.latest: RecordBuilder | None = None  # that of the function that has last had a result
         # These go by a process's number, which its replacement takes over.
         self._restarts: Counter[int] = Counter()
@@ -53,7 +55,11 @@ class ProcessReport:
         """Most kills are routine. That of a process which hung, where another did not, is not."""
         process = self._processes.get(number)
         attempt = process.attempt if process and number not in self._vacant else None
-        if process and attempt and attempt.beaten_by and not attempt.backup:
+        if process and process.node_id in self.draining and number not in self._vacant:
+            self._recorder.event(
+                "moved", f"{self._name(process)} is ended, as its node drains", number, process.node
+            )
+        elif process and attempt and attempt.beaten_by and not attempt.backup:
             self.died(
                 process,
                 f"it was killed, since it was still at {_work(attempt)} long after a backup had finished",

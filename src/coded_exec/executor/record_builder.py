@@ -41,13 +41,13 @@ class RecordBuilder:
         count: int | None,
     ) -> None:
         self.name, self._recorder, self._unrecorded = name, recorder, count
+        self.slots = slots  # The loop keeps this up to date.
         self.recent: deque[Attempt] = deque(maxlen=RECENT_ATTEMPTS)
         self._template = RecordTemplate(
             kind="map",
             run=recorder.run,
             name=name,
             transport="ray",
-            n=slots,
             waited=0.0,
             policy=policy.describe() if policy else {"name": "never"},
             stragglers=stragglers and stragglers.description,
@@ -123,6 +123,7 @@ class RecordBuilder:
         began = min([self._began, *(attempt.start for attempt in attempts)])
         began, latest = (began, self._latest) if began < math.inf else (time.perf_counter(),) * 2
         return self._template.record(
+            n=self.slots,
             job=self._number,
             shape=(items,),
             k=items,

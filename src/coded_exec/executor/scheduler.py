@@ -27,7 +27,7 @@ and then calls `step` to learn what to do. The work for one event does not grow 
 
 import math
 from collections import OrderedDict, deque
-from collections.abc import Container, Hashable, Sequence
+from collections.abc import Collection, Container, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Literal, NamedTuple, cast
 
@@ -155,7 +155,7 @@ class BatchScheduler:
     def __init__(self, slots: int, pool: ProcessPool) -> None:
         self.workloads: dict[Workload, int] = {}  # How many items of each have not ended.
         self.attempts: dict[int, BatchAttempt] = {}  # What each process is running, losers included.
-        self._slots, self._pool = slots, pool
+        self._pool, pool.slots = pool, slots
         # What the next `step` will return. The pool's list is shared, so that all actions stay in their order.
         self._actions = cast(list[ExecutorAction], pool.actions)
         self._seen = 0  # How many of them `_apply_pool_actions` has looked at.
@@ -290,6 +290,19 @@ class BatchScheduler:
         else:
             self._end(batch, "crashed", now)
 
+    def drain(self, nodes: Collection[str], now: float) -> None:
+        """These nodes are about to go, so what runs only there is late at once, unless it may have no backup."""
+        self._pool.drain(nodes, now)
+        for batch in self._active:
+            if (
+                batch.budget
+                and len(batch.running) == 1
+                and batch.running[0].node in nodes
+                and batch not in self._late
+            ):
+                self._schedule_backup(batch, math.inf)
+                self._late[batch] = None
+
     def step(self, now: float) -> list[ExecutorAction]:
         """Acts on the events and deadlines so far. Free processes go to retries, then backups, then new batches."""
         pool = self._pool
@@ -299,9 +312,9 @@ class BatchScheduler:
         while self._orphans and pool.has_idle():
             self._start_attempt(self._orphans.popitem(last=False)[0], pool.take(), now)
         self._start_backups(now)
-        while self._queue and len(self._active) < self._slots and pool.has_idle():
+        while self._queue and len(self._active) < self._pool.slots and pool.has_idle():
             self._start_batch(now)
-        waiting = len(self._orphans) + min(self._slots - len(self._active), self._queued)
+        waiting = len(self._orphans) + min(self._pool.slots - len(self._active), self._queued)
         pool.scale(len(self._active) - len(self._orphans), waiting, len(self._late), self._keep_spare, now)
         self._apply_pool_actions(now)
         actions, self._seen = self._actions[:], 0
@@ -343,7 +356,7 @@ class BatchScheduler:
         """Cuts a batch from the head of the queue, and starts it unless none of its items is still wanted."""
         workload, waiting, admitted, alone = self._queue[0]
         # Near the end of the queue batches shrink, so that every slot gets some of the work.
-        per_slot = math.ceil(self._queued / self._slots)
+        per_slot = math.ceil(self._queued / self._pool.slots)
         size = 1 if alone else workload.chunk or min(workload.history.batch_size, per_slot)
         taken = [waiting.popleft() for _ in range(min(size, len(waiting)))]
         self._queued -= len(taken)

@@ -116,6 +116,9 @@ class StreamWorkload(FunctionWorkload):
     def unread(self) -> int:
         return 0 if self._error is not None else max(0, (self.count or 0) - self._read)
 
+    def wake(self) -> None:
+        self._wakeups.put(None)
+
     def halt(self, error: BaseException) -> None:
         if self._error is None:
             self._error = error
@@ -184,13 +187,17 @@ class StreamWorkload(FunctionWorkload):
     def _wait_for_room(self) -> int:
         """Waits until the window has room for a batch, and returns how many items may have been read by then."""
         self._item_bytes, self._largest = max(self._largest, self._item_bytes / 2, 1.0), 0
-        batch, slots = self.chunk or self.history.batch_size, self._loop.slots
-        reusing = self.resumption.ahead if self.resumption else 0
-        batch = max(batch, reusing // BATCHES_AHEAD)
-        fitting = min(reusing or BATCHES_AHEAD * slots * batch, int(MAX_WINDOW_BYTES / self._item_bytes))
-        window = self._fixed_window or max(fitting, 2 * slots * (self.chunk or 1))
-        self._resume_at = self._read - window + (self.chunk or max(1, min(batch, window // BATCHES_AHEAD)))
-        while self._left < self._resume_at and self._error is None:
+        while True:
+            batch, slots = self.chunk or self.history.batch_size, self._loop.slots
+            reusing = self.resumption.ahead if self.resumption else 0
+            batch = max(batch, reusing // BATCHES_AHEAD)
+            fitting = min(reusing or BATCHES_AHEAD * slots * batch, int(MAX_WINDOW_BYTES / self._item_bytes))
+            window = self._fixed_window or max(fitting, 2 * slots * (self.chunk or 1))
+            self._resume_at = wanted = (
+                self._read - window + (self.chunk or max(1, min(batch, window // BATCHES_AHEAD)))
+            )
+            if self._left >= wanted or self._error is not None:
+                break
             self._wakeups.get()
         self._resume_at = 0
         return self._left + window

@@ -83,6 +83,9 @@ class FunctionWorkload(Workload):
         """How many of its items are known to be still to come. Any thread may ask."""
         return 0
 
+    def wake(self) -> None:
+        """Called when the number of slots may have changed."""
+
     def halt(self, error: BaseException) -> None:
         """Called when the loop will take no more of its items."""
 

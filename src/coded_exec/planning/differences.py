@@ -47,6 +47,8 @@ def of_workers(timings: Timings) -> Differences | None:
         return None
     # A log also shows the workers that never started a task.
     logged = min(timings.records[-1].n, timings.n + 1) if timings.records else 0
+    if logged and timings.workers.max() >= logged:  # Some were missing, so the workers are not 0 to n − 1.
+        logged = 0
     names = np.union1d(timings.workers, np.arange(logged)) if logged else np.unique(timings.workers)
     if not 1 < len(names) <= timings.n:
         return None

@@ -7,5 +7,6 @@ Start with `encode.py`, which runs these steps:
 3. `loading.py` encodes the shards and hands them to the workers.
 
 Then each `A @ x` goes from `coded_matrix.py` to `product.py`, which prepares the job and decodes its pieces.
-`shard_kernel.py` is the worker's half. The algebra is in `codes`, and jobs are run by `engine`.
+`recoding.py` encodes a matrix with no k again when the workers change. `shard_kernel.py` is the worker's half.
+The algebra is in `codes`, and jobs are run by `engine`.
 """

@@ -17,8 +17,9 @@ from ..data.dataframes import Columns
 from ..data.inputs import Matrix, check_matrix
 from ..data.sources import PartFile
 
-# An encoded matrix: the row exponents of each batch, and for each worker the references to its shards.
-StoredShards = tuple[list[Exponents], list[list[ObjectRef]]]
+# An encoded matrix: the row exponents of each batch, for each worker the references to its shards, and the number of
+# batches in each of those shards.
+StoredShards = tuple[list[Exponents], list[list[ObjectRef]], list[int]]
 
 # The bytes of source that a task takes for each worker. Ray sends a result under 100 kB to the driver, and does
 # not leave it in the object store.

@@ -48,13 +48,13 @@ class CodedMatrix(JobOperator, DriverOnly):
 
     @property
     def k(self) -> int:
-        """How many workers' shards finish a job. With no k given, it is n − tolerate."""
-        return self._product.copy.code.k
+        """How many workers' shards finish a job. With no k given, it is n − tolerate, and follows the workers."""
+        return self._product.copy.layout.code.k
 
     @property
     def code(self) -> str:
         """The code's name, which is "linear" for a `LinearCode`."""
-        return self._product.copy.code.name
+        return self._product.copy.layout.code.name
 
     def run(self, x: Any, timeout: float | None = None) -> Result:
         """`A @ x` with its record, as `.value` and `.record`. A `timeout` counts time in the queue too."""
@@ -79,7 +79,7 @@ class CodedMatrix(JobOperator, DriverOnly):
         self._resident.close()
 
     def __repr__(self) -> str:
-        code = self._product.copy.code
+        code = self._product.copy.layout.code
         n, k = code.n, code.k
         setting = f"on {n} workers, tolerate={n - k}" if code.adaptive else f"({n},{k})"
         return f"<{self.shape[0]}x{self.shape[1]} CodedMatrix, {code.name} {setting}, {self.dtype}>"

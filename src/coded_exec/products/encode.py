@@ -9,7 +9,7 @@ from ..engine.resident import ResidentData
 from ..errors import checked_float, checked_int
 from ..scheduling.policies import Policy, policy
 from .coded_matrix import CodedMatrix
-from .loading import EncodingInputs, check_dense_fit, fullest_host, load, warn_if_crowded
+from .loading import EncodingInputs, check_dense_fit, load, warn_if_crowded
 from .matrix_sources import MatrixSource, source_of
 
 if TYPE_CHECKING:
@@ -39,13 +39,24 @@ def encode(
     columns: object,
 ) -> CodedMatrix:
     """`options` holds the user's `dtype`, `tolerance` and `precision`. `Cluster.encode` documents the rest."""
-    n = context.master.n
+    given_k = setting.k is not None or (
+        setting.plan is not None and getattr(setting.plan, "tolerate", 0) is None
+    )
+    n = len((placement := context.placement_for(given_k)).workers)
     k, named, backup, chunks, tolerate, probe, plan = _planned(setting, n)
+    adapts = None
     auto = isinstance(k, str) and k == "auto"
     if probe is not None and not auto:
         raise ValueError("probe= goes with k='auto'")
     if k is None:
-        tolerate = default_tolerate(n, fullest_host(context)[1]) if tolerate is None else tolerate
+        if tolerate is not None:  # It counts for the most workers, and is lowered while there are too few.
+            tolerate = checked_int("tolerate", tolerate, 0, context.master.membership.size.most - 1)
+        adapts = named, tolerate
+        tolerate = (
+            default_tolerate(n, context.fullest_host(placement)[1])
+            if tolerate is None
+            else min(tolerate, n - 1)
+        )
         code: Code = adaptive_code(named, n, tolerate, chunks, backup)
         start = None
     elif tolerate is not None and not auto:
@@ -59,17 +70,17 @@ def encode(
         probe = checked_float("probe", 10 if probe is None else probe, positive=True)
         probing.check_plannable(code, policy(backup))
     if columns is None:
-        check_dense_fit(context, matrix, code)
+        check_dense_fit(context, matrix, code, placement)
     source = source_of(matrix, context.timeout, progress, columns)
     symmetry = source.symmetry()
     sources: list[MatrixSource] = [source, source.transposed()] if transpose and not symmetry else [source]
-    inputs = EncodingInputs(sources, options | {"default_code": named is None})
+    inputs = EncodingInputs(sources, options | {"default_code": named is None}, placement, adapts)
     if tolerate is not None and probe is not None:  # Both are set only for k="auto".
         plan = probing.choose(context, name, inputs, code, tolerate, probe)
         code = layout(named, n, plan.k, chunks)
     resident = ResidentData(context, name, start, "matrix")
     products = load(resident, inputs, code)
-    warn_if_crowded(context, code)
+    warn_if_crowded(context, code, placement)
     return CodedMatrix(resident, products, symmetry, plan)
 
 

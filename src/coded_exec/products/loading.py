@@ -2,23 +2,22 @@
 
 import itertools
 import warnings
-from collections import Counter
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from ..backend.nodes import capacities
 from ..codes.code import Code
 from ..codes.encoding import scheme
 from ..codes.scheme import Codec, Scheme
 from ..data.inputs import field_of
 from ..engine.context import Context
 from ..engine.resident import ResidentData
+from ..scheduling.placement import Placement
 from .matrix_sources import MatrixSource
 from .product import EncodedCopy
-from .shard_kernel import ShardRecipe
+from .recoding import Recoder, arrangement
 
 MAX_PRESOLVED_WORKERS = 12  # With this many workers there are at most 924 sets of k.
 
@@ -29,6 +28,9 @@ class EncodingInputs:
 
     sources: list[MatrixSource]  # The matrix, and then its transpose if that needs a copy of its own.
     options: dict[str, Any]  # Keyword arguments for `codes.encoding.scheme`, as the user gave them.
+    placement: Placement
+    # With no k, the user's `code=` and `tolerate=`, by which the matrix is encoded again for other workers.
+    adapts: tuple[object, int | None] | None = None
 
     def schemes(self, code: Code) -> list[Scheme]:
         return [scheme(code, source.surveys, **self.options) for source in self.sources]
@@ -52,21 +54,20 @@ def load(
     """
     context, schemes = resident.context, inputs.schemes(code)
     products: list[EncodedCopy] = []
-    check_fit(context, size := sum(chosen.shard_bytes for chosen in schemes), code)
+    placement = inputs.placement
+    check_fit(context, sum(chosen.shard_bytes for chosen in schemes), code, placement)
     remedy = "Raise tolerate=" if code.adaptive else "Use a smaller k"
-    nodes = context.homes()
+    nodes = context.homes(placement)
     try:
-        context.held[resident] = size
         copies = list(zip(inputs.sources, schemes, ("forward", "transpose"), strict=False))
         # The transpose goes first, so that the other copy fills the holes that joining it leaves in the store.
         for source, chosen, direction in reversed(copies):
-            exponents, shards = source.encode(chosen, code.n, nodes)
-            codec, lease = chosen.codec(exponents), resident.lease()
-            _presolve(codec, chosen.code)
-            recipes = [ShardRecipe(references) for references in shards]
-            suffice = enough or chosen.code.decodable_by
-            context.master.load(lease.key, recipes, suffice, context.timeout, remedy)
-            copy = resident.layout(lease, chosen.code, kind=kind, direction=direction, shape=codec.shape)
+            exponents, shards, runs = source.encode(chosen, code.n, nodes)
+            arranged = arrangement(chosen, exponents, shards, placement.workers)
+            _presolve(codec := arranged.details.codec, chosen.code)
+            recoder = Recoder(source.surveys, runs, inputs.options, *inputs.adapts) if inputs.adapts else None
+            fields = {"kind": kind, "direction": direction, "shape": codec.shape}
+            copy = resident.load(arranged, placement.epoch, remedy, recoder, enough, **fields)
             products.insert(0, EncodedCopy(copy, codec, source.labels))
     except BaseException:
         resident.close()
@@ -81,28 +82,22 @@ def _presolve(codec: Codec, code: Code) -> None:
             codec.accurate(pieces)
 
 
-def check_dense_fit(context: Context, matrix: object, code: Code) -> None:
+def check_dense_fit(context: Context, matrix: object, code: Code, placement: Placement) -> None:
     """Refuses an array that is too large by its shape alone, since surveying a huge mapped one would take long."""
     if isinstance(matrix, np.ndarray):
         entry = 1 if field_of(matrix) else 4  # No code stores an entry in fewer bytes.
-        check_fit(context, matrix.size * entry / code.k, code)
+        check_fit(context, matrix.size * entry / code.k, code, placement)
 
 
-def check_fit(context: Context, bytes_each: float, code: Code) -> None:
+def check_fit(context: Context, bytes_each: float, code: Code, placement: Placement) -> None:
     setting = f"tolerate={code.n - code.k}" if code.adaptive else f"k={code.k}"
     remedy = "Lower tolerate=" if code.adaptive else "Raise k"
-    context.check_fit(bytes_each, f"shards do not fit in memory: at {setting}", remedy)
+    context.check_fit(bytes_each, f"shards do not fit in memory: at {setting}", remedy, placement)
 
 
-def fullest_host(context: Context) -> tuple[str, int]:
-    """The node with the most workers, and how many it has. On a single machine this is ("", 0): none can be spared."""
-    by_node = Counter(worker.node for worker in context.master.workers())
-    return by_node.most_common(1)[0] if len(by_node) > 1 or len(capacities()) > 1 else ("", 0)
-
-
-def warn_if_crowded(context: Context, code: Code) -> None:
+def warn_if_crowded(context: Context, code: Code, placement: Placement) -> None:
     """Warns if one node holds more workers than the code can do without."""
-    node, most = fullest_host(context)
+    node, most = context.fullest_host(placement)
     if 0 < (spare := code.n - code.k) < most:
         warnings.warn(
             f"node {node} holds {most} of this matrix's {code.n} workers, more than n−k = {spare}, so jobs will wait "

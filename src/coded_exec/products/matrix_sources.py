@@ -50,7 +50,7 @@ class InMemoryMatrix:
 
     def encode(self, scheme: Scheme, n: int, nodes: NodeIds | None = None) -> StoredShards:
         exponents, shards = scheme.encode(self._matrix)
-        return [exponents], [[store(*pair)] for pair in zip(shards, nodes or [None] * n, strict=True)]
+        return [exponents], [[store(*pair)] for pair in zip(shards, nodes or [None] * n, strict=True)], [1]
 
 
 def _mapped_parts(array: Matrix, columns: Columns, timeout: float, show: bool | None) -> RowParts:

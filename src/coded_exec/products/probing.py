@@ -35,14 +35,18 @@ def choose(
 ) -> Plan:
     """Probes for `seconds` in all, and plans the best k that leaves at least `tolerate` workers spare."""
     n, master = code.n, context.master
-    alive = sum(worker.state != "dead" for worker in master.workers())
+    alive = sum(w.state != "dead" and w.index in inputs.placement.workers for w in master.workers())
     if alive <= tolerate:
         raise NotEnoughWorkers(
             f"only {alive} workers are left, so {tolerate} cannot be spare. Lower tolerate=."
         )
     # A worker that has hung is not known to be dead. Count only those that answer a load of nothing.
     lease = Lease(master)
-    alive = n - len(master.load(lease.key, [RollCall()] * n, bool, context.timeout, "Try again"))
+    alive = n - len(
+        master.load(
+            lease.key, dict.fromkeys(inputs.placement.workers, RollCall()), bool, context.timeout, "Try again"
+        )
+    )
     tolerate = min(tolerate, alive - 1)  # A hung worker is itself one of those tolerated.
     possible = _possible(context, inputs, code, alive, tolerate)
     # The largest k waits for the most workers, so it sees their whole times. A k of about half the workers has
@@ -62,8 +66,8 @@ def _possible(context: Context, inputs: EncodingInputs, code: Code, alive: int, 
     stragglers = context.injection.stragglers
     ks = [k for k in range(1, alive + 1) if stragglers is None or stragglers.allows(code.n / k)]
     most = replace(code, k=max(k for k in ks if k <= alive - tolerate))
-    check_fit(context, inputs.bytes_each(most), most)
-    room = MEMORY_SHARE * context.room()
+    check_fit(context, inputs.bytes_each(most), most, inputs.placement)
+    room = MEMORY_SHARE * context.room(inputs.placement)
     # Shards shrink as k grows, so the values that fit are those from some point on.
     first = bisect_left(ks, True, key=lambda k: k >= most.k or inputs.bytes_each(replace(code, k=k)) <= room)
     return ks[first:]

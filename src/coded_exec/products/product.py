@@ -10,7 +10,8 @@ from ..buffers import MAX_ARRAY_BYTES
 from ..codes.scheme import Codec, Query
 from ..data.dataframes import Labels, check_labels
 from ..data.inputs import as_vectors
-from ..engine.resident import PreparedJob, ResidentLayout
+from ..engine.layouts import ResidentCopy, ResidentLayout
+from ..engine.resident import PreparedJob
 from ..engine.submission import TaskReply
 from ..memory import free_memory
 
@@ -20,8 +21,8 @@ ALWAYS_FITS = 1 << 27  # For a product of up to this many bytes, the free memory
 class EncodedCopy(NamedTuple):
     """One encoded copy of a matrix: itself, or its transpose."""
 
-    copy: ResidentLayout
-    codec: Codec
+    copy: ResidentCopy
+    codec: Codec  # That of its first layout. Every layout prepares x alike, but each decodes by its own.
     labels: Labels  # The columns' labels, which an x with labels must match.
 
     def prepare(self, x: object, conjugate: bool = False) -> PreparedJob:
@@ -36,8 +37,7 @@ class EncodedCopy(NamedTuple):
         if payload.nbytes * max(rows, columns) > ALWAYS_FITS * columns:
             self._check_size(payload.nbytes // columns, rows, columns)
         decode = partial(self._decode, query, conjugate)
-        like = self.copy.lease.key, payload.shape  # Jobs that agree in these should take about as long.
-        return PreparedJob(self.copy, payload, decode, like, self.codec.accurate)
+        return PreparedJob(self.copy, payload, decode, payload.shape, _is_accurate)
 
     def _check_size(self, width: int, rows: int, columns: int) -> None:
         """Refuses a product too large to send or to decode. `width` is the bytes in one row of x, and so of the
@@ -47,7 +47,7 @@ class EncodedCopy(NamedTuple):
         if width * columns > MAX_ARRAY_BYTES:
             raise ValueError(f"x passes the limit of 4 GiB. {remedy}")
         size = f"the product would take {width * rows / 1e9:,.1f} GB"
-        if width * -(-rows // self.copy.code.k) > MAX_ARRAY_BYTES:
+        if width * -(-rows // self.copy.layout.code.k) > MAX_ARRAY_BYTES:
             raise ValueError(f"{size}, and a worker's share of that passes the limit of 4 GiB. {remedy}")
         if width * rows > ALWAYS_FITS and 2 * width * rows > (free := free_memory()):
             raise ValueError(
@@ -55,9 +55,14 @@ class EncodedCopy(NamedTuple):
             )
 
     def _decode(
-        self, query: Query, conjugate: bool, replies: Sequence[TaskReply], pieces: Collection[int]
+        self,
+        query: Query,
+        conjugate: bool,
+        layout: ResidentLayout,
+        replies: Sequence[TaskReply],
+        pieces: Collection[int],
     ) -> tuple[np.ndarray, float | None]:
-        held, results = self.copy.code.held, {}
+        held, results = layout.code.held, {}
         for task, first, count, value in replies:
             if count == 1:
                 results[held[task.worker][first]] = value
@@ -65,5 +70,9 @@ class EncodedCopy(NamedTuple):
                 results.update(zip(held[task.worker][first : first + count], value, strict=True))
         if len(results) > len(pieces):  # More came while the set's accuracy was being checked.
             results = {piece: results[piece] for piece in pieces}
-        value, bound = self.codec.decode(query, results)
+        value, bound = layout.details.codec.decode(query, results)
         return value.conj() if conjugate else value, bound
+
+
+def _is_accurate(layout: ResidentLayout, pieces: Collection[int]) -> bool:
+    return layout.details.codec.accurate(pieces)

@@ -78,7 +78,8 @@ class RowParts:
         arguments = [(scheme, self._columns, *task_arguments(task)) for task in tasks]
         encoded = list(self._run("encoding parts", _encode_batches, arguments, n, to=nodes))
         exponents = [each for several, _ in encoded for each in several]
-        return exponents, [[shards[worker] for _, shards in encoded] for worker in range(n)]
+        counts = [len(several) for several, _ in encoded]
+        return exponents, [[shards[worker] for _, shards in encoded] for worker in range(n)], counts
 
 
 def _joined_index(sources: list[PartSource]) -> Labels:

@@ -58,7 +58,7 @@ class TransposedParts:
         ):
             arguments.clear()  # Drop the bands now, so that the store never holds all the shards twice.
             shards.append(shard)
-        return exponents, shards
+        return exponents, shards, [1]
 
 
 def _measure(columns: Columns, counts: list[int], *values: object) -> RowSizes:

@@ -14,10 +14,15 @@ EventKind = Literal[
     "no_room",  # Ray has no room to start it
     "node_joined",
     "node_left",
+    "node_draining",  # it has been told that it will be taken away
+    "resized",
+    "data_moved",  # some data now lies on other workers
+    "not_moved",  # it could not be moved there
     "copy_lost",  # some data has one copy fewer, or one shard
     "copy_restored",
 ]
-TROUBLE = frozenset({"died", "slow", "no_room", "node_left", "copy_lost"})  # the kinds that are warnings
+# The kinds that are warnings.
+TROUBLE = frozenset({"died", "slow", "no_room", "node_left", "node_draining", "not_moved", "copy_lost"})
 
 BURST = 3  # warnings of one kind that are shown one by one, before the rest are folded
 FIRST_FOLD_SECONDS = 10.0  # A storm is summed up after this long, and then after twice as long each time,

@@ -5,6 +5,7 @@ thread, I/O or arrays, so the same code runs under the master in `engine`, in th
 
 Start with `job.py`, which follows one job. `fixed.py` (under `policies.py`) and `adaptive.py` (with `forecast.py`)
 say when its spare pieces start. `dispatcher.py` shares the workers among the jobs, and `broadcast.py` routes their
-arguments. `supervisor.py` starts, loads and restarts the workers. `simulator.py` plays jobs on a virtual clock, and
-`timers.py` serves the Executor's own state machines.
+arguments. `supervisor.py` starts, loads and restarts the workers, whose records are in `members.py`. `membership.py`
+says which of them should hold the data, and `placement.py` moves it there. `simulator.py` plays jobs on a virtual
+clock, and `timers.py` serves the Executor's own state machines.
 """

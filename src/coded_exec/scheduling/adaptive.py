@@ -15,7 +15,8 @@ races the spares, and whatever it finishes counts. A worker that comes back afte
 The timeout comes from the owner's peers in the same job, since nothing else is known of how long a user's work should
 take. It is loose until a majority have finished, and tight once they give a median. A `Forecast` from earlier jobs
 fills in before any has finished. It may also make the job *eager*, so that every group is wanted from the start. Only
-parity starts early in that way: a plain copy always waits for its owner. docs/sums.md gives these rules to users.
+parity starts early in that way. A plain copy waits for its owner to be late, unless earlier jobs have shown that owner
+to be slow: its groups are then wanted from the start. docs/sums.md gives these rules to users.
 """
 
 import heapq
@@ -24,6 +25,7 @@ from collections import Counter
 from collections.abc import Iterable
 
 from ..codes.code import Code
+from ..codes.replicated import ReplicatedParts
 from ..records.record import JobOutcome
 from .forecast import LatencyHistory
 from .job import Job, Task, WorkerView
@@ -57,22 +59,27 @@ class AdaptiveJob(Job):
         self._share_times: dict[int, float] = {}  # by owner, once it has finished
 
     def _begin(self, now: float) -> None:
-        code, (usual, eager, _) = self.code, self.forecast
+        code, (usual, eager, _, slow, futile) = self.code, self.forecast
         # Plain pieces alone are as accurate as can be, so the wait rule applies only once a spare has started.
         self._check_spares, self._checked = self._checked, self._checked and eager
         # An owner that keeps to the usual time sends one reply. If no time is known, it sends each piece.
         hold = JITTER if eager else usual and max(LATE_FACTOR * usual, usual + JITTER)
         if eager:
             self._want(range(code.groups))
-        for worker, own in enumerate(self._own):
+        for worker in code.workers:
+            own = self._own[worker]
             if worker in self.down:
                 self._want_share(worker)
+            elif own and worker in slow and not eager and code.k < code.n:
+                self._start(worker, 0, own, 0.0, now)  # It sends each piece, so that no spare repeats one.
+                self._want({code.group(piece) for piece in self._held[worker][:own]} - futile)
             elif own:
                 self._start(worker, 0, len(self._held[worker]) if eager and code.mds else own, hold, now)
             else:
                 self._idle[worker] = None
         # How many owners give a median: a majority, but no more than are left if all that the code tolerates hang.
-        owners = len(self.running)
+        self._owners = list(self.running.values())
+        owners = len(self._owners)
         self._quorum = min(owners // 2 + 1, owners - (code.n - code.k))
         # No owner's timeout counts from before this. Keeping that bound saves a pass over them for each reply.
         self._earliest = min(now, min(self._busy_since))
@@ -109,7 +116,7 @@ class AdaptiveJob(Job):
             self._timeout = NO_MEDIAN_FACTOR * known + JITTER
         else:
             self._timeout = NO_BASELINE_TIMEOUT
-        self.next_tick = min(self._deadline, self._earliest + self._timeout_from(self._earliest))
+        self.next_tick = min(self.deadline, self._earliest + self._timeout_from(self._earliest))
 
     def _timeout_from(self, since: float) -> float:
         """A worker that is stuck on an earlier job is plainly late, even with no share to compare it with."""
@@ -128,13 +135,13 @@ class AdaptiveJob(Job):
             # One that was stuck before this job is no reason to be eager: the next job will see that for itself.
             if since >= self.began:
                 self._late.add(worker)
-        self._earliest, self.next_tick = soonest - timeout, min(self._deadline, soonest)
+        self._earliest, self.next_tick = soonest - timeout, min(self.deadline, soonest)
         self._offer_all(now)
 
     def _start_spares(self, now: float) -> None:
         self._want(range(self.code.groups))
         self._on_time.clear()
-        self.next_tick = self._deadline
+        self.next_tick = self.deadline
         self._offer_all(now)
 
     def _cover(self, worker: int, now: float) -> None:
@@ -206,13 +213,42 @@ class AdaptiveJob(Job):
     # A worker that is back gets its parts one at a time, which also shows which of them it crashed on.
     _rejoin = _offer
 
+    def _learn_paces(self, median: float, lags: dict[int, float], now: float) -> None:
+        """Also adds to `lags` each slow owner that ran long before spares ended its share, as with one large part."""
+        paces, slow = {}, self.forecast.slow
+        stopped_at = {a.worker: self.began + a.end for a in reversed(self.attempts) if a.outcome != "done"}
+        for task in self._owners if median > 0 else ():
+            own = self._own[task.worker]
+            share_time = task.worked * own / task.next if task.next else 0.0
+            if task.next < own:  # It was cut short, so its time so far is a lower bound.
+                ended = stopped_at.get(task.worker, now)
+                # Within its hold, its silence shows only that it had not finished them all.
+                pieces = own if ended - self.began < task.hold else task.next + 1
+                share_time = max(share_time, (task.worked + max(0.0, ended - task.start)) * own / pieces)
+                if task.worker in slow and task.spent > LATE_FACTOR * median:
+                    lags[task.worker] = task.spent / median
+            if task.worker not in self.down:
+                paces[task.worker] = share_time / median if share_time > median + JITTER else 1.0
+        # Any parity is as good as any other, so only a sum has spares that may be futile.
+        spared = self._spares.keys() if slow and isinstance(self.code, ReplicatedParts) else ()
+        lost = {
+            part for part in spared if self.pieces[part] in slow and self._is_owner(self.pieces[part], part)
+        }
+        self._history.learn_paces(paces, {*spared} - lost, lost)
+
+    def _is_owner(self, worker: int, part: int) -> bool:
+        held, own = self._held[worker], self._own[worker]
+        return bool(own) and held[0] <= part <= held[own - 1]
+
     def end(self, outcome: JobOutcome, now: float, reason: object = None) -> None:
         if not self.outcome and outcome == "done":
             # If no owner finished, a share's time is estimated from the fastest spare. The job's own time would not
             # do: it includes the wait for a hung owner, and so would lengthen the next job's wait.
             paces = ((a.end - a.start) / a.size for a in self.attempts if a.outcome == "done")
-            median = self._longest or self._own[0] * self._piece_size * min(paces)
+            median = self._longest or max(self._own) * self._piece_size * min(paces)
             lags = {w: t / median for w, t in self._share_times.items() if t > LATE_FACTOR * median > 0}
+            if self._wanted or lags or self._history.slowness:
+                self._learn_paces(median, lags, now)
             rescued = bool(self._late) and not self.code.repeats
             self._history.learn(median, None if self.forecast.eager else rescued, lags)
         super().end(outcome, now, reason)

@@ -1,6 +1,7 @@
 """Shares a cluster's workers among its jobs. It owns every job, window and deadline.
 
 A job is *queued* until one of the `in_flight` places is free, and then *in service* until its `Job` has an outcome.
+It runs wholly on the layout that its data has when it begins (placement.py).
 Whatever happens to it, it leaves through exactly one `FinishJob`. Each of its tasks goes through these states:
 
     unsent ──the window has room, and no relay is awaited──> sent ──its final reply──> answered
@@ -18,9 +19,10 @@ A user's function cannot be stopped, so a worker that hangs in one is freed only
 `stop_timeout` in any case. It may happen much sooner if the function's job was *abandoned*, which is to say that it
 timed out, was cancelled or failed: see `ReplaceIfNeeded`.
 
-docs/architecture.md lists the invariants, and tests/virtual.py checks them after every event.
+docs/architecture.md lists the invariants, and tests/virtual/ checks them after every event.
 """
 
+import copy
 import heapq
 import itertools
 import math
@@ -35,8 +37,9 @@ from .broadcast import IN_FRAME, MASTER, MIN_RELAYED_BYTES, Broadcast, SharedArg
 from .fixed import FixedJob
 from .forecast import LatencyHistory
 from .job import Job, JobSpec, Task, WorkerView
+from .members import WorkerStatus
 from .policies import Policy
-from .supervisor import Sufficiency, WorkerStatus
+from .supervisor import Sufficiency
 
 STOP_DELAY = 0.001  # seconds for which a finished job's stops wait, to travel with the next job's tasks
 SPARE_SLOTS = 8  # slots beyond a window's worth, for the arguments that hung workers pin
@@ -140,7 +143,7 @@ class Dispatcher:
 
     def submit(self, spec: JobSpec, now: float) -> None:
         spec.job_id = next(self._job_ids)
-        if spec.key not in self.keys:
+        if spec.latest_key not in self.keys:
             self._finish_unserved(spec, "cancelled", now, CLOSED)
         elif len(self.serving) < self.in_flight:
             self._begin(spec, now)
@@ -165,9 +168,13 @@ class Dispatcher:
 
     def release(self, key: int, now: float) -> None:
         """The data is closed. Its jobs are cancelled, and so is any that comes later."""
+        self.retire(key)
+        self.cancel_all(lambda spec: spec.latest_key == key, CLOSED, now)
+
+    def retire(self, key: int) -> None:
+        """No job in service uses this key, and none will begin on it."""
         self.keys.discard(key)
         self._absent.pop(key, None)
-        self.cancel_all(lambda spec: spec.key == key, CLOSED, now)
 
     def judged(self, spec: JobSpec, accurate: bool, now: float) -> None:
         """The answer to `CheckAccuracy`."""
@@ -239,6 +246,7 @@ class Dispatcher:
     def changed(self, status: WorkerStatus, now: float) -> None:
         """The supervisor's news of a worker. A new link, or none, means that every task on the old one is lost."""
         worker = status.worker
+        self._grow(worker + 1)
         before, self.status[worker] = self.status[worker], status
         relinked, interrupted = status.link != before.link, None
         self._absent.clear()
@@ -247,16 +255,28 @@ class Dispatcher:
             self.broadcast.sources[worker] = status.source if status.link else IN_FRAME
         self._nodes[worker] = status.node or self._nodes[worker]
         for spec, job in list(self.serving.items()):
+            if worker not in spec.code.workers:
+                continue
             serves = status.serves(spec.key)
             if error := self._source_error([worker], spec.key):
                 job.end("failed", now, error)
             elif relinked or not serves:
                 crashed = spec.runs_user_code and interrupted is job and not status.dismissed
-                job.lost(worker, now, for_good=status.dead or spec.key in status.failed, crashed=crashed)
+                job.lost(worker, now, for_good=self._is_gone(worker, spec), crashed=crashed)
             if serves:
                 job.back(worker, now)
             self._apply(job, now)
+            self._rescue(job, now)
         self._flush_all(now)
+        self._admit(now)
+
+    def review(self, now: float) -> None:
+        """Some data has a new layout, or can no longer expect one."""
+        for spec, job in list(self.serving.items()):
+            for worker in [worker for worker in job.down - job.gone if self._is_gone(worker, spec)]:
+                job.lost(worker, now, for_good=True)
+            self._apply(job, now)
+            self._rescue(job, now)
         self._admit(now)
 
     def is_stuck(self, worker: int, now: float, seconds: float = STUCK_AFTER) -> bool:
@@ -304,6 +324,40 @@ class Dispatcher:
 
     # Jobs
 
+    def _grow(self, n: int) -> None:
+        for worker in range(len(self.status), n):
+            self.status.append(WorkerStatus(worker))
+            self.sent.append([])
+            self._nodes.append("")
+            self._busy_since.append(math.inf)
+            self.broadcast.sources.append(IN_FRAME)
+
+    def _is_gone(self, worker: int, spec: JobSpec) -> bool:
+        """Whether the job must do without this worker's pieces, with no new layout to hope for."""
+        status, data = self.status[worker], spec.data
+        if data and data.layout.key != spec.key:
+            return False
+        return (status.dead and not (data and data.heals)) or spec.key in status.failed
+
+    def _rescue(self, job: Job, now: float) -> None:
+        """Begins a job again on its data's new layout, if it cannot end with the workers that the old one has left."""
+        spec = job.spec
+        if job.outcome or spec.latest_key == spec.key or job.can_end_with({*spec.code.workers} - job.down):
+            return
+        # The old tasks are still answered under the old id, so they keep a copy of the spec, which nobody waits for.
+        job.spec = old = copy.copy(spec)
+        self.actions = [
+            BeginJob(old) if type(each) is BeginJob and each.spec is spec else each for each in self.actions
+        ]
+        job.end("cancelled", now)
+        for task in job.stops:
+            self._stop(task, now)
+        if old.argument:
+            self.broadcast.release(old.argument)
+        del self.serving[spec]
+        spec.job_id, spec.deadline = next(self._job_ids), job.deadline
+        self._begin(spec, now)
+
     def _source_error(self, workers: list[int], key: int) -> CodedExecError | None:
         """Our own error from loading says that the data's source has changed, which no spare should hide.
 
@@ -334,16 +388,18 @@ class Dispatcher:
         if spec.deadline <= now:
             self._finish_unserved(spec, "timeout", now, None)
             return
+        if spec.data and spec.data.layout.key != spec.key:
+            spec.move_to(spec.data.layout)
         key, deadline = spec.key, min(spec.deadline, now + spec.timeout)
         job = self.serving[spec] = new_job(spec.policy, spec.code, self._workers, now)
         job.spec, spec.argument = spec, self.broadcast.open(spec.size)
         if (absent := self._absent.get(key)) is None:
-            absent = self._absent[key] = [s.worker for s in self.status if not s.serves(key)]
+            absent = self._absent[key] = [w for w in spec.code.workers if not self.status[w].serves(key)]
         self.actions.append(BeginJob(spec))
         if absent and (error := self._source_error(absent, key)):
             job.end("failed", now, error)
         else:
-            gone = [w for w in absent if self.status[w].dead or key in self.status[w].failed]
+            gone = [worker for worker in absent if self._is_gone(worker, spec)]
             job.begin(absent, gone, deadline, spec.checked)
         self._apply(job, now)
 

@@ -26,9 +26,9 @@ class FixedJob(Job):
     def _begin(self, now: float) -> None:
         if self._set_timer() <= 0:
             # This is `_start_spares` without its calls for each worker, since most small jobs come this way.
-            self._all_started, self._tracks_progress, self.next_tick = True, False, self._deadline
-            n, down, chunks = self.code.n, self.down, self.code.chunks
-            self.running = {w: Task(self, w, 0, chunks, 0.0, now, 0) for w in range(n) if w not in down}
+            self._all_started, self._tracks_progress, self.next_tick = True, False, self.deadline
+            workers, down, chunks = self.code.workers, self.down, self.code.chunks
+            self.running = {w: Task(self, w, 0, chunks, 0.0, now, 0) for w in workers if w not in down}
             self.starts += self.running.values()
         else:
             self._start_idle(self.code.originals, now)
@@ -43,12 +43,12 @@ class FixedJob(Job):
     def _set_timer(self) -> float:
         """Returns the policy's delay, which counts from the job's beginning."""
         delay = self.policy.patience(self._durations, self.code.k)
-        self.next_tick = min(self._deadline, self.began + delay)
+        self.next_tick = min(self.deadline, self.began + delay)
         return delay
 
     def _start_spares(self, now: float) -> None:
-        self._all_started, self.next_tick = True, self._deadline
-        self._start_idle(range(self.code.n), now)
+        self._all_started, self.next_tick = True, self.deadline
+        self._start_idle(self.code.workers, now)
 
     _on_timer = _start_spares
 
@@ -59,7 +59,7 @@ class FixedJob(Job):
         code = self.code
         expected = {piece for running in self.running for piece in code.held[running]}.union(self.pieces)
         covered = set(map(code.group, expected))
-        for spare in range(code.n):
+        for spare in code.workers:
             if code.decodable(expected):
                 break
             # Where a group needs one piece, as under repetition, a second one would make up for nothing.

@@ -23,7 +23,7 @@ import math
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from itertools import islice
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import msgspec
 
@@ -33,6 +33,25 @@ from ..records.record import AttemptOutcome, JobOutcome
 from .broadcast import IN_FRAME, SharedArgument
 from .forecast import LatencyHistory
 from .policies import Policy
+
+
+class Layout(Protocol):
+    """Some data as the workers hold it under one key."""
+
+    key: int
+    code: Code
+
+
+class PlacedData:
+    """Data that may be moved to other workers. placement.py changes all of this."""
+
+    heals = False  # whether others will take over the pieces of a worker that is dead
+
+    def __init__(self, layout: Layout, epoch: int) -> None:
+        self.layout, self.epoch = (
+            layout,
+            epoch,
+        )  # The second is that of the latest placement that the layout suits.
 
 
 class JobSpec(msgspec.Struct, eq=False):
@@ -46,8 +65,17 @@ class JobSpec(msgspec.Struct, eq=False):
     timeout: float = math.inf  # how long it may run once it has left the queue
     checked: bool = False  # whether it has a wait rule
     runs_user_code: bool = False  # a user's function may raise, crash or never return
+    data: PlacedData | None = None  # if `key` and `code` are those of a layout that may be replaced
     job_id: int = 0  # set by the dispatcher, and carried by every reply
     argument: SharedArgument | None = None  # set by the dispatcher, if the argument has a slot
+
+    @property
+    def latest_key(self) -> int:
+        return self.data.layout.key if self.data else self.key
+
+    def move_to(self, layout: Layout) -> None:
+        """The job is to begin on this layout of its data, in place of the one that it was made for."""
+        self.key, self.code = layout.key, layout.code
 
 
 class Task(msgspec.Struct, eq=False):
@@ -62,6 +90,7 @@ class Task(msgspec.Struct, eq=False):
     next: int  # the first place that is not yet answered
     live: bool = True  # whether the job still wants it
     spent: float = 0.0  # the time that its answered pieces took
+    worked: float = 0.0  # the same by the worker's own clock, which leaves out any wait for a core
     source: int = IN_FRAME  # where the worker finds the argument: see broadcast.py
     carries: bool = False  # whether it brings the argument to a relay
     pinned: SharedArgument | None = None  # the argument whose slot it reads, unless it has its own copy
@@ -92,7 +121,7 @@ class Job:
 
     # These defaults are on the class, so that a job pays only for those that it changes.
     spec: JobSpec  # set by the dispatcher; a simulated job has none
-    next_tick = _deadline = math.inf
+    next_tick = deadline = math.inf
     ended_at = math.inf  # when it got its outcome
     reason: object = None  # why it was ended from outside, which only its error message reads
     crashing_piece: int | None = None  # a piece that has killed every worker that computed it
@@ -121,7 +150,7 @@ class Job:
 
     def begin(self, down: Iterable[int], gone: Iterable[int], deadline: float, checked: bool) -> None:
         """Starts the first tasks. `down` workers may come back during the job, and `gone` ones will not."""
-        self.next_tick = self._deadline = deadline
+        self.next_tick = self.deadline = deadline
         self._checked = checked
         self.gone.update(gone)
         self.down.update(down, self.gone)
@@ -144,6 +173,7 @@ class Job:
         self.attempts.append(Attempt(name, first, worker, node, size, start - began, now - began, "done"))
         task.next, task.start = first + count, now
         task.spent += now - start
+        task.worked += duration
         if task.next == task.end:
             task.live = False
             del self.running[worker]
@@ -171,7 +201,7 @@ class Job:
             self.end("done", now)
             return
         if not self._rejected:
-            self._rejected, self._deadline = True, min(self._deadline, 2 * now - self.began)
+            self._rejected, self.deadline = True, min(self.deadline, 2 * now - self.began)
             self._start_spares(now)
         if len(self.pieces) > judged:
             self._finish_or_check(now)
@@ -204,7 +234,7 @@ class Job:
             self._rejoin(worker, now)
 
     def tick(self, now: float) -> None:
-        if now >= self._deadline:
+        if now >= self.deadline:
             self.end("done" if self._decodable else "timeout", now)
         elif now >= self.next_tick:
             self._on_timer(now)
@@ -306,7 +336,7 @@ class Job:
             self.crashing_piece = suspects[0]
 
     def _is_impossible(self) -> bool:
-        return not self.can_end_with(range(self.code.n))
+        return not self.can_end_with(self.code.workers)
 
     def _start(self, worker: int, first: int, end: int, hold: float, now: float) -> None:
         self.running[worker] = task = Task(self, worker, first, end, hold, now, first)

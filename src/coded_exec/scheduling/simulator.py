@@ -32,14 +32,30 @@ _Reply = tuple[float, Task, int, float]  # its time, its task, its number of pie
 _TIME = itemgetter(0)
 
 
-def draw(stragglers: Stragglers, job: int, code: Code) -> tuple[PieceTimes, tuple[float, ...]]:
-    """The injected times of the job with this number: those of every piece, and the one drawn for each worker."""
-    ends = stragglers.times(job, code.n, code.size, code.chunks).tolist()
-    drawn = tuple([row[-1] for row in ends])
-    if isinstance(code, ReplicatedParts):  # the draw is for a worker's share, and all its parts take as long
-        shares = zip(drawn, code.own, code.held, strict=True)
-        ends = [[time * (i + 1) / max(own, 1) for i in range(len(held))] for time, own, held in shares]
-    return ends, drawn
+def draw(
+    stragglers: Stragglers, job: int, code: Code, span: int = 0, share: float = 1.0
+) -> tuple[PieceTimes, tuple[float, ...]]:
+    """The injected times of the job with this number: those of every piece, and the one drawn for each worker.
+
+    They are drawn for at least `span` workers, so that each keeps its own as others come and go. `share` is the work in
+    a worker's share, if that is no longer 1.
+    """
+    span, size = max(span, len(code.held)), code.size * share
+    if share == 1 or stragglers.allows(size):
+        ends = stragglers.times(job, span, size, code.chunks).tolist()
+    else:
+        ends = (stragglers.times(job, span, code.size, code.chunks) * share).tolist()
+    drawn = tuple([ends[worker][-1] for worker in code.workers])
+    return spread(drawn, code) if isinstance(code, ReplicatedParts) else ends, drawn
+
+
+def spread(drawn: Sequence[float], code: Code) -> PieceTimes:
+    """Divides each worker's time evenly among its pieces. In a sum it is for the share, and a spare takes as long."""
+    ends: list[Sequence[float]] = [()] * len(code.held)
+    for worker, time in zip(code.workers, drawn, strict=True):
+        pieces = max(code.own[worker], 1) if isinstance(code, ReplicatedParts) else code.chunks
+        ends[worker] = [time * (place + 1) / pieces for place in range(len(code.held[worker]))]
+    return ends
 
 
 def delays(ends: PieceTimes, task: Task) -> Sequence[float]:
@@ -52,7 +68,7 @@ def delays(ends: PieceTimes, task: Task) -> Sequence[float]:
 
 def play(code: Code, backup: Policy | LatencyHistory, ends: PieceTimes) -> tuple[Job, float]:
     """Runs one job whose pieces take exactly these times. Returns the finished job, and when it ended."""
-    job, now = new_job(backup, code, WorkerView(("",) * code.n, (0.0,) * code.n), 0.0), 0.0
+    job, now = new_job(backup, code, WorkerView(("",) * len(code.held), (0.0,) * len(code.held)), 0.0), 0.0
     job.begin(down=(), gone=(), deadline=np.inf, checked=False)
     replies: list[_Reply] = []  # those still to come, with the next one last
     while job.outcome is None:
@@ -94,7 +110,7 @@ def _schedule(replies: list[_Reply], tasks: list[Task], ends: PieceTimes, now: f
 def limit(code: Code, backup: Policy | LatencyHistory, ends: PieceTimes) -> float:
     """When a job would end on these draws with no overhead. The simplest kind needs no replay for that."""
     if code.mds and isinstance(backup, Immediately):
-        return sorted([end for row in ends for end in row])[code.quota - 1]
+        return sorted([end for worker in code.workers for end in ends[worker]])[code.quota - 1]
     return play(code, backup, ends)[1]
 
 

@@ -5,7 +5,9 @@ The results are always added in the same order, so the sum has the same bits who
 
 Start with `scattered.py`, the driver's half, and then read `parts_kernel.py`, the worker's half. Beside them:
 
+    arranging.py       lays the parts on the workers, again whenever those change
     storing.py         puts the parts where their holders can fetch them
+    bundles.py         the order of addition
     folds.py           the ways in which results come together: added, combined, listed or kept
     transforms.py      turns kept results into new data
     current_part.py    `this_part()`

@@ -2,6 +2,7 @@
 
 import contextlib
 import pickle
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -62,7 +63,9 @@ class FunctionRecipe(Recipe):
 
 @dataclass(frozen=True)
 class PartsRecipe(Recipe):
+    token: str  # the same in every layout of one scattering
     parts: list[StoredPart]  # those that this worker holds
+    opening: frozenset[int]  # those of them that begin a bundle
     # The user's `load`, or None, with the driver's environment. Parts that are plain arrays need neither.
     load: FunctionRecipe | None
     # On the driver, all the workers' recipes share these two, and they grow. So a restarted worker gets the latest.
@@ -85,11 +88,21 @@ class PartsRecipe(Recipe):
             require_same(number, self.fingerprints.setdefault(number, found), found)
 
 
+# The latest layout that this worker has of each scattering, by its token.
+_kernels: "weakref.WeakValueDictionary[str, PartsKernel]" = weakref.WeakValueDictionary()
+
+
 class PartsKernel:
     def __init__(self, recipe: PartsRecipe) -> None:
         self.stored, self._expected = recipe.parts, recipe.fingerprints
         self.fingerprints: Fingerprints = {}
-        self._load = recipe.load.build() if recipe.load else None
+        self.opening = recipe.opening
+        # A new layout takes over the parts that this worker has already, so that none is fetched or loaded twice.
+        before = _kernels.get(recipe.token)
+        had = {part.info.index: place for place, part in enumerate(before.stored)} if before else {}
+        self._load: HeldFunction | None = (
+            before._load if before else recipe.load.build() if recipe.load else None
+        )
         # The values stay in use, so Ray keeps them on this node even if the node that they came from is lost.
         self._values = _fetch(recipe.parts)
         self.parts: list[object] = [None] * len(self.stored)
@@ -97,10 +110,15 @@ class PartsKernel:
         self.tensors: list[list[Any]] = [[]] * len(self.stored)  # those in each part
         opened: dict[ObjectRef, object] = {}
         for place in range(len(self.stored)):
-            self.open(place, opened)
+            if before and (old := had.get(self.stored[place].info.index)) is not None:
+                self.parts[place], self.lenders[place] = before.parts[old], before.lenders[old]
+                self.tensors[place] = before.tensors[old]
+            else:
+                self.open(place, opened)
         # The scope of `load`, whose globals the methods of its results go on using, and the tokens of its classes.
         self.scope = self._load.loaded.scope if self._load else Scope()
         self.classes = self._load.needs.classes if self._load else frozenset()
+        _kernels[recipe.token] = self
 
     def open(self, place: int, opened: dict[ObjectRef, Any]) -> None:
         """Makes a part from what is stored. `opened` has the stored values that are unpickled already."""
@@ -148,7 +166,7 @@ class PartsKernel:
 
 
 class _PartsWork:
-    """Each reply of a sum is its total from the task's first part on. Each reply of a map is its new results."""
+    """A reply of a sum has the segments that have grown, as bundles.py says. One of a map has its new results."""
 
     def __init__(
         self,
@@ -163,8 +181,9 @@ class _PartsWork:
         # The arguments, their lender and their tensors, once a part has read them.
         self._arguments: tuple[Any, kinds.Lender, list[Any]] | None = None
         self._mode = _ADD
-        self._total: object = kinds.NOTHING
-        self._results: list[object] = []
+        self._total: object = kinds.NOTHING  # of the last segment
+        self._is_running = False  # whether that segment began a bundle, and so takes the parts that follow
+        self._results: list[object] = []  # those that have not been sent, or the totals of such segments
 
     def add(self, place: int) -> bool:
         if self._function is None or not take_turn(self._function.needs, self._stopped):
@@ -182,7 +201,7 @@ class _PartsWork:
 
     def take(self) -> BufferList:
         results, self._results = self._results, []
-        reply = self._total if self._mode in _FOLDING else results
+        reply = results[0] if self._mode in _FOLDING and len(results) == 1 else results
         return values.pack_result(reply, self._secret, self._last)
 
     def _run(self, held: HeldFunction, place: int, versions: list[int]) -> None:
@@ -206,10 +225,16 @@ class _PartsWork:
         ):
             raise ValueError(f"the function changed a tensor in place on part {number}. {_READ_ONLY}")
         # The function may return the same buffer each time, so each of these copies what it keeps.
-        if mode is _ADD:
-            self._total = kinds.accumulate(self._total, value, number, copy=True)
-        elif mode is _COMBINE:
-            self._total = combining(combine, self._secret)(self._total, value, number)
+        if mode in _FOLDING:
+            if (opening := number in kernel.opening) or not self._is_running:
+                self._total, self._is_running = kinds.NOTHING, opening
+            elif self._results:
+                self._results.pop()
+            if mode is _ADD:
+                self._total = kinds.accumulate(self._total, value, number, copy=True)
+            else:
+                self._total = combining(combine, self._secret)(self._total, value, number)
+            self._results.append(self._total)
         elif mode is _LIST:
             self._results.append(values.pack_result(value, self._secret, number).joined())
         else:

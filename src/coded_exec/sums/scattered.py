@@ -1,19 +1,20 @@
 """`Scattered`, which `Cluster.scatter` returns: it places the parts, sends functions, and adds up the replies."""
 
 import operator
-from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 from concurrent.futures import Future
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 from cachetools import LRUCache
 
 from ..buffers import Array
 from ..codes.replicated import ReplicatedParts
+from ..codes.seating import seated
 from ..data.parts import Part
 from ..engine.context import Context, Lease
+from ..engine.layouts import ResidentLayout
 from ..engine.resident import DriverOnly, PreparedJob, ResidentData, Result
 from ..engine.submission import TaskReply
 from ..errors import CodedExecError
@@ -21,9 +22,10 @@ from ..shipping import kinds, pickling, values
 from ..shipping.functions import SerializedFunction
 from ..shipping.identity import function_identity
 from ..shipping.packing import Packer, serialize_function
-from .fingerprints import Fingerprints
+from .arranging import Arranger, bytes_each
+from .bundles import folded
 from .folds import Fold, Mode, combining
-from .parts_kernel import FunctionRecipe, PartsRecipe
+from .parts_kernel import FunctionRecipe
 from .storing import stored_parts
 from .transforms import new_parts
 from .turns import Needs, classes_of
@@ -49,6 +51,7 @@ class Scattered(DriverOnly):
         self,
         context: Context,
         parts: list[Part],
+        bundles: int,
         tolerate: int,
         load: Callable[[Any], object] | None,
         name: str,
@@ -59,12 +62,13 @@ class Scattered(DriverOnly):
             raise ValueError(
                 f"scatter takes at most {MAX_PARTS:,} parts, not {len(parts):,}. Join some of them."
             )
-        nodes = [worker.node_id for worker in context.master.workers()]
-        self._code = code = ReplicatedParts(
-            len(nodes), len(nodes) - tolerate, parts=len(parts), hosts=tuple(nodes)
+        epoch, workers, hosts = placement = context.placement_for(given_k=False)
+        k = max(1, len(workers) - tolerate)
+        code = seated(
+            ReplicatedParts(len(workers), k, parts=len(parts), hosts=hosts, bundles=bundles), workers
         )
         self._resident = resident = ResidentData(context, name, None, "data")
-        self._layout = resident.layout(resident.lease(), code, kind="sum", shape=(len(parts),))
+        self._tolerate = tolerate
         self._functions: LRUCache[bytes, Lease] = LRUCache(MAX_FUNCTIONS)  # by digest
         self._secret = context.master.transport.signing_key
         # Whether any part is more than a plain array or number.
@@ -72,25 +76,23 @@ class Scattered(DriverOnly):
         # The classes of the parts that were sent by value, such as the main script's.
         self._classes = dict.fromkeys(classes)
         self._imports: set[str] = set()  # the modules that its functions have needed so far
-        serialized, size = serialize_function(load), _bytes_each(code, parts, nodes)
-        context.check_fit(size, f"parts do not fit in memory: at tolerate={tolerate}", "Lower tolerate=")
+        serialized, sizes = serialize_function(load), [part.nbytes for part in parts]
+        what = f"parts do not fit in memory: at tolerate={code.n - k}"
+        context.check_fit(bytes_each(code, sizes), what, "Lower tolerate=", placement)
         try:
-            context.held[resident] = size
-            stored = stored_parts(parts, code, context.homes(), self._pack)
+            stored = stored_parts(
+                parts, code, dict(zip(workers, context.homes(placement), strict=True)), self._pack
+            )
             loader = (
                 FunctionRecipe(serialized, Needs.of(serialized, self._classes))
                 if load or self._packed
                 else None
             )
-            fingerprints: Fingerprints = {}
-            recipes = [
-                PartsRecipe([stored[number] for number in held], loader, fingerprints, self._imports)
-                for held in code.held
-            ]
             # Without `load`, functions get instances of these classes, so each function is sent with them.
             self._companions = () if load else tuple(self._classes)
-            context.master.load(
-                self._layout.lease.key, recipes, code.decodable_by, context.timeout, "Raise tolerate="
+            arranger = Arranger(stored, sizes, tolerate, loader, self._imports)
+            self._data = resident.load(
+                arranger.arranged(code), epoch, "Raise tolerate=", arranger, kind="sum", shape=(len(parts),)
             )
         except BaseException as error:
             resident.close()
@@ -160,7 +162,13 @@ class Scattered(DriverOnly):
             parts = new_parts(context.master, lease.key, code.holders, make, context.timeout)
             classes = [*classes_of(serialized), *self._classes]
             return Scattered(
-                context, parts, code.n - code.k, None, f"{self._resident.name}, transformed", classes
+                context,
+                parts,
+                code.bundles,
+                self._tolerate,
+                None,
+                f"{self._resident.name}, transformed",
+                classes,
             )
 
     def gram(self) -> "Gram":
@@ -180,6 +188,10 @@ class Scattered(DriverOnly):
     def __repr__(self) -> str:
         code = self._code
         return f"<Scattered, {code.parts} parts, each on {code.n - code.k + 1} of {code.n} workers>"
+
+    @property
+    def _code(self) -> ReplicatedParts:
+        return cast(ReplicatedParts, self._data.layout.code)
 
     def _sum_with(self, packer: Packer, function: Callable[..., object], *args: object) -> Any:
         """`sum`, for a caller in this package that has its own way of pickling the function."""
@@ -214,9 +226,7 @@ class Scattered(DriverOnly):
             raise type(error)(f"an argument cannot be sent: {error}.") from None
         similar = function_identity(function)[0], payload.size
         lease = lease or self._send(function if combine is None else (function, combine))
-        return PreparedJob(
-            self._layout, payload, decode, similar, None, lease, runs_user_code, writer.classes
-        )
+        return PreparedJob(self._data, payload, decode, similar, None, lease, runs_user_code, writer.classes)
 
     def _pack(self, part: object) -> object:
         """Ray's own pickling would lose a subclass's attributes, and give a class globals apart from the function's."""
@@ -253,42 +263,17 @@ class Scattered(DriverOnly):
         return values.unpack(packed, self._secret)
 
     def _folded(
-        self, fold: Fold, replies: Sequence[TaskReply], pieces: Collection[int]
+        self, fold: Fold, layout: ResidentLayout, replies: Sequence[TaskReply], pieces: Collection[int]
     ) -> tuple[object, None]:
-        """Folds within each share in the parts' order, and then across the shares.
-
-        An owner replies with a running total of its share, and other workers with single parts. Going on from the
-        owner's total makes the very steps that the owner would have made, so the bits are the same.
-        """
-        code = self._code
-        spare: dict[int, Array] = {}  # by part
-        # By owner: how many parts its longest total covers, and that total.
-        begun: dict[int, tuple[int, Array]] = {}
-        for task, first, count, packed in replies:
-            worker = task.worker
-            if task.first or not code.own[worker]:
-                spare[code.held[worker][first]] = packed
-            elif first + count > begun.get(worker, (0,))[0]:
-                begun[worker] = first + count, packed
-        total = kinds.NOTHING
-        for worker, share in enumerate(code.shares[: code.parts]):
-            done, subtotal = (
-                (begun[worker][0], self._unpack(begun[worker][1])) if worker in begun else (0, kinds.NOTHING)
-            )
-            if done and done < len(share):  # more is to be added, so it must be writable
-                subtotal = fold(kinds.NOTHING, subtotal, share[0])
-            for part in share[done:]:
-                subtotal = fold(subtotal, self._unpack(spare[part]), part)
-            total = fold(total, subtotal, share[0])
-        return total, None
+        return folded(cast(ReplicatedParts, layout.code), replies, fold, self._unpack), None
 
     def _listed(
-        self, mode: Mode, replies: Sequence[TaskReply], pieces: Collection[int]
+        self, mode: Mode, layout: ResidentLayout, replies: Sequence[TaskReply], pieces: Collection[int]
     ) -> tuple[list[object], None]:
         """Each part's first result or, if the workers keep those, the worker that has it and its size."""
         results: dict[int, tuple[int, Any]] = {}
         for task, first, count, packed in replies:
-            numbers = self._code.held[task.worker][first : first + count]
+            numbers = layout.code.held[task.worker][first : first + count]
             for number, result in zip(numbers, self._unpack(packed), strict=True):
                 results.setdefault(number, (task.worker, result))
         ordered = [results[number] for number in range(len(self))]
@@ -307,13 +292,3 @@ def _add(total: object, value: object, part: int) -> object:
 
 def _any_signed(replies: Sequence[TaskReply]) -> bool:
     return any(values.is_signed(reply[3]) for reply in replies)
-
-
-def _bytes_each(code: ReplicatedParts, parts: list[Part], nodes: list[str]) -> float:
-    """The bytes for each worker on the fullest node. Its workers share one copy of a part, in its object store."""
-    held: dict[str, set[int]] = defaultdict(set)
-    for node, pieces in zip(nodes, code.held, strict=True):
-        held[node].update(pieces)
-    return max(
-        sum(parts[part].nbytes for part in held[node]) / count for node, count in Counter(nodes).items()
-    )

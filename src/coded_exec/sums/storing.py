@@ -1,7 +1,7 @@
 """Puts the parts of scattered data in Ray's object store, from which their holders fetch them."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from operator import itemgetter
 
 from ..backend.objects import store
@@ -18,13 +18,13 @@ MAX_TOGETHER = 1000
 def stored_parts(
     parts: Sequence[Part],
     code: ReplicatedParts,
-    homes: Sequence[str | None],
+    homes: Mapping[int, str | None],
     pack: Callable[[object], object],
 ) -> dict[int, StoredPart]:
     """By number. `homes` has, for each worker, the node that is to store its share."""
     stored = {}
-    for share, node in zip(code.shares, homes, strict=True):
-        small = defaultdict(list)
+    for worker, node in homes.items():
+        share, small = code.held[worker][: code.own[worker]], defaultdict(list)
         for number in share:
             if (part := parts[number]).in_driver and part.nbytes < SMALL_BYTES:
                 small[frozenset(code.holders[number])].append(number)

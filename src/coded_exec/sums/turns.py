@@ -48,7 +48,7 @@ def take_turn(needs: Needs, stopped: Callable[[float], bool] | None = None) -> b
             return True
         _waiting.append(needs)
     try:
-        while not (stopped(POLL_SECONDS) if stopped else time.sleep(POLL_SECONDS)):
+        while not (stopped or _sleep)(POLL_SECONDS):
             with _lock:
                 if _agrees(needs):
                     _running.append(needs)
@@ -56,6 +56,11 @@ def take_turn(needs: Needs, stopped: Callable[[float], bool] | None = None) -> b
         return False
     finally:
         _waiting.remove(needs)
+
+
+def _sleep(seconds: float) -> bool:
+    time.sleep(seconds)
+    return False
 
 
 def _agrees(needs: Needs) -> bool:
