@@ -19,10 +19,11 @@ COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#5
 STYLES = {
     "theory": {"linestyle": "-", "linewidth": 1.3},
     "asymptote": {"linestyle": "--", "linewidth": 1},
+    "trace": {"linestyle": "-", "linewidth": 1.6},
     "simulated": {"linestyle": "", "marker": "s", "markersize": 3.2},
     "measured": {"linestyle": "", "marker": "o", "markersize": 6},
 }
-NAMES = {"asymptote": "theory's limit or bound", "measured": "measured on Ray"}
+NAMES = {"asymptote": "theory's limit or bound", "measured": "measured on Ray", "trace": "one run on Ray"}
 RING = {"linestyle": "", "marker": "D", "markersize": 8.5, "fillstyle": "none", "markeredgewidth": 0.6}
 
 
@@ -115,7 +116,7 @@ def _draw_series(axes: Axes, below: Axes | None, rows: list[Row], style: dict) -
     def plot(chosen: list[Row], **more) -> None:
         axes.plot([row.x for row in chosen], [row.y for row in chosen], **style | more)
 
-    exact = rows[0].source in ("theory", "asymptote")
+    exact = rows[0].source in ("theory", "asymptote", "trace")
     for number, row in enumerate(rows):
         if row.setting and (exact or (row.source == "simulated" and row.theory is None)):
             text = {"textcoords": "offset points", "fontsize": 7.5, "color": style["color"]}

@@ -10,7 +10,7 @@ class Row:
     """One line of a CSV. A measured row's `limit` is what its own draws give with no overhead."""
 
     series: str
-    source: Literal["theory", "asymptote", "simulated", "measured"]
+    source: Literal["theory", "asymptote", "simulated", "measured", "trace"]
     x: float
     y: float
     margin: float | None = None

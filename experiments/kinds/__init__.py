@@ -12,6 +12,7 @@ from .growth import Growth
 from .queues import Backups
 from .regimes import Regimes
 from .shapes import Tails, Variation
+from .spot import Spot
 from .strategies import Strategies
 from .tradeoff import Tradeoff
 
@@ -19,7 +20,9 @@ from .tradeoff import Tradeoff
 class Settings(msgspec.Struct, forbid_unknown_fields=True):
     full: Effort
     quick: Effort
-    figure: list[Tradeoff | Growth | Regimes | Variation | Tails | Backups | Strategies | Contention | Errata]
+    figure: list[
+        Tradeoff | Growth | Regimes | Variation | Tails | Backups | Strategies | Contention | Spot | Errata
+    ]
 
 
 def read_settings(path: Path) -> Settings:
