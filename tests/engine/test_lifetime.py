@@ -155,7 +155,7 @@ def test_ctrl_c_anywhere_inside_close_leaks_no_shard(small):
     wanted = small._context.master._supervisor.wanted
     for lines in range(1, 12):
         A, left = small.encode(M, 2, transpose=True), [lines]
-        keys = {lease.key for lease in A._resident.leases}
+        keys = {lease.key for lease in A._resident._copies}
 
         def interrupt(frame, event, _, left=left):
             left[0] -= event == "line"

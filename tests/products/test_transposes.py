@@ -47,7 +47,7 @@ def product(matrix, code, y, **options):
     """The transpose's product and bound, from the last k workers."""
     source = source_of(matrix, 60, False).transposed()
     chosen = scheme(code, source.surveys, default_code=code.name == "gaussian", **options)
-    notes, shards = source.encode(chosen, code.n)
+    notes, shards, _ = source.encode(chosen, code.n)
     query, results = (codec := chosen.codec(notes)).prepare(y), {}
     for references, held in list(zip(shards, chosen.code.held, strict=True))[-code.k :]:
         shard = assemble(ray.get(references))

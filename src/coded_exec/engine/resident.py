@@ -147,8 +147,10 @@ class ResidentData:
         # One call releases every key, so that a Ctrl-C cannot leave some of them held.
         self.context.master.release([lease.key for lease in self._copies])
         self._closed = True
-        for lease in self._copies:
+        for lease, copy in self._copies.items():
             self.context.held.pop(lease, None)
+            if copy:  # These two keep the data in Ray's store, and the user may keep the closed object.
+                copy.layout.recipes, copy.relayout = {}, None
 
     def require_open(self) -> None:
         self.context.master.require_open()

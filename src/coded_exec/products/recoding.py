@@ -7,7 +7,7 @@ is rebuilt by Ray from the matrix's source, as it is for a worker that restarts.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from ..backend.objects import run_each
 from ..backend.primitives import ObjectRef
@@ -29,14 +29,14 @@ class Encoding(NamedTuple):
     codec: Codec
     scheme: Scheme
     exponents: list[Exponents]  # for each row part
-    shards: list[list[ObjectRef]]  # for each worker in turn, one from each task that encoded some row parts
 
 
 def arrangement(
     chosen: Scheme, exponents: list[Exponents], shards: list[list[ObjectRef]], workers: Sequence[int]
 ) -> Arrangement:
+    """`shards` has, for each worker in turn, one from each task that encoded some row parts."""
     recipes = dict(zip(workers, map(ShardRecipe, shards), strict=True))
-    encoding = Encoding(chosen.codec(exponents), chosen, exponents, shards)
+    encoding = Encoding(chosen.codec(exponents), chosen, exponents)
     return Arrangement(seated(chosen.code, workers), recipes, chosen.shard_bytes, encoding)
 
 
@@ -61,7 +61,8 @@ class Recoder:
             new.shard_bytes, f"shards do not fit in memory: on {n} workers", "Lower tolerate=", placement
         )
         arguments, first = [], 0
-        for run, stored in zip(self.runs, zip(*old.shards, strict=True), strict=True):
+        had = [cast(ShardRecipe, layout.recipes[worker]).references for worker in was.workers]
+        for run, stored in zip(self.runs, zip(*had, strict=True), strict=True):
             arguments.append((old.scheme, new, first, old.exponents[first : first + run], *stored))
             first += run
         done = sorted(
