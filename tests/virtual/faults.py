@@ -31,13 +31,18 @@ def soak(seed, jobs):
         seed % 4 == 0
     )  # Functions hang for a long time in these worlds, and the general limit is long too.
     elastic = seed % 2 == 1 or seed % 8 == 4  # Here nodes come and go, and the cluster is resized.
+    chains = seed % 3 == 2  # Here large values pass from host to host.
+    if chains:
+        n, nodes = n + 2, nodes + 2
     size, capacity = n, math.inf
     if elastic and luck.random() < 0.7:
         size, capacity = luck.choice([n, (luck.randint(1, n), n + luck.randint(0, 3))]), math.ceil(n / nodes)
-    world = World(seed, size, nodes, in_flight, restarts, 1.0, HANG / 2 if hangs else STOP_TIMEOUT, capacity)
+    world = World(
+        seed, size, nodes, in_flight, restarts, 1.0, HANG / 2 if hangs else STOP_TIMEOUT, capacity, chains
+    )
     world.relay_pauses = 0.01
     try:
-        _soak(world, luck, jobs, hangs, elastic)
+        _soak(world, luck, jobs, hangs, elastic, chains)
     except Exception as error:
         story = "\n".join(f"{time:.6f} {name} {_told(arguments)}" for time, name, arguments in world.story)
         raise AssertionError(
@@ -56,7 +61,7 @@ def _told(value):
     return getattr(value, "__name__", str(value))
 
 
-def _soak(world, luck, jobs, hangs, elastic):
+def _soak(world, luck, jobs, hangs, elastic, chains):
     left, data = jobs, []
 
     def new_data():
@@ -91,6 +96,9 @@ def _soak(world, luck, jobs, hangs, elastic):
         )
         if elastic and luck.random() < 0.3:
             change()
+        elif chains and luck.random() < 0.2:
+            ways = luck.choice([["in"], ["out"], ["in", "out"]])
+            world.wall() if kind < 0.05 else world.slow_down(luck.choice(world.nodes), ways, 3 * seconds)
         elif kind < 0.2:
             world.kill(worker)
         elif kind < 0.5:
@@ -117,6 +125,9 @@ def _soak(world, luck, jobs, hangs, elastic):
         runs_user_code, short = isinstance(code, ReplicatedParts), luck.random() < 0.1
         spec = TracedJob(key, code, policy, luck.choice(sizes), runs_user_code=runs_user_code, then=client)
         spec.data = placed
+        if chains and runs_user_code:
+            spec.adds, spec.result_size = luck.random() < 0.9, luck.choice(sizes)
+            spec.odd_part = luck.randrange(code.parts) if luck.random() < 0.01 else -1
         spec.checked = not runs_user_code and luck.random() < 0.3
         if short:
             spec.deadline = world.now + luck.random() * 5 * SHARE
@@ -138,6 +149,7 @@ def _soak(world, luck, jobs, hangs, elastic):
             spec.then.__name__ = "rest"
 
     closing, sizes = [], luck.choice([[8], [10**6], [8, 5000, 10**6]])
+    sizes = [8, 2**20, 2**21] if chains else sizes
     new_data()
     for _ in range(luck.randint(1, 8)):
         world.after(0, client)
@@ -149,6 +161,11 @@ def _soak(world, luck, jobs, hangs, elastic):
     dispatcher, placement = world.dispatcher, world.mover.placement
     assert not any(dispatcher.sent) and not dispatcher.unsent and not world.waiting
     assert len(dispatcher.broadcast.free) == dispatcher.window + 8, "a slot was never freed"
+    hubs = [world.hub, *(link.hub for link in world.links.values() if link.process.alive)]
+    assert not any(values for hub in hubs for values in hub.values.values()), (
+        "a hub kept an ended job's values"
+    )
+    assert not (chains and dispatcher.network.silent), "a worker is still taken for silent"
     for member in world.supervisor.members:
         if not (member.is_gone or member.failed or member.has_no_room):
             its = {key for key, code in world.codes.items() if member.index in code.workers}

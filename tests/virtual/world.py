@@ -16,6 +16,8 @@ from coded_exec.codes.replicated import ReplicatedParts
 from coded_exec.codes.seating import seated
 from coded_exec.scheduling.adaptive import NO_BASELINE_TIMEOUT
 from coded_exec.scheduling.broadcast import IN_FRAME, MASTER
+from coded_exec.scheduling.chain import AskProgress, FreeValues, ReportBlocked, Route
+from coded_exec.scheduling.chain_plan import ARGUMENT
 from coded_exec.scheduling.dispatcher import (
     HUNG_AFTER,
     HUNG_POLL_INTERVAL,
@@ -40,6 +42,8 @@ from coded_exec.scheduling.supervisor import (
     WaitEnded,
 )
 
+from .hubs import ModelHub, ModelNetwork, formula_of, formula_of_total
+
 SHARE = 0.01  # seconds for a worker's share of a job
 AMPLE = 4.0  # a timeout that only faults can use up
 STOP_TIMEOUT = 2.0  # before a worker that ignores a stop is replaced
@@ -56,6 +60,9 @@ class TracedJob(JobSpec):
     then: object = None
     poison: int = -1  # a part that kills whoever computes it
     hanging: int = -1  # a part that hangs whoever computes it
+    result_size: int = 8  # in bytes
+    odd_part: int = -1  # a part whose result has another form than the rest
+    total: int | None = None  # the formula of what a chain has brought the master
     ended: object = None
     abandoned_at: float = math.inf  # when it ended without a result
     blocked_since: float = math.inf  # from when it has needed a worker that could be replaced
@@ -71,7 +78,7 @@ class Run:
     def __init__(self, task, memory):
         self.spec, self.first, self.end, self.hold = task.job.spec, task.first, task.end, task.hold
         self.job_id, self.key, self.code = self.spec.job_id, self.spec.key, self.spec.code
-        self.argument = self.spec.argument
+        self.argument, self.keep_from, self.pulled = self.spec.argument, self.spec.keep_from, task.pulled
         self.memory = memory  # where its argument lies, or None if it has its own copy
         self.done = self.sent = 0
         self.stopped, self.hung_at = False, math.inf
@@ -82,8 +89,8 @@ class Link:
 
     def __init__(self, process):
         self.process, self.open, self.cut = process, True, False
-        self.memory = {}
-        self.clocks = [0.0, 0.0]
+        self.memory, self.hub = {}, None
+        self.clocks = [0.0] * 4  # of the tasks' connection and of the hub's, each to the worker and back
         self.held = []
 
 
@@ -108,10 +115,15 @@ class World:
         noise=1.0,
         stop_timeout=STOP_TIMEOUT,
         capacity=math.inf,
+        chains=False,
     ):
         self.random, self.noise, self.capacity = random.Random(seed), noise, capacity
         self.now, self.story, self._events, self._order = 0.0, deque(maxlen=300), [], itertools.count()
-        self.dispatcher = Dispatcher(0, in_flight, stop_timeout)
+        self.dispatcher = Dispatcher(0, in_flight, stop_timeout, chains)
+        self.network = ModelNetwork(self.after, rate=1e8, step=0.002)
+        self.hub = ModelHub(
+            self.network, "node 0", functools.partial(self.after, 1e-5, self.progress_at_master)
+        )
         self.supervisor = Supervisor(restarts, self._changed, self.dispatcher.is_stuck)
         self.mover = Mover(self.supervisor, self.dispatcher, 10)
         self.membership = Membership(self.supervisor, self.mover, heals=restarts > 0)
@@ -177,6 +189,9 @@ class World:
             assert now <= spec.deadline and now <= spec.begun + spec.timeout, "a job outlived its deadline"
         for spec in dispatcher.serving:
             assert spec.key in self.supervisor.wanted, "a layout was dropped under a job"
+        assert dispatcher.chains.keys() <= {spec.job_id for spec in dispatcher.serving}, (
+            "a chain outlived its job"
+        )
         if self.seen["hangs"]:
             self._check_no_job_waits_for_an_abandoned_function()
 
@@ -263,7 +278,7 @@ class World:
 
     def _begin(self, action):
         spec = action.spec
-        spec.begun = self.now
+        spec.begun, spec.total, spec.replies = self.now, None, {}
         spec.troubled = {worker for worker in spec.code.workers if not self._is_well(worker, spec.key)}
         if spec.argument:
             self.memory[spec.argument.slot] = spec.job_id
@@ -277,6 +292,7 @@ class World:
             and not link.process.paused
             and not (link.process.current and link.process.current.hung_at < math.inf)
             and key in link.process.keys
+            and not any(host == link.process.node for host, _ in self.network.slowed)
         )
 
     def _trouble(self, worker):
@@ -294,7 +310,7 @@ class World:
             memory = self.memory if task.source == MASTER else relay.memory if relay else None
             if task.carries and self.random.random() < self.relay_pauses:
                 self.pause(task.worker, 6)
-            self.seen["copies"] += task.carries or task.source == IN_FRAME
+            self.seen["copies"] += (task.carries and not task.pulled) or task.source == IN_FRAME
             self.seen["relayed"] += bool(relay) and not task.carries
             self._transmit(link, 0, self.take, link, Run(task, memory), task.carries, relay)
 
@@ -321,6 +337,12 @@ class World:
             )
             assert decodes(spec.code, frozenset(job.pieces)), "it ended on a set that does not decode"
             assert spec.poison < 0
+            if getattr(job, "form", None):
+                self.seen["chained sums"] += 1
+                assert spec.total == formula_of_total(spec.job_id, spec.code.bundle_starts), (
+                    "a bundle was not added exactly once and in order"
+                )
+                assert spec.odd_part < 0 or job.form == bytes([True]), "results of two forms were added"
         elif (
             job.outcome == "timeout"
             and spec.timeout == AMPLE
@@ -378,6 +400,13 @@ class World:
     def connect(self, process, action):
         process.link, process.current = Link(process), None
         process.queue.clear()
+        link = process.link
+        link.hub = ModelHub(
+            self.network,
+            process.node,
+            functools.partial(self._transmit, link, 3, self.progress),
+            lambda: process.alive and link.open and not (process.paused or link.cut),
+        )
         if self.supervisor.is_current(*action):
             self.links[process.worker] = process.link
             self.supervisor.connected(
@@ -451,6 +480,65 @@ class World:
         self.codes.pop(action.key, None)
         self.membership.changed(self.now)
 
+    # Chains
+
+    def _hub_of(self, worker):
+        return self.hub if worker == MASTER else (link := self.links.get(worker)) and link.hub
+
+    def _tell_hub(self, worker, method, *arguments):
+        if worker == MASTER:
+            method(self.hub, *arguments)
+        elif link := self.links.get(worker):
+            self._transmit(link, 2, method, link.hub, *arguments)
+
+    def _route(self, route):
+        job_id = route.job.spec.job_id
+        if route.origins.get(ARGUMENT) == MASTER:
+            self.hub.keep(job_id, ARGUMENT, route.size, job_id)
+        self.seen["resumed"] += route.offset > 0
+        origins = {
+            name: each if isinstance(each, list) else self._hub_of(each)
+            for name, each in route.origins.items()
+        }
+        self._tell_hub(route.worker, ModelHub.route, job_id, origins, route.size, route.offset)
+
+    def _ask(self, action):
+        self._tell_hub(action.worker, ModelHub.tell, action.job_id)
+
+    def _free_values(self, action):
+        self._tell_hub(action.worker, ModelHub.free, action.job_id)
+
+    def _blocked(self, action):
+        self.seen["blocked"] += 1
+        assert self.seen["walls"], "a hop was taken for blocked"
+
+    def progress(self, worker, job_id, ready, now):
+        self.dispatcher.progress(worker, job_id, ready, False, now)
+
+    def progress_at_master(self, job_id, ready):
+        if (chain := self.dispatcher.chains.get(job_id)) and (names := ready.keys() - {ARGUMENT}):
+            chain.job.spec.total = self.hub.offer(job_id, *names)[2] or chain.job.spec.total
+        self.progress(MASTER, job_id, ready, self.now)
+
+    def _reply(self, link, run):
+        """As a real worker does, it keeps its results if they are large and alike."""
+        first, spec, held = run.first + run.sent, run.spec, run.code.held[link.process.worker]
+        reply = run, first, run.values, self.now - run.replied
+        if run.keep_from and spec.result_size >= run.keep_from:
+            names = run.code.segments(held[run.first], held[first], held[first] + len(run.values))
+            forms = {start <= spec.odd_part < end for start, end in names}
+            if len(forms) == 1:
+                for name in names:
+                    link.hub.keep(run.job_id, name, spec.result_size, formula_of(run.job_id, *name))
+                self._transmit(link, 1, self.kept, *reply, bytes(forms))
+                return
+        self._transmit(link, 1, self.pieces, *reply)
+
+    def kept(self, worker, run, first, values, duration, form, now):
+        size = run.spec.result_size
+        if task := self.dispatcher.kept(worker, run.job_id, first, len(values), duration, form, size, now):
+            task.job.spec.replies.update(zip(run.code.held[worker][first:], values, strict=False))
+
     # The channel
 
     def _transmit(self, link, way, action, *arguments):
@@ -465,7 +553,7 @@ class World:
     def arrive(self, link, way, action, arguments):
         if link.cut:
             link.held.append((link, way, action, arguments))
-        elif link.open and way:
+        elif link.open and way % 2:
             action(link.process.worker, *arguments, self.now)
         elif link.open:
             self.on(link.process, action, *arguments)
@@ -484,7 +572,12 @@ class World:
 
     def take(self, link, run, carries, relay):
         job_id = run.job_id
+        if carries and run.pulled and link.hub.offer(job_id, ARGUMENT)[1:] != (run.spec.size, job_id):
+            assert job_id not in self.dispatcher.chains, "a relay lacks the argument of a job in service"
+            self._transmit(link, 1, self.dispatcher.missed, job_id, run.first)
+            return
         if carries:
+            self.seen["pulled"] += run.pulled
             link.memory[run.argument.slot] = job_id
             self._transmit(link, 1, self.dispatcher.relayed, job_id)
         elif relay and not relay.process.alive:
@@ -539,9 +632,7 @@ class World:
         run.done += 1
         total = run.end - run.first
         if run.sent or is_due(self.now - run.began, run.done, total, run.hold):
-            self._transmit(
-                link, 1, self.pieces, run, run.first + run.sent, run.values, self.now - run.replied
-            )
+            self._reply(link, run)
             run.sent, run.values, run.replied = run.done, [], self.now
         if run.done < total and not run.stopped:
             self._compute(link, run)
@@ -610,6 +701,19 @@ class World:
                 self._trouble(link.process.worker)
                 self.after(seconds, self.heal if seconds < 1 else self.unlink, link)
 
+    def slow_down(self, node, ways, seconds):
+        self.seen["slow links"] += 1
+        for worker, process in self.processes.items():
+            if process.node == node:
+                self._trouble(worker)
+        for way in ways:
+            self.network.slowed[node, way] = 0.1
+            self.after(seconds, self.network.slowed.pop, (node, way), None)
+
+    def wall(self):
+        self.seen["walls"] += 1
+        self.network.is_walled = True
+
     def heal(self, link):
         link.cut = False
         held, link.held = link.held, []
@@ -633,6 +737,10 @@ _OBEY = {
     WaitEnded: World._settled,
     PrepareLayout: World._prepare,
     FreeLayout: World._free,
+    Route: World._route,
+    AskProgress: World._ask,
+    FreeValues: World._free_values,
+    ReportBlocked: World._blocked,
 }
 
 

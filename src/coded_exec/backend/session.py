@@ -65,6 +65,11 @@ def connection(address: str | None) -> Iterator[bool]:
                 _undo.close()
 
 
+def is_private() -> bool:
+    """Whether the running Ray is one that we started."""
+    return _private
+
+
 def missing_variables(threads: int) -> dict[str, str]:
     """The `startup_variables` for an actor with that many threads, less those that it will have anyway.
 

@@ -9,12 +9,30 @@ from queue import Empty, SimpleQueue
 from select import POLLIN, POLLOUT
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ..backend.primitives import Actor, ObjectRef
+from ..buffers import Array
 from ..errors import CodedExecError
 from ..scheduling.broadcast import IN_FRAME, MASTER
+from ..scheduling.chain import AskProgress, FreeValues, Route
+from ..scheduling.chain_plan import ARGUMENT
 from ..scheduling.job import Task
-from .frames import DTYPE_CODES, NO_SLOT, SlotsAddress, StopFrame, pack
-from .handshake import HANDSHAKE_TIMEOUT, Acceptor
+from .frames import (
+    DTYPE_CODES,
+    NO_SLOT,
+    AskFrame,
+    Frame,
+    FreeFrame,
+    HubAddress,
+    ProgressFrame,
+    RouteFrame,
+    SlotsAddress,
+    StopFrame,
+    pack,
+)
+from .handshake import HANDSHAKE_TIMEOUT, MAX_STRANGERS, Acceptor, dial
+from .hub import Hub
 from .link import Link
 from .slots import Slots
 from .transport import FinishConnecting, Listener, OutgoingJob
@@ -23,13 +41,17 @@ from .transport import FinishConnecting, Listener, OutgoingJob
 # through the `selectors` module would add a tenth to the time of a small job.
 _Poller, _POLL_UNITS_PER_SECOND = (select.epoll, 1) if hasattr(select, "epoll") else (select.poll, 1000)
 CHECK_INTERVAL = 0.5  # seconds between two checks for connections that have gone silent
-MAX_STRANGERS = 64  # handshakes that may be under way at once, on top of one for each worker
 
 
 class SocketConnection(NamedTuple):
     link: Link
     # The master's shared memory if the worker can read that, or else the worker's own. None if it has neither.
     address: SlotsAddress | None
+    hub: tuple[Link, HubAddress] | None  # the link to the worker's hub, and where that listens
+
+
+# What a worker answers to its invitations: its shared memory and its hub's address, or why it could not connect.
+WorkerAnswer = tuple[SlotsAddress | None, HubAddress | None] | str
 
 
 class DirectTransport:
@@ -38,8 +60,11 @@ class DirectTransport:
     name = "direct"
     listener: Listener
 
-    def __init__(self, workers: int, host: str, port: int, silence: float) -> None:
-        """A connection whose other end has acknowledged nothing for `silence` seconds is reported as broken."""
+    def __init__(self, workers: int, host: str, port: int, silence: float, hubs: bool) -> None:
+        """A connection whose other end has acknowledged nothing for `silence` seconds is reported as broken.
+
+        With `hubs`, the master and each worker get one, so that large values can take a chain.
+        """
         try:
             self._acceptor = Acceptor(host, port, room=workers + MAX_STRANGERS, silence=silence)
         except OSError as error:
@@ -49,7 +74,13 @@ class DirectTransport:
             ) from None
         self.signing_key = self._acceptor.signing_key
         self._slots = Slots.create()  # for arguments, if this system can share memory
-        # These three are keyed by worker.
+        self._hub: Hub | None = None
+        self._hub_addresses: dict[int, HubAddress] = {MASTER: (host, self._acceptor.port)}
+        if hubs:
+            # The master's hub only gives the argument and takes the total, so it is never asked to add.
+            self._hub = Hub(lambda address: dial(own.for_hub(*address)), np.add, self._post_progress)
+            own = self._acceptor.admit_hubs(self._hub.serve)
+        # These three are keyed by worker. The link to a worker's hub has the key `~worker`.
         self._links: dict[int, Link] = {}
         self._addresses: dict[int, SlotsAddress | None] = {}  # as in `SocketConnection`
         self._unflushed: dict[int, Link] = {}  # those with frames queued since the last `flush`
@@ -63,40 +94,48 @@ class DirectTransport:
         self._silence, self._next_check = silence, 0.0  # The second is a time on the monotonic clock.
 
     def invite(self, actor: Actor, near: bool) -> tuple[ObjectRef, FinishConnecting[SocketConnection]]:
-        admitted: SimpleQueue[socket.socket] = SimpleQueue()
-        invitation = self._acceptor.invite(admitted.put, near)
+        admitted: list[SimpleQueue[socket.socket]] = [SimpleQueue() for _ in range(2 if self._hub else 1)]
+        invitations = [self._acceptor.invite(queue.put, near) for queue in admitted]
 
-        def finish(result: Callable[[], SlotsAddress | str | None]) -> SocketConnection:
+        def finish(result: Callable[[], WorkerAnswer]) -> SocketConnection:
             try:
-                if not isinstance(answer := result(), str):  # A string says why it could not connect.
-                    return SocketConnection(Link(admitted.get(timeout=HANDSHAKE_TIMEOUT)), answer)
+                if not isinstance(answer := result(), str):
+                    link, *others = (Link(queue.get(timeout=HANDSHAKE_TIMEOUT)) for queue in admitted)
+                    return SocketConnection(link, answer[0], (others[0], answer[1]) if answer[1] else None)
             except Empty:
                 answer = "no answer"
             finally:
-                self._acceptor.withdraw(invitation)
+                for invitation in invitations:
+                    self._acceptor.withdraw(invitation)
             raise ConnectionError(
-                f"it cannot reach the master at {invitation.host}:{invitation.port} ({answer}). Open that port "
-                'to the workers, choose an open one with port=, or use transport="ray".'
+                f"it cannot reach the master at {self._acceptor.host}:{self._acceptor.port} ({answer}). Open that "
+                'port to the workers, choose an open one with port=, or use transport="ray".'
             )
 
         address = self._slots.address if near and self._slots else None
-        return actor.connect.remote(invitation, address), finish
+        return actor.connect.remote(address, *invitations), finish
 
     def attach(self, worker: int, connection: SocketConnection) -> int:
         self.drop(worker)
-        link, address = self._links[worker], self._addresses[worker] = connection
-        self._by_descriptor[link.socket.fileno()] = worker, link
-        self._poller.register(link.socket, POLLIN)
+        links = {worker: connection.link}
+        if connection.hub:
+            links[~worker], self._hub_addresses[worker] = connection.hub
+        self._links.update(links)
+        for link in links.values():
+            self._by_descriptor[link.socket.fileno()] = worker, link
+            self._poller.register(link.socket, POLLIN)
+        address = self._addresses[worker] = connection.address
         if address is None:
             return IN_FRAME
         return MASTER if self._slots and address == self._slots.address else worker
 
     def drop(self, worker: int) -> None:
-        if link := self._links.pop(worker, None):
-            self._unflushed.pop(worker, None)
-            del self._by_descriptor[link.socket.fileno()]
-            self._poller.unregister(link.socket)
-            link.socket.close()
+        for key in worker, ~worker:
+            if link := self._links.pop(key, None):
+                self._unflushed.pop(key, None)
+                del self._by_descriptor[link.socket.fileno()]
+                self._poller.unregister(link.socket)
+                link.socket.close()
 
     def post(self, action: Callable[[], object]) -> None:
         self._posted.append(action)
@@ -107,12 +146,12 @@ class DirectTransport:
 
     def run(self, outgoing: OutgoingJob, task: Task, delays: Sequence[float]) -> None:
         # Unless times are injected, most workers of a job get the same bytes, so those are packed only once.
-        request = task.first, task.end, task.hold, task.source, task.carries
+        request = task.first, task.end, task.hold, task.source, task.carries, task.pulled
         if delays or (buffers := outgoing.packed.get(request)) is None:
             address = None if task.source == IN_FRAME else self._share_argument(outgoing, task)
             slot = outgoing.slot if address or task.carries else NO_SLOT
             frame = outgoing.frame(task, delays, slot, address)
-            argument = None if address else outgoing.argument
+            argument = None if address or frame.pulled else outgoing.argument
             buffers = outgoing.packed[request] = pack(outgoing.job, task.hold, frame, argument)
         if link := self._links.get(task.worker):
             link.queue(buffers)
@@ -122,6 +161,19 @@ class DirectTransport:
         if link := self._links.get(worker):
             link.queue(pack(job, 0.0, StopFrame(first)))
             self._unflushed[worker] = link
+
+    def route(self, outgoing: OutgoingJob, route: Route) -> None:
+        """Passes on a chain's order for this job."""
+        assert self._hub
+        if route.origins.get(ARGUMENT) == MASTER:
+            self._hub.keep(outgoing.job, ARGUMENT, outgoing.argument.reshape(-1).view(np.uint8))
+        origins = route.origins.items()
+        pulls = [(name, self._hub_addresses[origin]) for name, origin in origins if isinstance(origin, int)]
+        adds = [(name, origin) for name, origin in origins if not isinstance(origin, int)]
+        self._tell_hub(route.worker, outgoing.job, RouteFrame(route.size, route.offset, pulls, adds))
+
+    def order(self, order: AskProgress | FreeValues) -> None:
+        self._tell_hub(order.worker, order.job_id, AskFrame() if type(order) is AskProgress else FreeFrame())
 
     def flush(self) -> None:
         for link in self._unflushed.values():
@@ -136,7 +188,7 @@ class DirectTransport:
         woken, on_messages = False, self.listener.on_messages
         for descriptor, events in self._poller.poll(seconds * _POLL_UNITS_PER_SECOND):
             if descriptor not in self._by_descriptor:
-                woken = True
+                woken = woken or descriptor == self._wakeup_reader.fileno()  # or else it was dropped just now
                 continue
             worker, link = self._by_descriptor[descriptor]
             try:
@@ -154,17 +206,29 @@ class DirectTransport:
             self._posted.popleft()()
         if (now := time.monotonic()) >= self._next_check:
             self._next_check = now + CHECK_INTERVAL
-            for worker, link in list(self._links.items()):
-                if link.is_unresponsive(self._silence):
+            for worker, link in list(self._by_descriptor.values()):
+                if worker in self._links and link.is_unresponsive(self._silence):
                     self._report_broken(worker)
 
     def close(self) -> None:
         self._acceptor.close()
+        if self._hub:
+            self._hub.close()
         for link in self._links.values():
             link.socket.close()
         for resource in (self._poller, self._wakeup_reader, self._wakeup_writer, self._slots):
             if resource is not None and hasattr(resource, "close"):  # `select.poll` has nothing to close.
                 resource.close()
+
+    def _tell_hub(self, worker: int, job: int, frame: Frame) -> None:
+        if worker == MASTER and self._hub:
+            self._hub.obey(job, frame)
+        elif link := self._links.get(~worker):
+            link.queue(pack(job, 0.0, frame))
+            self._unflushed[~worker] = link
+
+    def _post_progress(self, job: int, frame: ProgressFrame, total: Array | None) -> None:
+        self.post(lambda: self.listener.on_messages(MASTER, [(job, 0.0, frame, total)]))
 
     def _share_argument(self, outgoing: OutgoingJob, task: Task) -> SlotsAddress | None:
         """Returns the shared memory in which the task will find its argument, or None if the socket must carry it."""

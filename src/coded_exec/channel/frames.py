@@ -4,6 +4,8 @@ A task is identified by its job's number and by `first`, the place in the worker
 master starts it with a `RunFrame`, and may send a `StopFrame`. The worker answers with `PiecesFrame`s until all the
 pieces have come, or else ends the task with exactly one of `StoppedFrame`, `FailedFrame` and `MissedFrame`.
 
+A worker's hub has a link of its own, which carries only the last four frames here: see hub.py.
+
 A message has four sections:
 
     envelope   16 bytes   the job's number, and a time in seconds whose meaning depends on the frame
@@ -23,10 +25,12 @@ import msgspec
 import numpy as np
 
 from ..buffers import MAX_ARRAY_BYTES, Array, BufferList
+from ..scheduling.chain_plan import ValueName
 
 Buffer = bytes | memoryview
 # Where to find a process's shared memory: a path under /proc, and the name of the file that it must lead to.
 SlotsAddress = tuple[str, str]
+HubAddress = tuple[str, int]  # the host and port on which a hub listens
 NO_SLOT = -1
 
 # An array of this size or more is sent from its own memory, and received straight into its own. A smaller one is
@@ -61,6 +65,8 @@ class RunFrame(Frame, tag=0, frozen=True):
     slot: int = NO_SLOT
     address: SlotsAddress | None = None
     function: int = 0  # the key under which the worker holds the function, for a sum
+    pulled: bool = False  # whether a relay is to take the argument from its hub, so that none follows
+    keep_from: int = 0  # the size from which a sum's results stay in the worker's hub, or 0 if none do
 
 
 class StopFrame(Frame, tag=1, frozen=True):
@@ -104,7 +110,42 @@ class RelayedFrame(Frame, tag=6, frozen=True):
     """Says that the job's argument is now in this worker's slot, where its neighbours can read it."""
 
 
-ArrayFrame = RunFrame | PiecesFrame  # those that an array may follow
+class KeptFrame(Frame, tag=7, frozen=True):
+    """As `PiecesFrame`, where the results' arrays stay in the worker's hub. What follows is the rest of the results."""
+
+    first: int
+    count: int
+    dtype: int
+    shape: tuple[int, ...]
+    form: bytes  # Results with an equal form can be added as bytes: see sums/splitting.py.
+    size: int  # of what is kept of each
+
+
+class RouteFrame(Frame, tag=8, frozen=True):
+    """Tells a hub from where to pull the job's argument. Or else it replaces all that the hub does for the total."""
+
+    size: int  # of each value
+    offset: int  # before which no byte is needed
+    pulls: list[tuple[ValueName, HubAddress]]
+    adds: list[tuple[ValueName, list[ValueName]]]
+
+
+class AskFrame(Frame, tag=9, frozen=True):
+    """Asks a hub for a `ProgressFrame`."""
+
+
+class FreeFrame(Frame, tag=10, frozen=True):
+    """Tells a hub that the job has ended."""
+
+
+class ProgressFrame(Frame, tag=11, frozen=True):
+    """Says how many bytes a hub has of each of the job's values. It also comes unasked, when a pull is complete."""
+
+    ready: list[tuple[ValueName, int]]
+    failed: bool  # whether two of them could not be added
+
+
+ArrayFrame = RunFrame | PiecesFrame | KeptFrame  # those that an array may follow
 Payload = Array | BufferList | None  # what can be sent after a frame
 Message = tuple[int, float, Frame, Array | None]  # the envelope's job and time, the frame, and its array
 
@@ -115,7 +156,8 @@ _MAX_FRAME_BYTES = 2**24  # A greater length is taken for corruption, so the par
 _PADDING = [bytes(-size % ALIGNMENT) for size in range(ALIGNMENT)]  # indexed by `size % ALIGNMENT`
 _encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder(
-    RunFrame | StopFrame | PiecesFrame | StoppedFrame | FailedFrame | MissedFrame | RelayedFrame
+    (ArrayFrame | StopFrame | StoppedFrame | FailedFrame | MissedFrame | RelayedFrame)
+    | (RouteFrame | AskFrame | FreeFrame | ProgressFrame)
 ).decode
 # What bad bytes cause, as when a frame has an unknown dtype, an impossible shape, or an array that it should not have.
 _PARSE_ERRORS = msgspec.DecodeError, AttributeError, LookupError, TypeError, ValueError, MemoryError

@@ -7,7 +7,8 @@ secret, which never crosses the socket:
     worker to master   the invitation's name, a second nonce, and an HMAC of both nonces
     master to worker   another HMAC of both nonces
 
-No frame is read from a peer until it has passed.
+No frame is read from a peer until it has passed. One hub connects to another in the same way, with a secret that
+each derives from the cluster's signing key.
 """
 
 import contextlib
@@ -22,12 +23,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 HANDSHAKE_TIMEOUT = 5.0  # seconds for connecting, and for each read or write of the handshake
+MAX_STRANGERS = 64  # handshakes that may be under way at once, on top of the master's one for each worker
 _NONCE_BYTES, _PROOF_BYTES, _NAME_BYTES = 32, 32, 16
+_HUB_NAME = b"hub".ljust(_NAME_BYTES)  # of the one invitation that all hubs share
 
 
 @dataclass(frozen=True)
 class Invitation:
-    """What one worker needs in order to connect. It is good for one connection."""
+    """What one worker needs in order to connect. It is good for one connection, unless it is a hub's."""
 
     host: str
     port: int
@@ -36,6 +39,11 @@ class Invitation:
     signing_key: bytes = field(repr=False)  # the same for all of a cluster's workers: see shipping/values.py
     name: bytes = field(default_factory=lambda: secrets.token_bytes(_NAME_BYTES))
     secret: bytes = field(default_factory=lambda: secrets.token_bytes(32), repr=False)
+
+    def for_hub(self, host: str, port: int) -> "Invitation":
+        """What any of the cluster's hubs needs in order to pull from the hub at that address."""
+        secret = hmac.digest(self.signing_key, _HUB_NAME, "sha256")
+        return Invitation(host, port, "", self.silence, self.signing_key, _HUB_NAME, secret)
 
     def proof(self, role: bytes, nonces: bytes) -> bytes:
         """The role is part of the proof, so that one side's cannot be replayed as the other's."""
@@ -50,9 +58,9 @@ def dial(invitation: Invitation) -> socket.socket:
         if context := _tls_context(ssl.PROTOCOL_TLS_CLIENT):
             peer = undo.enter_context(context.wrap_socket(peer))
         ours = secrets.token_bytes(_NONCE_BYTES)
-        nonces = _receive_exactly(peer, _NONCE_BYTES) + ours
+        nonces = receive_exactly(peer, _NONCE_BYTES) + ours
         peer.sendall(invitation.name + ours + invitation.proof(b"worker", nonces))
-        if not hmac.compare_digest(_receive_exactly(peer, _PROOF_BYTES), invitation.proof(b"master", nonces)):
+        if not hmac.compare_digest(receive_exactly(peer, _PROOF_BYTES), invitation.proof(b"master", nonces)):
             raise ConnectionError("what listens there is not this cluster's master")
         undo.pop_all()
         return peer
@@ -85,21 +93,25 @@ def _set_options(peer: socket.socket, silence: float) -> None:
 
 
 class Acceptor:
-    """The master's listening sockets. Each handshake has a thread of its own, so a stranger cannot delay a job."""
+    """Listens for the master or a hub. Each handshake has a thread of its own, so a stranger cannot delay a job."""
 
-    def __init__(self, host: str, port: int, room: int, silence: float) -> None:
-        """`room` is how many handshakes may be under way at once. With port 0, the system picks a port."""
+    def __init__(self, host: str, port: int, room: int, silence: float, signing_key: bytes = b"") -> None:
+        """`room` is how many handshakes may be under way at once. With port 0, the system picks a port.
+
+        The master's acceptor makes the cluster's signing key, and a worker's is given it.
+        """
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         self._tls = _tls_context(ssl.PROTOCOL_TLS_SERVER)
         self._listeners = [socket.create_server((host, port), family=family, backlog=1024)]
         self.host, self.port, self._unix_path = host, self._listeners[0].getsockname()[1], ""
-        if sys.platform == "linux" and not port:  # If the user chose a port, that is to be the only way in.
+        # If the user chose a port, that is to be the only way in.
+        if sys.platform == "linux" and not port and not signing_key:
             self._unix_path = f"\0coded-exec-{secrets.token_hex(16)}"  # an abstract socket, which has no file
             self._listeners.append(socket.create_server(self._unix_path, family=socket.AF_UNIX, backlog=1024))
         self._room, self._silence = room, silence
         self._lock = threading.Lock()  # guards `_pending`
+        self.signing_key = signing_key or secrets.token_bytes(32)
         # The open invitations by name, each with the function to call with the socket of the worker that uses it.
-        self.signing_key = secrets.token_bytes(32)
         self._invited: dict[bytes, tuple[Invitation, Callable[[socket.socket], None]]] = {}
         self._pending: dict[socket.socket, None] = {}  # sockets in mid-handshake, oldest first
         for listener in self._listeners:
@@ -113,6 +125,12 @@ class Acceptor:
         )
         self._invited[invitation.name] = invitation, admitted
         return invitation
+
+    def admit_hubs(self, serve: Callable[[socket.socket], None]) -> Invitation:
+        """`serve` will be called with each hub's socket, on a thread that it may keep."""
+        own = Invitation(self.host, self.port, "", self._silence, self.signing_key)
+        self._invited[_HUB_NAME] = own.for_hub(self.host, self.port), serve
+        return own
 
     def withdraw(self, invitation: Invitation) -> None:
         self._invited.pop(invitation.name, None)
@@ -146,7 +164,7 @@ class Acceptor:
                     peer = undo.enter_context(self._tls.wrap_socket(peer, server_side=True))
                 ours = secrets.token_bytes(_NONCE_BYTES)
                 peer.sendall(ours)
-                reply = _receive_exactly(peer, _NAME_BYTES + _NONCE_BYTES + _PROOF_BYTES)
+                reply = receive_exactly(peer, _NAME_BYTES + _NONCE_BYTES + _PROOF_BYTES)
             finally:
                 with self._lock:
                     self._pending.pop(arrival, None)
@@ -155,9 +173,11 @@ class Acceptor:
             if entry := self._invited.get(name):
                 invitation, admitted = entry
                 if hmac.compare_digest(proof, invitation.proof(b"worker", nonces)):
-                    self.withdraw(invitation)
+                    if name != _HUB_NAME:
+                        self.withdraw(invitation)
                     peer.sendall(invitation.proof(b"master", nonces))
                     undo.pop_all()
+                    arrival.close()  # or the connection would outlive the closing of `peer`
                     admitted(peer)
 
 
@@ -177,7 +197,7 @@ def _tls_context(protocol: int) -> ssl.SSLContext | None:
     return context
 
 
-def _receive_exactly(peer: socket.socket, count: int) -> bytes:
+def receive_exactly(peer: socket.socket, count: int) -> bytes:
     data = b""
     while len(data) < count:
         if not (more := peer.recv(count - len(data))):
@@ -189,4 +209,5 @@ def _receive_exactly(peer: socket.socket, count: int) -> bytes:
 def hang_up(peer: socket.socket) -> None:
     """Ends a connection from any thread. Unlike closing the socket, this wakes a thread that is waiting on it."""
     with contextlib.suppress(OSError):
-        peer.shutdown(socket.SHUT_RDWR)
+        # TLS's own `shutdown` would first switch encryption off under a thread that is still writing.
+        socket.socket.shutdown(peer, socket.SHUT_RDWR)

@@ -11,10 +11,24 @@ from queue import Empty, SimpleQueue
 from time import perf_counter
 from typing import Protocol
 
+import numpy as np
+
 from ..buffers import Array, BufferList
 from .fast_path import FastPath
-from .frames import NO_SLOT, Frame, FrameParser, Message, Payload, RelayedFrame, RunFrame, SlotsAddress, pack
+from .frames import (
+    DTYPES,
+    NO_SLOT,
+    Frame,
+    FrameParser,
+    Message,
+    Payload,
+    RelayedFrame,
+    RunFrame,
+    SlotsAddress,
+    pack,
+)
 from .handshake import hang_up
+from .hub import Hub
 from .link import Link
 from .slots import Slots
 
@@ -29,6 +43,7 @@ class Port(Protocol):
     # The worker's loop sets this while times are being injected. The port should then give up the CPU after noting
     # when a message came, so that other workers on the same core can start their clocks too.
     yield_cpu: bool = False
+    hub: Hub | None = None  # where large values wait for a chain, if the cluster has chains
 
     def receive(self, seconds: float | None) -> list[Message]:
         """Returns the messages that come within that time, or without a limit if it is None. There may be none.
@@ -49,9 +64,14 @@ class Port(Protocol):
 
 class SocketPort(Port):
     def __init__(
-        self, peer: socket.socket, master_slots: SlotsAddress | None, held: Mapping[int, object]
+        self,
+        peer: socket.socket,
+        master_slots: SlotsAddress | None,
+        held: Mapping[int, object],
+        hub: Hub | None,
     ) -> None:
         """`master_slots` is the master's shared memory, if it is on this node. `held` has the kernels, by key."""
+        self.hub = hub
         found = Slots.find(master_slots) if master_slots else None
         # A worker that cannot read the master's memory has its own, so that it can be its node's relay.
         self._own = None if found else Slots.create()
@@ -74,10 +94,15 @@ class SocketPort(Port):
         messages = self._link.parser.feed(data) if data else self._link.receive()
         for index, (job, hold, frame, array) in enumerate(messages):
             if type(frame) is RunFrame and frame.slot != NO_SLOT:
+                if frame.pulled:
+                    array = self._from_hub(job, frame)
+                    messages[index] = job, hold, frame, array
                 if frame.address:
                     slots = self._others.get(frame.address) or self._open(frame.address)
                     messages[index] = job, hold, frame, _slot_of(slots, frame)
-                elif array is _slot_of(self._own, frame):  # This worker is the relay, and has filled it.
+                elif array is not None and array is _slot_of(
+                    self._own, frame
+                ):  # This worker is the relay, and has filled it.
                     self.send(job, 0.0, RelayedFrame())
                     self.flush()
         return messages
@@ -94,6 +119,18 @@ class SocketPort(Port):
 
     def close(self) -> None:
         hang_up(self._link.socket)
+        if self.hub:
+            self.hub.close()
+
+    def _from_hub(self, job: int, frame: RunFrame) -> Array | None:
+        """Copies the argument that a chain has brought into the relay's slot. It is gone if the job has ended."""
+        if (content := self.hub.argument(job) if self.hub else None) is None:
+            return None
+        argument = np.ndarray(frame.shape, DTYPES[frame.dtype], content)
+        if (slot := _slot_of(self._own, frame)) is None:
+            return argument
+        slot[...] = argument
+        return slot
 
     def _open(self, address: SlotsAddress) -> Slots | None:
         if slots := Slots.find(address):

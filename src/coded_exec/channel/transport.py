@@ -23,6 +23,7 @@ class OutgoingJob:
     function: int  # the key under which they hold the function, for a sum
     argument: Array
     slot: int  # of shared memory that is reserved for the argument, or NO_SLOT
+    keep_from: int  # as in `RunFrame`
     # The direct transport's: packed frames by what the task asks for, and whether the master has filled its slot.
     packed: dict[Hashable, Sequence[Buffer]] = field(default_factory=dict)
     slot_filled: bool = False
@@ -31,7 +32,19 @@ class OutgoingJob:
     def frame(self, task: Task, delays: Sequence[float], slot: int, address: SlotsAddress | None) -> RunFrame:
         """The frame that starts one of the job's tasks."""
         dtype, shape, function = DTYPE_CODES[self.argument.dtype], self.argument.shape, self.function
-        return RunFrame(task.first, task.end, self.key, dtype, shape, (*delays,), slot, address, function)
+        return RunFrame(
+            task.first,
+            task.end,
+            self.key,
+            dtype,
+            shape,
+            (*delays,),
+            slot,
+            address,
+            function,
+            task.carries and task.pulled,
+            self.keep_from,
+        )
 
 
 class Listener(Protocol):

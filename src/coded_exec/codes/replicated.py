@@ -40,6 +40,20 @@ class ReplicatedParts(AdaptiveCode):
         place = bisect_right(self.bundle_starts, part)
         return range(*self.bundle_starts[place - 1 : place + 1])
 
+    def segments(self, task_start: int, start: int, end: int) -> list[tuple[int, int]]:
+        """What a task that began at part `task_start` replies for the parts from `start` to before `end`.
+
+        sums/bundles.py explains segments. Each is given as its first part and the part after its last.
+        """
+        segments = []
+        while start < end:
+            bundle = self.bundle_of(start)
+            segments.append(
+                (bundle.start, min(bundle.stop, end)) if bundle.start >= task_start else (start, start + 1)
+            )
+            start = segments[-1][1]
+        return segments
+
     @cached_property
     def _holdings(self) -> list[Holding]:
         return arrange(self.bundle_starts, self.hosts, self.n - self.k, [None] * self.n)

@@ -5,10 +5,12 @@ which computes one piece at a time, so that the worker can send early pieces and
 """
 
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from ..buffers import Array, BufferList
 from ..channel.frames import RunFrame
+from ..channel.hub import Span
+from ..scheduling.chain_plan import ValueName
 
 # Waits up to that many seconds for the task to be stopped, and says if it has.
 StopCheck = Callable[[float], bool]
@@ -20,13 +22,22 @@ class Holdings(dict[int, Any]):
     signing_key = b""  # from the handshake. It signs the values that hold pickles.
 
 
+class KeptReply(NamedTuple):
+    """A sum's reply whose large arrays are to stay on the worker, for a chain to add."""
+
+    rest: BufferList  # what goes to the master
+    contents: dict[ValueName, Array]  # the bytes that stay, for each segment
+    spans: list[Span]
+    form: bytes
+
+
 class Work(Protocol):
     """One task under way."""
 
     def add(self, place: int) -> bool:
         """Computes the piece at that place in the worker's shard. Returns False if it was stopped on the way."""
 
-    def take(self) -> Array | BufferList:
+    def take(self) -> Array | BufferList | KeptReply:
         """The reply for the pieces added since the last. It is sent before the next is added."""
 
 

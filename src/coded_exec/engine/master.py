@@ -19,13 +19,25 @@ from ..backend.lifetime import forked, require_not_forked
 from ..backend.nodes import current_node
 from ..backend.objects import store
 from ..backend.primitives import is_up, node_address
+from ..backend.session import is_private
+from ..buffers import Array
 from ..channel.direct import DirectTransport
-from ..channel.frames import FailedFrame, Message, MissedFrame, PiecesFrame, RelayedFrame, StoppedFrame
+from ..channel.frames import (
+    FailedFrame,
+    KeptFrame,
+    Message,
+    MissedFrame,
+    PiecesFrame,
+    ProgressFrame,
+    RelayedFrame,
+    StoppedFrame,
+)
 from ..channel.ray_transport import RayTransport
 from ..channel.transport import OutgoingJob, Transport
 from ..errors import CodedExecError
 from ..records import Recorder
 from ..records.status import Status
+from ..scheduling.chain import AskProgress, FreeValues, ReportBlocked, Route
 from ..scheduling.dispatcher import BeginJob, CheckAccuracy, Dispatcher, FinishJob, ReplaceIfNeeded, StopTask
 from ..scheduling.job import Job, Task, WorkerView
 from ..scheduling.members import LoadData, WorkerState, WorkerStatus
@@ -46,7 +58,7 @@ from .launcher import Launcher
 from .layouts import ResidentCopy, ResidentLayout
 from .submission import BlockingWaiter, SubmittedJob
 from .work_queue import WorkQueue
-from .worker_report import announce, cluster_status
+from .worker_report import announce, announce_blocked, cluster_status
 
 # Up to these sizes, a job is checked or decoded in about the time that handing it to another thread would take.
 SMALL_BYTES, SMALL_PIECES = 100_000, 128
@@ -81,13 +93,14 @@ class Master:
         self.names: dict[int, str] = {}  # of the data under each key, for events
         self._done = 0  # jobs that have ended
         self.keys = itertools.count(1)  # names for what the workers hold
+        chains = transport == "direct" and not is_private()  # A private Ray has only one host.
         self.transport: Transport = (
-            DirectTransport(n, node_address(), port, silence=min(max(timeout / 5, 2), 10))
+            DirectTransport(n, node_address(), port, silence=min(max(timeout / 5, 2), 10), hubs=chains)
             if transport == "direct"
             else RayTransport(store, is_up)
         )
         self.transport.listener = self
-        self._dispatcher = dispatcher = Dispatcher(0, in_flight, timeout)
+        self._dispatcher = dispatcher = Dispatcher(0, in_flight, timeout, chains)
         self._supervisor = Supervisor(restarts, self._changed, dispatcher.is_stuck)
         self._mover = Mover(self._supervisor, dispatcher, timeout)
         self.membership = Membership(self._supervisor, self._mover, heals=restarts > 0)
@@ -309,12 +322,26 @@ class Master:
                         self._check(*dispatcher.actions.pop())  # type: ignore[misc]
             elif type(frame) is StoppedFrame:
                 dispatcher.stopped(worker, job, frame.first, now)
+            elif type(frame) is KeptFrame:
+                self._on_kept(worker, job, duration, frame, array)
+            elif type(frame) is ProgressFrame:
+                if array is not None and (chain := dispatcher.chains.get(job)):
+                    cast(SubmittedJob, chain.job.spec).total = array
+                dispatcher.progress(worker, job, dict(frame.ready), frame.failed, now)
             elif type(frame) is RelayedFrame:
                 dispatcher.relayed(worker, job, now)
             elif type(frame) is MissedFrame:
                 dispatcher.missed(worker, job, frame.first, now)
             elif type(frame) is FailedFrame:
                 dispatcher.failed(worker, job, frame.first, TaskRaised(worker, frame.text), now)
+
+    def _on_kept(self, worker: int, job: int, duration: float, frame: KeptFrame, rest: Array | None) -> None:
+        first, count = frame.first, frame.count
+        if task := self._dispatcher.kept(
+            worker, job, first, count, duration, frame.form, frame.size, perf_counter()
+        ):
+            assert rest is not None
+            cast(SubmittedJob, task.job.spec).replies.append((task, first, count, rest))
 
     def on_disconnected(self, worker: int) -> None:
         self._supervisor.unlinked(worker, perf_counter())
@@ -348,9 +375,19 @@ class Master:
                     submitted = action.spec
                     slot = submitted.argument.slot if submitted.argument else -1
                     submitted.outgoing = OutgoingJob(
-                        submitted.job_id, submitted.key, submitted.function, submitted.payload, slot
+                        submitted.job_id,
+                        submitted.key,
+                        submitted.function,
+                        submitted.payload,
+                        slot,
+                        submitted.keep_from,
                     )
+                    submitted.replies, submitted.total = [], None  # It may be beginning again.
                     submitted.waiter.began = True
+                elif kind is Route:
+                    cast(DirectTransport, transport).route(action.job.spec.outgoing, action)
+                elif kind is AskProgress or kind is FreeValues:
+                    cast(DirectTransport, transport).order(action)
                 else:
                     rest.append(action)
             transport.flush()  # the workers get their tasks before any time goes to results
@@ -359,6 +396,8 @@ class Master:
                     self._finish(action.spec, action.job)  # type: ignore[arg-type]
                 elif type(action) is CheckAccuracy:
                     self._check(action.spec, action.pieces)  # type: ignore[arg-type]
+                elif type(action) is ReportBlocked:
+                    announce_blocked(self._recorder, action, self._supervisor.members)
                 elif type(action) is ReplaceIfNeeded:
                     self._supervisor.replace_if_needed(*action, perf_counter())
                 else:

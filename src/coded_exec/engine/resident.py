@@ -75,6 +75,8 @@ class PreparedJob(NamedTuple):
     # Says whether decoding these replies may run a user's code, which the master's thread must never do.
     decodes_user_code: Callable[[Sequence[TaskReply]], bool] | None = None
     held: object = None  # whatever must stay alive until the replies are decoded
+    # For a sum: it makes the value from what the replies decode to, and the bytes that a chain has added up.
+    join: Callable[[object, Array], object] | None = None
 
 
 class ResidentData:
@@ -190,6 +192,7 @@ class ResidentData:
             prepared.accurate is not None,
             prepared.function is not None,
             prepared.data if prepared.data.relayout else None,
+            prepared.join is not None,
             name=self.name,
             layout=layout,
             similar=prepared.similar,
@@ -232,6 +235,8 @@ class ResidentData:
         elif error is None:
             try:
                 value, bound = prepared.decode(submitted.layout, submitted.replies, job.pieces)
+                if submitted.total is not None and prepared.join:
+                    value = prepared.join(value, submitted.total)
             except Exception as failure:
                 outcome, error = "failed", failure
         ended = time.perf_counter()

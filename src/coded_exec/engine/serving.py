@@ -12,6 +12,7 @@ from ..buffers import MAX_ARRAY_BYTES, Array, BufferList
 from ..channel.frames import (
     DTYPE_CODES,
     FailedFrame,
+    KeptFrame,
     Message,
     MissedFrame,
     PiecesFrame,
@@ -22,7 +23,7 @@ from ..channel.frames import (
 from ..channel.ports import Port
 from ..errors import summary
 from ..scheduling.job import is_due
-from .kernel import Holdings, Kernel
+from .kernel import Holdings, KeptReply, Kernel
 
 _OVERSLEEP = (
     0.0003  # seconds by which a sleep ends late. The last of an injected time is spent polling instead.
@@ -131,7 +132,10 @@ class TaskServer:
                     return False
                 now = looked = perf_counter()
             if value is not None:
-                self._reply(job, now - replied, run.first + sent, done - sent, value)
+                reply = job, now - replied, run.first + sent, done - sent
+                self._reply_kept(*reply, value) if isinstance(value, KeptReply) else self._reply(
+                    *reply, value
+                )
                 self._port.flush()
                 sent, replied = done, now
             if done < total and now - looked > _STOP_CHECK_INTERVAL:
@@ -139,6 +143,15 @@ class TaskServer:
                     return False
                 looked = now
         return True
+
+    def _reply_kept(self, job: int, duration: float, first: int, count: int, kept: KeptReply) -> None:
+        assert self._port.hub
+        for name, content in kept.contents.items():
+            self._port.hub.keep(job, name, content, kept.spans)
+        frame = KeptFrame(
+            first, count, DTYPE_CODES[kept.rest.dtype], kept.rest.shape, kept.form, content.size
+        )
+        self._port.send(job, duration, frame, kept.rest)
 
     def _reply(
         self, job: int, duration: float, first: int, count: int, value: Array | BufferList

@@ -132,11 +132,12 @@ class SubmittedJob(JobSpec, kw_only=True):
     drawn: tuple[float, ...] | None = None  # the injected time of each worker's whole task
     outgoing: OutgoingJob | None = None  # set when the job leaves the queue
     replies: list[TaskReply] = msgspec.field(default_factory=list)
+    total: Array | None = None  # of the arrays that the workers kept, once a chain has brought it
 
     def move_to(self, layout: Layout) -> None:
         old, new = self.layout, cast(ResidentLayout, layout)
         super().move_to(new)
-        self.layout, self.policy, self.replies = new, new.policy_for(self.similar), []
+        self.layout, self.policy = new, new.policy_for(self.similar)
         if (
             self.drawn
         ):  # Drawing again could run a user's code on the master's thread, so the draws are scaled.
@@ -152,7 +153,7 @@ class SubmittedJob(JobSpec, kw_only=True):
         self.complete(self, job, error)
         # A hung worker's unanswered task refers to this object, and must not keep the data or the cluster alive.
         self.complete = self.accurate = None
-        self.replies, self.waiter = [], _NOBODY
+        self.replies, self.total, self.waiter = [], None, _NOBODY
 
 
 _NOBODY = BlockingWaiter()

@@ -10,11 +10,15 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from ..backend.primitives import node_address
 from ..backend.ray_errors import root_cause
 from ..buffers import Array
+from ..channel.direct import WorkerAnswer
 from ..channel.frames import Message, SlotsAddress
 from ..channel.handshake import Invitation, dial
 from ..channel.ports import CallPort, Port, SocketPort
+from ..channel.worker_hub import WorkerHub
+from ..shipping import kinds
 from ..shipping.exceptions import pack_exception
 from .kernel import Holdings, Recipe
 from .serving import TaskServer
@@ -65,18 +69,20 @@ class Worker:
     def failure(self, job: int) -> bytes | None:
         return self._failures.get(job)
 
-    def connect(self, invitation: Invitation, master_slots: SlotsAddress | None) -> SlotsAddress | str | None:
-        """Opens the direct channel. `master_slots` is the master's shared memory, if that is on this node.
-
-        Returns the shared memory that this worker will use, or the text of what went wrong.
-        """
-        self._held.signing_key = invitation.signing_key
+    def connect(
+        self, master_slots: SlotsAddress | None, invitation: Invitation, for_hub: Invitation | None = None
+    ) -> WorkerAnswer:
+        """Opens the direct channel. `master_slots` is the master's shared memory, if that is on this node."""
+        self._held.signing_key, hub = invitation.signing_key, None
         try:
-            port = SocketPort(dial(invitation), master_slots, self._held)
+            hub = WorkerHub(for_hub, node_address(), kinds.add) if for_hub else None
+            port = SocketPort(dial(invitation), master_slots, self._held, hub)
         except OSError as error:
+            if hub:
+                hub.close()
             return str(error)
         self._serve(port)
-        return port.address
+        return port.address, hub.address if hub else None
 
     def open(self, number: int, signing_key: bytes) -> int:
         """Opens the Ray transport's connection of this number."""

@@ -9,9 +9,12 @@ from typing import cast
 from ..backend.exits import is_stopped
 from ..records import Recorder
 from ..records.status import STALL_FACTOR, STALL_SECONDS, Status, WorkerRow, relative_speeds
+from ..scheduling.broadcast import MASTER
+from ..scheduling.chain import ReportBlocked
 from ..scheduling.dispatcher import Dispatcher
 from ..scheduling.job import Task
 from ..scheduling.members import News, SupervisedWorker
+from .explanations import name
 from .submission import SubmittedJob
 
 SPEED_JOBS, SPEED_ATTEMPTS = 32, 2000  # Speeds come from the latest jobs, up to either of these.
@@ -39,6 +42,15 @@ def announce(recorder: Recorder, news: News, names: Mapping[int, str]) -> None:
     }
     if named or not news.keys:
         recorder.event(news.kind, messages[news.kind], news.worker, news.node)
+
+
+def announce_blocked(recorder: Recorder, blocked: ReportBlocked, members: Sequence[SupervisedWorker]) -> None:
+    source, worker = ("the master" if end == MASTER else name(members[end]) for end in blocked)
+    message = (
+        f"{worker} cannot reach {source}, so large values go through the master, which is slower. "
+        "Let the cluster's hosts connect to each other on any TCP port."
+    )
+    recorder.event("blocked", message)
 
 
 def cluster_status(

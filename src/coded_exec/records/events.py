@@ -20,9 +20,12 @@ EventKind = Literal[
     "not_moved",  # it could not be moved there
     "copy_lost",  # some data has one copy fewer, or one shard
     "copy_restored",
+    "blocked",  # one host cannot connect to another, so large values go through the master
 ]
 # The kinds that are warnings.
-TROUBLE = frozenset({"died", "slow", "no_room", "node_left", "node_draining", "not_moved", "copy_lost"})
+TROUBLE = frozenset(
+    {"died", "slow", "no_room", "node_left", "node_draining", "not_moved", "copy_lost", "blocked"}
+)
 
 BURST = 3  # warnings of one kind that are shown one by one, before the rest are folded
 FIRST_FOLD_SECONDS = 10.0  # A storm is summed up after this long, and then after twice as long each time,

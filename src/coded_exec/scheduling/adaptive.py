@@ -45,6 +45,8 @@ class AdaptiveJob(Job):
     _longest = 0.0  # the longest time of a share so far; it stops growing once it is the median
     _median = 0.0  # the median share's time, or 0 until a quorum of the owners has finished
 
+    _slack = JITTER  # the lag behind the median that never counts
+
     def __init__(self, history: LatencyHistory, code: Code, workers: WorkerView, now: float) -> None:
         super().__init__(code, workers, now)
         self.forecast, self._history = history.forecast, history
@@ -111,9 +113,9 @@ class AdaptiveJob(Job):
         usual, median = self.forecast.share_time, self._median
         if median:
             # Earlier jobs guard against a lucky median. They count only up to twice it, as the work may have shrunk.
-            self._timeout = max(LATE_FACTOR * max(median, min(usual, 2 * median)), median + JITTER)
+            self._timeout = max(LATE_FACTOR * max(median, min(usual, 2 * median)), median + self._slack)
         elif known := max(usual, self._longest):
-            self._timeout = NO_MEDIAN_FACTOR * known + JITTER
+            self._timeout = NO_MEDIAN_FACTOR * known + self._slack
         else:
             self._timeout = NO_BASELINE_TIMEOUT
         self.next_tick = min(self.deadline, self._earliest + self._timeout_from(self._earliest))
@@ -135,7 +137,7 @@ class AdaptiveJob(Job):
             # One that was stuck before this job is no reason to be eager: the next job will see that for itself.
             if since >= self.began:
                 self._late.add(worker)
-        self._earliest, self.next_tick = soonest - timeout, min(self.deadline, soonest)
+        self._earliest, self.next_tick = min(now, soonest - timeout), min(self.deadline, soonest)
         self._offer_all(now)
 
     def _start_spares(self, now: float) -> None:
@@ -144,11 +146,15 @@ class AdaptiveJob(Job):
         self.next_tick = self.deadline
         self._offer_all(now)
 
+    def hurry(self, worker: int, now: float) -> None:
+        if not self.outcome and worker in self.code.workers:
+            self._on_time.pop(worker, None)
+            self._want_share(worker)
+            self._offer_all(now)
+
     def _cover(self, worker: int, now: float) -> None:
         self._idle.pop(worker, None)
-        self._on_time.pop(worker, None)
-        self._want_share(worker)
-        self._offer_all(now)
+        self.hurry(worker, now)
 
     def _reassign(self, worker: int, now: float) -> None:
         self._on_time.pop(worker, None)
@@ -202,13 +208,16 @@ class AdaptiveJob(Job):
             known, _, place = heap[0]
             piece = held[place]
             covered = counts[group(piece)] + self._spares[group(piece)]
-            if self._is_needless(piece):
+            if self._is_needless_on(worker, piece):
                 heapq.heappop(heap)
             elif covered > known:
                 heapq.heapreplace(heap, (covered, -piece, place))
             else:
                 return place
         return None
+
+    def _is_needless_on(self, worker: int, piece: int) -> bool:
+        return self._is_needless(piece)
 
     # A worker that is back gets its parts one at a time, which also shows which of them it crashed on.
     _rejoin = _offer
@@ -228,7 +237,7 @@ class AdaptiveJob(Job):
                 if task.worker in slow and task.spent > LATE_FACTOR * median:
                     lags[task.worker] = task.spent / median
             if task.worker not in self.down:
-                paces[task.worker] = share_time / median if share_time > median + JITTER else 1.0
+                paces[task.worker] = share_time / median if share_time > median + self._slack else 1.0
         # Any parity is as good as any other, so only a sum has spares that may be futile.
         spared = self._spares.keys() if slow and isinstance(self.code, ReplicatedParts) else ()
         lost = {

@@ -10,6 +10,9 @@ While it is filling, the tasks of the relay's neighbours wait at the master. Onc
 relay's memory. So a large argument crosses the network once for each node, and a relay that hangs delays its
 neighbours only until another is chosen. A slot is not given to another job while a task that reads it is unanswered,
 even if its own job has ended.
+
+On many nodes a large argument first comes along a chain (chain.py), to one worker on each. The node's tasks wait for
+that, and the worker then becomes the relay with no need for its task to bring the argument.
 """
 
 import math
@@ -36,6 +39,8 @@ class SharedArgument:
     filled: dict[str, int] = field(default_factory=dict)  # by node: the relay that has it
     filling: dict[str, float] = field(default_factory=dict)  # by node: when to try another relay
     sent: dict[int, float] = field(default_factory=dict)  # by relay that has not confirmed: when it was sent
+    awaiting: set[int] = field(default_factory=set)  # the workers to whose node a chain is still bringing it
+    pulled: set[int] = field(default_factory=set)  # those to which a chain has brought it
 
     def next_tick(self) -> float:
         return min(self.filling.values(), default=math.inf)
@@ -80,7 +85,11 @@ class Broadcast:
                 return IN_FRAME
             if node in argument.filled:
                 source = argument.filled[node]
-            elif worker in argument.sent or argument.filling.get(node, now) > now:
+            elif (
+                worker in argument.sent
+                or worker in argument.awaiting
+                or argument.filling.get(node, now) > now
+            ):
                 return None
             else:
                 # If the link is only slow, this copy queues behind those sent before it, so it is allowed longer.
@@ -96,6 +105,8 @@ class Broadcast:
         if (sent := argument.sent.pop(relay, None)) is not None and node not in argument.filled:
             argument.filled[node] = relay
             argument.filling.pop(node, None)
+            if relay in argument.pulled:  # Its task crossed the network without the argument.
+                return
             # A relay that was paused says little of its link, so a pace may at most double. The first one measured
             # may be twenty times the default.
             pace = (now - sent) / argument.size
@@ -117,6 +128,8 @@ class Broadcast:
         node = self.nodes[worker]
         self._isolated = {other for other in self._isolated if self.nodes[other] != node}
         for argument in arguments:
+            argument.awaiting.discard(worker)
+            argument.pulled.discard(worker)
             if argument.sent.pop(worker, None) is not None:
                 argument.filling.pop(node, None)
             if argument.filled.get(node) == worker:

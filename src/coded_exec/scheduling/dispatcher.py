@@ -19,6 +19,8 @@ A user's function cannot be stopped, so a worker that hangs in one is freed only
 `stop_timeout` in any case. It may happen much sooner if the function's job was *abandoned*, which is to say that it
 timed out, was cancelled or failed: see `ReplaceIfNeeded`.
 
+A job on several hosts may have a `Chain`, which carries its large values between them (chain.py).
+
 docs/architecture.md lists the invariants, and tests/virtual/ checks them after every event.
 """
 
@@ -34,10 +36,14 @@ from ..errors import CodedExecError
 from ..records.record import JobOutcome
 from .adaptive import STUCK_AFTER, AdaptiveJob
 from .broadcast import IN_FRAME, MASTER, MIN_RELAYED_BYTES, Broadcast, SharedArgument
+from .chain import Chain, ChainAction, FreeValues, least_chained
+from .chain_plan import ValueName
+from .chained_sum import ChainedSum
 from .fixed import FixedJob
 from .forecast import LatencyHistory
 from .job import Job, JobSpec, Task, WorkerView
 from .members import WorkerStatus
+from .network_history import NetworkHistory
 from .policies import Policy
 from .supervisor import Sufficiency
 
@@ -89,7 +95,9 @@ class ReplaceIfNeeded(NamedTuple):
 
 
 # A `Task` is itself the action of sending it, which saves an object for each worker of each job.
-DispatcherAction = BeginJob | Task | StopTask | CheckAccuracy | FinishJob | ReplaceWorker | ReplaceIfNeeded
+DispatcherAction = (
+    BeginJob | Task | StopTask | CheckAccuracy | FinishJob | ReplaceWorker | ReplaceIfNeeded | ChainAction
+)
 
 
 def new_job(policy: Policy | LatencyHistory, code: Code, workers: WorkerView, now: float) -> Job:
@@ -104,8 +112,13 @@ class Dispatcher:
     A reply names its task by the worker, the job's id and a place. One that matches no sent task is ignored.
     """
 
-    def __init__(self, n: int, in_flight: int = 1, stop_timeout: float = math.inf) -> None:
-        """A worker that leaves the stop of a user's function unanswered for `stop_timeout` seconds is replaced."""
+    def __init__(
+        self, n: int, in_flight: int = 1, stop_timeout: float = math.inf, chains: bool = False
+    ) -> None:
+        """A worker that leaves the stop of a user's function unanswered for `stop_timeout` seconds is replaced.
+
+        `chains` says whether workers can pass values to each other.
+        """
         self.actions: list[DispatcherAction] = []
         self.in_flight, self.window = in_flight, in_flight + 1
         self.keys: set[int] = set()  # of the data that is open to jobs; the master adds to this
@@ -117,6 +130,11 @@ class Dispatcher:
         self._nodes, self._busy_since = [""] * n, [math.inf] * n  # see `WorkerView`
         self._workers = WorkerView(self._nodes, self._busy_since)
         self.broadcast = Broadcast(self._nodes, self.window + SPARE_SLOTS)
+        self.network = NetworkHistory() if chains else None
+        self.chains: dict[int, Chain] = {}  # by the id of a job in service
+        self._least_chained: dict[
+            int, int
+        ] = {}  # a cache, by key, of the size from which a value takes a chain
         self._absent: dict[int, list[int]] = {}  # a cache, by key, of the workers that cannot serve that data
         self._job_ids = itertools.count(1)
         # A heap of the queued jobs' deadlines and ids. It may still hold jobs that have left the queue.
@@ -135,6 +153,8 @@ class Dispatcher:
             next_tick = min(next_tick, job.next_tick)
             if spec.argument and spec.argument.filling:
                 next_tick = min(next_tick, spec.argument.next_tick())
+        if self.chains:
+            next_tick = min(next_tick, *(chain.next_tick for chain in self.chains.values()))
         if self._deadlines:
             next_tick = min(next_tick, self._deadlines[0][0])
         return min(next_tick, next(iter(self._replace_at.values()))) if self._replace_at else next_tick
@@ -175,6 +195,7 @@ class Dispatcher:
         """No job in service uses this key, and none will begin on it."""
         self.keys.discard(key)
         self._absent.pop(key, None)
+        self._least_chained.pop(key, None)
 
     def judged(self, spec: JobSpec, accurate: bool, now: float) -> None:
         """The answer to `CheckAccuracy`."""
@@ -206,6 +227,44 @@ class Dispatcher:
             self._apply(job, now)
             self._admit(now)
         return task if live else None
+
+    def kept(
+        self,
+        worker: int,
+        job_id: int,
+        first: int,
+        count: int,
+        duration: float,
+        form: bytes,
+        size: int,
+        now: float,
+    ) -> Task | None:
+        """As `pieces`, from a worker that has kept `size` bytes of each result. Even a stopped task's are of use."""
+        task = next((t for t in self.sent[worker] if t.job.spec.job_id == job_id and t.next == first), None)
+        if not (task and (chain := self.chains.get(job_id))):
+            self.actions.append(FreeValues(job_id, worker))
+            self.pieces(worker, job_id, first, count, duration, now)
+            return None
+        outdated = chain.keep(task, count, form, size)
+        counted = self.pieces(worker, job_id, first, count, duration, now) is not None
+        chain.kept(counted, outdated, now)
+        self._follow(chain, now)
+        return task
+
+    def progress(
+        self, worker: int, job_id: int, ready: dict[ValueName, int], failed: bool, now: float
+    ) -> None:
+        """A worker, or `MASTER`, says how many bytes it has of each of a job's values."""
+        assert self.network
+        was_silent = worker in self.network.silent
+        self.network.silent.discard(worker)
+        if chain := self.chains.get(job_id):
+            chain.progress(worker, ready, failed, now)
+            self._follow(chain, now)
+        for chain in list(self.chains.values()) if was_silent else ():
+            chain.review(now)
+            self._follow(chain, now)
+        self._admit(now)
 
     def stopped(self, worker: int, job_id: int, first: int, now: float) -> None:
         """The worker has obeyed the stop of the task that began at place `first`."""
@@ -250,7 +309,10 @@ class Dispatcher:
         before, self.status[worker] = self.status[worker], status
         relinked, interrupted = status.link != before.link, None
         self._absent.clear()
+        self._least_chained.clear()
         if relinked:
+            if self.network:
+                self.network.silent.discard(worker)
             interrupted = self._drop(worker)
             self.broadcast.sources[worker] = status.source if status.link else IN_FRAME
         self._nodes[worker] = status.node or self._nodes[worker]
@@ -263,9 +325,11 @@ class Dispatcher:
             elif relinked or not serves:
                 crashed = spec.runs_user_code and interrupted is job and not status.dismissed
                 job.lost(worker, now, for_good=self._is_gone(worker, spec), crashed=crashed)
+                if chain := self.chains.get(spec.job_id):
+                    chain.lost(worker, now)
             if serves:
                 job.back(worker, now)
-            self._apply(job, now)
+            self._follow(chain, now) if (chain := self.chains.get(spec.job_id)) else self._apply(job, now)
             self._rescue(job, now)
         self._flush_all(now)
         self._admit(now)
@@ -291,6 +355,9 @@ class Dispatcher:
                 self._apply(job, now)
             if spec.argument and spec.argument.expire(now):
                 self._flush_all(now)
+        for chain in [chain for chain in self.chains.values() if now >= chain.next_tick]:
+            chain.tick(max(1, sum(each.is_busy for each in self.chains.values())), now)
+            self._follow(chain, now)
         while self._deadlines and self._deadlines[0][0] <= now:
             if (spec := heapq.heappop(self._deadlines)[2]) in self.queue:
                 self.cancel(spec, None, now, "timeout")
@@ -342,8 +409,14 @@ class Dispatcher:
     def _rescue(self, job: Job, now: float) -> None:
         """Begins a job again on its data's new layout, if it cannot end with the workers that the old one has left."""
         spec = job.spec
-        if job.outcome or spec.latest_key == spec.key or job.can_end_with({*spec.code.workers} - job.down):
-            return
+        if not (
+            job.outcome or spec.latest_key == spec.key or job.can_end_with({*spec.code.workers} - job.down)
+        ):
+            self._begin_again(job, now)
+
+    def _begin_again(self, job: Job, now: float) -> None:
+        spec = job.spec
+        self._close_chain(spec)
         # The old tasks are still answered under the old id, so they keep a copy of the spec, which nobody waits for.
         job.spec = old = copy.copy(spec)
         self.actions = [
@@ -391,16 +464,29 @@ class Dispatcher:
         if spec.data and spec.data.layout.key != spec.key:
             spec.move_to(spec.data.layout)
         key, deadline = spec.key, min(spec.deadline, now + spec.timeout)
-        job = self.serving[spec] = new_job(spec.policy, spec.code, self._workers, now)
-        job.spec, spec.argument = spec, self.broadcast.open(spec.size)
         if (absent := self._absent.get(key)) is None:
             absent = self._absent[key] = [w for w in spec.code.workers if not self.status[w].serves(key)]
+        least, policy = self._chained_from(spec, now) if self.network else 0, spec.policy
+        if (
+            least
+            and spec.adds
+            and spec.code.groups > 1
+            and isinstance(policy, LatencyHistory)
+            and not policy.star_jobs
+        ):
+            job: Job = ChainedSum(policy, spec.code, self._workers, now)
+            spec.keep_from = least
+        else:
+            job, spec.keep_from = new_job(policy, spec.code, self._workers, now), 0
+        self.serving[spec], job.spec, spec.argument = job, spec, self.broadcast.open(spec.size)
         self.actions.append(BeginJob(spec))
         if absent and (error := self._source_error(absent, key)):
             job.end("failed", now, error)
         else:
             gone = [worker for worker in absent if self._is_gone(worker, spec)]
             job.begin(absent, gone, deadline, spec.checked)
+        if least and not job.outcome and (spec.keep_from or spec.size >= least):
+            self._open_chain(job, spec.size >= least, now)
         self._apply(job, now)
 
     def _apply(self, job: Job, now: float) -> None:
@@ -421,11 +507,59 @@ class Dispatcher:
             job.to_check = ()
         if job.outcome:
             del self.serving[spec]
+            if self.chains:
+                self._close_chain(spec)
             if job.outcome != "done" and spec.runs_user_code:
                 self._find_hung_at = min(self._find_hung_at, now + HUNG_AFTER)
             if spec.argument:
                 self.broadcast.release(spec.argument)
             self.actions.append(FinishJob(spec, job))
+
+    # Chains
+
+    def _relays(self, spec: JobSpec) -> list[int]:
+        """The job's workers that could take its argument for a host other than the master's."""
+        sources = self.broadcast.sources
+        return [w for w in spec.code.workers if sources[w] >= 0 and self.status[w].serves(spec.key)]
+
+    def _chained_from(self, spec: JobSpec, now: float) -> int:
+        if (least := self._least_chained.get(spec.key)) is None:
+            hosts = {self._nodes[worker] for worker in self._relays(spec)}
+            least = self._least_chained[spec.key] = least_chained(len(hosts))
+        return least if self.network and now >= self.network.star_until else 0
+
+    def _open_chain(self, job: Job, spreads: bool, now: float) -> None:
+        assert self.network
+        chain = self.chains[job.spec.job_id] = Chain(job, self.network, self.broadcast)
+        if spreads and job.spec.argument:
+            # A relay needs a task in order to serve its neighbours, and should be free to take that.
+            relays = sorted(self._relays(job.spec), key=lambda w: (w not in job.running, len(self.sent[w])))
+            chain.spread(relays, now)
+            self.actions += chain.actions
+            chain.actions = []
+
+    def _follow(self, chain: Chain, now: float) -> None:
+        """Carries out what a chain and its job have decided."""
+        job, released, chain.released = chain.job, chain.released, []
+        if chain.job_id not in self.chains:
+            return
+        self.actions += chain.actions
+        chain.actions = []
+        if chain.gave_up and isinstance(job, ChainedSum):  # Its workers may have kept their results.
+            self._begin_again(job, now)
+            return
+        if chain.gave_up:
+            self._close_chain(job.spec)
+            self._flush_all(now)
+        self._apply(job, now)
+        for worker in released:
+            if worker in self.unsent:
+                self._flush(worker, now)
+
+    def _close_chain(self, spec: JobSpec) -> None:
+        if chain := self.chains.pop(spec.job_id, None):
+            chain.close()
+            self.actions += chain.actions
 
     # Tasks
 
@@ -452,6 +586,10 @@ class Dispatcher:
                 window.append(task)
                 self.actions.append(task)
                 continue
+            if argument and worker in argument.awaiting and isinstance(task.job, AdaptiveJob):
+                task.start = (
+                    math.inf
+                )  # The chain watches the transfer, and says if a worker is held up by it.
             if worker in unsent:
                 task.start = math.inf if self.in_flight > 1 else task.start
                 unsent[worker].append(task)
@@ -472,8 +610,10 @@ class Dispatcher:
             if (source := self.broadcast.route(argument, worker, now)) is None:
                 return False
             task.source, task.carries = source, worker in argument.sent
-            task.pinned = None if source == IN_FRAME else argument
+            task.pinned, task.pulled = None if source == IN_FRAME else argument, worker in argument.pulled
         window.append(task)
+        if task.start == math.inf:
+            self._start_next_clock(worker, now)
         self.actions.append(task)
         return True
 

@@ -21,6 +21,8 @@ ON_TIME_LAG, ON_TIME_DECAY = (
 # A piece whose owner has beaten its spare twice in a row is left to the owner for a job, and then for twice as many
 # after each further loss, up to this.
 MAX_REST_JOBS = 64
+# After results that a chain could not add, so many jobs stay on the star. Each further time multiplies it by as much.
+STAR_JOBS = 8
 
 
 class Forecast(NamedTuple):
@@ -48,6 +50,12 @@ class LatencyHistory:
         self.slowness: dict[int, float] = {}  # by worker: the moving average, unless it is next to 0
         self._losses: dict[int, int] = {}  # by group: how many early spares in a row its owner has beaten
         self._resting: dict[int, int] = {}  # by group: for how many more jobs it is futile
+        self.star_jobs = 0  # how many more jobs keep off the chain
+        self._next_star_jobs = STAR_JOBS
+
+    def learn_mixed(self) -> None:
+        """A job's results have differed in form, so it had to begin again on the star."""
+        self.star_jobs, self._next_star_jobs = self._next_star_jobs, STAR_JOBS * self._next_star_jobs
 
     def learn_paces(self, lags: Mapping[int, float], won: Collection[int], lost: Collection[int]) -> None:
         """Comes before `learn`. It takes each owner's lag, and the groups where an early spare has won or lost.
@@ -76,6 +84,8 @@ class LatencyHistory:
         `rescued` says whether parity beat a late owner, and is None if parity started at once.
         """
         self._medians.append(median)
+        if self.star_jobs:
+            self.star_jobs -= 1
         if rescued is None:
             self._eager_left -= 1
         else:

@@ -66,8 +66,12 @@ class JobSpec(msgspec.Struct, eq=False):
     checked: bool = False  # whether it has a wait rule
     runs_user_code: bool = False  # a user's function may raise, crash or never return
     data: PlacedData | None = None  # if `key` and `code` are those of a layout that may be replaced
+    adds: bool = False  # whether its results are added up, which a chain may do on the way back
     job_id: int = 0  # set by the dispatcher, and carried by every reply
     argument: SharedArgument | None = None  # set by the dispatcher, if the argument has a slot
+    keep_from: int = (
+        0  # set by the dispatcher: the size from which workers keep their results for a chain, or 0
+    )
 
     @property
     def latest_key(self) -> int:
@@ -93,6 +97,7 @@ class Task(msgspec.Struct, eq=False):
     worked: float = 0.0  # the same by the worker's own clock, which leaves out any wait for a core
     source: int = IN_FRAME  # where the worker finds the argument: see broadcast.py
     carries: bool = False  # whether it brings the argument to a relay
+    pulled: bool = False  # whether that relay has it already, from a chain
     pinned: SharedArgument | None = None  # the argument whose slot it reads, unless it has its own copy
     needless_until: int = 0  # the job is known to need none of its pieces before this place
 
@@ -232,6 +237,9 @@ class Job:
         if not self.outcome and worker in self.down and worker not in self.gone:
             self.down.remove(worker)
             self._rejoin(worker, now)
+
+    def hurry(self, worker: int, now: float) -> None:
+        """The worker is up, but the network holds it back. A subclass may start spares without waiting for it."""
 
     def tick(self, now: float) -> None:
         if now >= self.deadline:

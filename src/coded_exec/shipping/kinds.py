@@ -319,7 +319,7 @@ class Positional(Kind):
             yield from tensors(entry)
 
     def start(self, value: Any, copy: bool) -> Any:
-        return self._like(value, [start(entry, copy) for entry in value])
+        return self.like(value, [start(entry, copy) for entry in value])
 
     def add(self, total: Any, value: Any) -> Any:
         if not isinstance(value, tuple if isinstance(total, tuple) else list):
@@ -330,10 +330,10 @@ class Positional(Kind):
             its := getattr(value, "_fields", fields)
         ) != fields:
             raise ValueError(f"it has the fields {its}, not {fields}")
-        return self._like(total, [add(*pair) for pair in zip(total, value, strict=True)])
+        return self.like(total, [add(*pair) for pair in zip(total, value, strict=True)])
 
     @staticmethod
-    def _like(model: Any, entries: list[object]) -> object:
+    def like(model: Any, entries: list[object]) -> object:
         if isinstance(model, list):
             return entries
         return model._make(entries) if hasattr(model, "_make") else tuple(entries)

@@ -24,7 +24,7 @@ def folded(
     segments: dict[int, tuple[int, Array, int | None]] = {}
     for task, first, count, packed in replies:
         held = code.held[task.worker]
-        found = _segments(code, held[task.first], held[first], held[first] + count)
+        found = code.segments(held[task.first], held[first], held[first] + count)
         for position, (start, end) in enumerate(found):
             if start not in segments or end > segments[start][0]:
                 segments[start] = end, packed, position if len(found) > 1 else None
@@ -47,15 +47,3 @@ def folded(
                 subtotal = fold(subtotal, value_at(part), part)
         total, start = fold(total, subtotal, start), end
     return total
-
-
-def _segments(code: ReplicatedParts, task_start: int, start: int, end: int) -> list[tuple[int, int]]:
-    """The segments in the reply for the parts from `start` to before `end`, of a task that began at `task_start`."""
-    segments = []
-    while start < end:
-        bundle = code.bundle_of(start)
-        segments.append(
-            (bundle.start, min(bundle.stop, end)) if bundle.start >= task_start else (start, start + 1)
-        )
-        start = segments[-1][1]
-    return segments

@@ -16,7 +16,7 @@ from ..backend.actors import ObjectLostError
 from ..backend.primitives import ObjectRef, fetch
 from ..buffers import Array, BufferList
 from ..channel.frames import RunFrame
-from ..engine.kernel import Holdings, Recipe, StopCheck, Work
+from ..engine.kernel import Holdings, KeptReply, Recipe, StopCheck, Work
 from ..errors import CodedExecError
 from ..shipping import kinds, pickling, values
 from ..shipping.exceptions import add_note
@@ -28,6 +28,7 @@ from ..shipping.pickling import SCALAR_TYPES, SplitPickle, Unpicklable
 from .current_part import PartInfo, running_part
 from .fingerprints import Fingerprints, fingerprint, require_same
 from .folds import Mode, combining
+from .splitting import split
 from .turns import Needs, end_turn, take_turn
 
 _UNCHANGEABLE = SCALAR_TYPES | {str, np.ndarray}  # as arguments, whose arrays are read-only
@@ -161,7 +162,12 @@ class PartsKernel:
                 needs=Needs(function.needs.environment, function.needs.classes | self.classes)
             )
         return _PartsWork(
-            self, function, values.ValueReader(argument, held.signing_key), stopped, held.signing_key
+            self,
+            function,
+            values.ValueReader(argument, held.signing_key),
+            stopped,
+            held.signing_key,
+            run.keep_from,
         )
 
 
@@ -175,15 +181,18 @@ class _PartsWork:
         arguments: values.ValueReader,
         stopped: StopCheck,
         secret: bytes,
+        keep_from: int,
     ) -> None:
         self._kernel, self._function, self._stopped, self._secret = kernel, function, stopped, secret
-        self._reader = arguments
+        self._reader, self._keep_from = arguments, keep_from
         # The arguments, their lender and their tensors, once a part has read them.
         self._arguments: tuple[Any, kinds.Lender, list[Any]] | None = None
         self._mode = _ADD
         self._total: object = kinds.NOTHING  # of the last segment
         self._is_running = False  # whether that segment began a bundle, and so takes the parts that follow
         self._results: list[object] = []  # those that have not been sent, or the totals of such segments
+        self._ends: dict[int, int] = {}  # of those segments: the part after the last, by the first
+        self._start = 0  # the first part of the last segment
 
     def add(self, place: int) -> bool:
         if self._function is None or not take_turn(self._function.needs, self._stopped):
@@ -199,8 +208,18 @@ class _PartsWork:
                 self._kernel.open(place, {})
         return True
 
-    def take(self) -> BufferList:
+    def take(self) -> BufferList | KeptReply:
         results, self._results = self._results, []
+        if self._keep_from:
+            names, self._ends = self._ends.items(), {}
+            splits = [each for result in results if (each := split(result, self._keep_from))]
+            if len(splits) == len(results) and len({each.form for each in splits}) == 1:
+                contents = {name: each.content for name, each in zip(names, splits, strict=True)}
+                rest = self._packed([each.rest for each in splits])
+                return KeptReply(rest, contents, splits[0].spans, splits[0].form)
+        return self._packed(results)
+
+    def _packed(self, results: list[object]) -> BufferList:
         reply = results[0] if self._mode in _FOLDING and len(results) == 1 else results
         return values.pack_result(reply, self._secret, self._last)
 
@@ -227,7 +246,7 @@ class _PartsWork:
         # The function may return the same buffer each time, so each of these copies what it keeps.
         if mode in _FOLDING:
             if (opening := number in kernel.opening) or not self._is_running:
-                self._total, self._is_running = kinds.NOTHING, opening
+                self._total, self._is_running, self._start = kinds.NOTHING, opening, number
             elif self._results:
                 self._results.pop()
             if mode is _ADD:
@@ -235,6 +254,7 @@ class _PartsWork:
             else:
                 self._total = combining(combine, self._secret)(self._total, value, number)
             self._results.append(self._total)
+            self._ends[self._start] = number + 1
         elif mode is _LIST:
             self._results.append(values.pack_result(value, self._secret, number).joined())
         else:

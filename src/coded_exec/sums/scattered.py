@@ -26,6 +26,7 @@ from .arranging import Arranger, bytes_each
 from .bundles import folded
 from .folds import Fold, Mode, combining
 from .parts_kernel import FunctionRecipe
+from .splitting import joined
 from .storing import stored_parts
 from .transforms import new_parts
 from .turns import Needs, classes_of
@@ -226,7 +227,10 @@ class Scattered(DriverOnly):
             raise type(error)(f"an argument cannot be sent: {error}.") from None
         similar = function_identity(function)[0], payload.size
         lease = lease or self._send(function if combine is None else (function, combine))
-        return PreparedJob(self._data, payload, decode, similar, None, lease, runs_user_code, writer.classes)
+        join = joined if mode is Mode.ADD else None
+        return PreparedJob(
+            self._data, payload, decode, similar, None, lease, runs_user_code, writer.classes, join
+        )
 
     def _pack(self, part: object) -> object:
         """Ray's own pickling would lose a subclass's attributes, and give a class globals apart from the function's."""

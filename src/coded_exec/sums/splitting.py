@@ -1,0 +1,102 @@
+"""Takes the arrays and tensors out of a result, so that a chain can add them as bytes, and puts the total's back.
+
+What is left, the *rest*, has None in their places. It is small, such as a loss and some counts, and goes to the driver
+to be added as any result is. The arrays lie end to end, the widest dtype first, so that each is aligned with no
+padding. A list of their places, dtypes and shapes follows them, and then that list's length. Two results have the same
+*form* if their lists are equal.
+"""
+
+import copy
+import dataclasses
+import hashlib
+import importlib
+import itertools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+
+from ..buffers import Array
+from ..channel.hub import Span
+from ..shipping import kinds
+
+_LENGTH_BYTES = 8
+# The dtypes that a running total can have, and which NumPy and PyTorch add to the same bits.
+_TENSOR_DTYPES = "torch.float32", "torch.float64", "torch.int64"
+_ARRAY_DTYPES = {*map(np.dtype, ("f4", "f8", "c8", "c16", "i8", "u8"))}
+
+
+class SplitResult(NamedTuple):
+    rest: object
+    content: Array  # bytes
+    spans: list[Span]
+    form: bytes
+
+
+def split(total: object, least: int) -> SplitResult | None:
+    """Returns None if the total's arrays have fewer than `least` bytes."""
+    found: list[tuple[str, Array, bool]] = []
+
+    def take(place: str, value: Any) -> object:
+        if type(value) is np.ndarray and value.ndim and value.dtype in _ARRAY_DTYPES:
+            found.append((place, value, False))
+        elif _is_plain_tensor(value):
+            found.append((place, value.resolve_neg().numpy(), True))
+        else:
+            return value
+        return None
+
+    rest = _replaced(total, take, "")
+    if sum(array.nbytes for _, array, _ in found) < least:
+        return None
+    found.sort(key=lambda each: (-each[1].itemsize, each[1].dtype.str, each[0]))
+    listed = msgspec.msgpack.encode(
+        [(place, a.dtype.str, a.shape, is_tensor) for place, a, is_tensor in found]
+    )
+    trailer = np.frombuffer(listed + len(listed).to_bytes(_LENGTH_BYTES), np.uint8)
+    content = np.concatenate([*(np.ravel(array).view(np.uint8) for _, array, _ in found), trailer])
+    spans, start = [], 0
+    for dtype, arrays in itertools.groupby((array for _, array, _ in found), lambda array: array.dtype):
+        spans.append(Span(start, start := start + sum(array.nbytes for array in arrays), dtype))
+    return SplitResult(rest, content, spans, hashlib.sha256(listed).digest())
+
+
+def joined(rest: object, content: Array) -> object:
+    """The total, whose arrays are views of `content`."""
+    length = int.from_bytes(content[-_LENGTH_BYTES:].tobytes())
+    listed = msgspec.msgpack.decode(content[-_LENGTH_BYTES - length : -_LENGTH_BYTES].data)
+    known, arrays, offset = {dtype.str: dtype for dtype in _ARRAY_DTYPES}, {}, 0
+    for place, dtype, shape, is_tensor in listed:
+        array = np.ndarray(shape, known[dtype], content, offset)
+        arrays[place] = importlib.import_module("torch").from_numpy(array) if is_tensor else array
+        offset += array.nbytes
+    return _replaced(rest, arrays.get, "")
+
+
+def _is_plain_tensor(value: Any) -> bool:
+    if not isinstance(kinds.kind_of(type(value)), kinds.Tensor):
+        return False
+    torch = importlib.import_module("torch")
+    dense = type(value) is torch.Tensor and value.layout is torch.strided and not value.is_nested
+    return dense and value.ndim > 0 and str(value.dtype) in _TENSOR_DTYPES
+
+
+def _replaced(value: Any, replace: Callable[[str, Any], object], place: str) -> Any:
+    """A copy of a running total's containers, with `replace(place, entry)` for each entry of any other kind."""
+    kind = kinds.kind_of(type(value))
+    if isinstance(kind, kinds.Positional):
+        return kind.like(value, [_replaced(each, replace, f"{place}[{i}]") for i, each in enumerate(value)])
+    if isinstance(kind, kinds.Keyed):
+        # Only these keys are sure to be equal exactly when they print alike.
+        named = [key for key in value if type(key) in (str, int)]
+        entries = copy.copy(value)
+        for key in named:
+            entries[key] = _replaced(value[key], replace, f"{place}[{key!r}]")
+        return entries
+    if isinstance(kind, kinds.Fields):
+        fields = object.__new__(type(value))  # Its `__post_init__` must not run again.
+        for name in (field.name for field in dataclasses.fields(value)):
+            object.__setattr__(fields, name, _replaced(getattr(value, name), replace, f"{place}.{name}"))
+        return fields
+    return replace(place, value)
