@@ -14,7 +14,7 @@ LOWEST_PYTHON ?= 3.11
 NEWEST_PYTHON ?= 3.14
 UV := $(VERSIONS)/uv/bin/uv
 
-.PHONY: demo test test-versions test-lowest test-newest versions lint test-cluster bench soak mutants
+.PHONY: demo test test-versions test-lowest test-newest versions lint test-cluster bench bench-network soak mutants
 
 demo: .venv/has-package
 	$(BIN)/coded-exec run
@@ -42,6 +42,10 @@ test-cluster: .venv/has-hosts
 
 bench: .venv/has-bench
 	$(BIN)/python benchmarks/run.py
+
+# Needs what test-cluster does. Run nothing beside it.
+bench-network: .venv/has-test
+	$(BIN)/python benchmarks/network.py $(CASES)
 
 soak: .venv/has-package
 	$(BIN)/python benchmarks/soak.py

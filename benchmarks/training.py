@@ -24,7 +24,7 @@ SMALL, LARGE = 256, 2170  # the hidden layers' widths that give 100,000 and 5,00
 
 
 class Ours:
-    def __init__(self, cluster, width, frozen=0):
+    def __init__(self, cluster, width, frozen=0, parts=RANKS):
         import torch
         import training_task as task
 
@@ -34,7 +34,7 @@ class Ours:
         self.optimizer, self.steps = torch.optim.Adam(model.parameters()), itertools.count()
         if frozen:
             model.unused = torch.nn.Parameter(torch.randn(frozen // 4), requires_grad=False)
-        data = cluster.scatter(task.samples(), parts=RANKS)
+        data = cluster.scatter(task.samples(), parts=parts)
         self.parallel = DataParallel(model, data, task.loss, batch_size=task.BATCH_SIZE)
         self.model, self.pids = model, [worker.pid for worker in cluster.workers]
         self.times(5)

@@ -29,7 +29,10 @@ def loss(model, batch):
 
 def serve(store, width, ranks, rank):
     """Answers each number on standard input with the times of that many steps."""
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    # Only the hosts of network.py, which have no route out, name another interface.
+    os.environ["GLOO_SOCKET_IFNAME"] = os.environ.get(
+        "BENCH_INTERFACE", "lo0" if sys.platform == "darwin" else "lo"
+    )
     torch.set_num_threads(1)  # as torchrun sets it
     distributed.init_process_group("gloo", f"file://{store}", world_size=ranks, rank=rank)
     model, (features, labels) = nn.parallel.DistributedDataParallel(network(width)), samples()

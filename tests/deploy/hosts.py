@@ -153,9 +153,9 @@ class Host(Namespace):
         self.network.run(f"ip link delete {self.name}")
         self.stop()
 
-    def throttle(self, rate):
-        """Limit the link in both directions, or lift the limit if `rate` is None."""
-        for side, device in ((self, "eth0"), (self.network, self.name)):
+    def throttle(self, rate, inwards=True):
+        """Limit the link outwards and by default inwards too, or lift the limit if `rate` is None."""
+        for side, device in ((self, "eth0"), (self.network, self.name))[: 1 + inwards]:
             limit = f"replace dev {device} root tbf rate {rate} burst 32kb latency 400ms"
             side.run(f"tc qdisc {limit if rate else f'delete dev {device} root'}")
 
