@@ -23,6 +23,8 @@ sys.path.insert(0, str(HERE.parent / "tests"))
 from deploy.hosts import ENVIRONMENT, SHARED, Host, Network  # noqa: E402
 
 HOSTS, RATE, SLOW_RATE, MOMENTS = 8, "100mbit", "10mbit", 20
+# One machine forwards every host's packets. At 1,500 bytes that takes most of two cores, so they are jumbo frames.
+MTU = int(os.environ.get("MTU", "9000"))
 ADDRESSES = {
     f"host{number}": f"10.77.0.{10 + number}" for number in range(HOSTS + 1)
 }  # The first is the master's.
@@ -68,6 +70,7 @@ class Bench:
                 else "--head --num-cpus 0 --include-dashboard 0"
             )
             self.hosts[address] = host = Host(network, name)
+            host.run(f"ip link set eth0 mtu {MTU}"), network.run(f"ip link set {name} mtu {MTU}")
             host.run(f"{ray} {role} --node-ip-address {address} --object-store-memory 200000000")
             host.throttle(RATE)
         self.master, *self.workers = self.hosts.values()

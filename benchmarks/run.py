@@ -16,6 +16,7 @@ ALL = (
     "backups",
     "checkpoints",
     "several_nodes",
+    "simulated_hosts",
     "elastic",
     "algebra",
     "scaling",

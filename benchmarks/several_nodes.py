@@ -33,9 +33,9 @@ def measure():
         x, port = rng.standard_normal(1_000_000), cluster._context.master.transport._acceptor.port
         before, (jobs, rounds) = sent_to_other_nodes(port), (15, 5)
         times = field.race(x, jobs, rounds)
-        copies = (sent_to_other_nodes(port) - before) / x.nbytes / (NODES - 1) / (rounds * (jobs + 3))
+        copies = (sent_to_other_nodes(port) - before) / x.nbytes / (rounds * (jobs + 3))
         yield at_most("x of 8 MB, four nodes", *map(median, times.values()), "Ray with `ray.put`", 1)
-        measured = f"{copies:.3f} copies for each other node"
+        measured = f"{copies:.3f} copies"
         yield "x of 8 MB, four nodes, bytes that leave the master", measured, "≤ 1.1", copies <= 1.1
 
 

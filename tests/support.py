@@ -1,6 +1,8 @@
 """What several test files share."""
 
 import contextlib
+import datetime
+import ipaddress
 import os
 import signal
 import subprocess
@@ -79,3 +81,26 @@ def running(pid):
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
+
+
+def tls_settings(folder):
+    """Ray's variables for TLS, with a new certificate in that folder."""
+    from cryptography import x509
+    from cryptography.hazmat.primitives import hashes, serialization
+    from cryptography.hazmat.primitives.asymmetric import ec
+
+    key, now = ec.generate_private_key(ec.SECP256R1()), datetime.datetime.now(datetime.UTC)
+    name, day = x509.Name.from_rfc4514_string("CN=test"), datetime.timedelta(1)
+    hosts = x509.SubjectAlternativeName(
+        [x509.DNSName("localhost"), x509.IPAddress(ipaddress.ip_address("127.0.0.1"))]
+    )
+    certificate = x509.CertificateBuilder(name, name, key.public_key(), 1, now - day, now + day)
+    pem = serialization.Encoding.PEM
+    (folder / "cert").write_bytes(
+        certificate.add_extension(hosts, False).sign(key, hashes.SHA256()).public_bytes(pem)
+    )
+    (folder / "key").write_bytes(
+        key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
+    )
+    files = {"RAY_TLS_SERVER_CERT": "cert", "RAY_TLS_CA_CERT": "cert", "RAY_TLS_SERVER_KEY": "key"}
+    return {variable: str(folder / file) for variable, file in files.items()} | {"RAY_USE_TLS": "1"}

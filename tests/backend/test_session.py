@@ -1,7 +1,6 @@
 """A driver as a user runs it: a process of its own, with none of Ray's settings made for it."""
 
 import contextlib
-import datetime
 import ipaddress
 import itertools
 import os
@@ -14,7 +13,7 @@ import sys
 import psutil
 import pytest
 import ray
-from support import ROOT, eventually, python, running
+from support import ROOT, eventually, python, running, tls_settings
 
 import coded_exec as ce
 from coded_exec.backend.session import connection
@@ -299,25 +298,6 @@ def test_workers_that_cannot_start(ray_session, options, error, message):
 
 @pytest.mark.own_ray
 def test_where_ray_uses_tls_the_channel_does_too(tmp_path, users_environment):
-    from cryptography import x509
-    from cryptography.hazmat.primitives import hashes, serialization
-    from cryptography.hazmat.primitives.asymmetric import ec
-
-    key, now = ec.generate_private_key(ec.SECP256R1()), datetime.datetime.now(datetime.UTC)
-    name, day = x509.Name.from_rfc4514_string("CN=test"), datetime.timedelta(1)
-    hosts = x509.SubjectAlternativeName(
-        [x509.DNSName("localhost"), x509.IPAddress(ipaddress.ip_address("127.0.0.1"))]
-    )
-    certificate = x509.CertificateBuilder(name, name, key.public_key(), 1, now - day, now + day)
-    pem = serialization.Encoding.PEM
-    (tmp_path / "cert").write_bytes(
-        certificate.add_extension(hosts, False).sign(key, hashes.SHA256()).public_bytes(pem)
-    )
-    (tmp_path / "key").write_bytes(
-        key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
-    )
-    files = {"RAY_TLS_SERVER_CERT": "cert", "RAY_TLS_CA_CERT": "cert", "RAY_TLS_SERVER_KEY": "key"}
-    settings = {variable: str(tmp_path / file) for variable, file in files.items()} | {"RAY_USE_TLS": "1"}
     script = """
 import gc, ssl, numpy as np, coded_exec as ce
 M = np.random.default_rng(0).random((300_000, 4))
@@ -326,5 +306,5 @@ with ce.Cluster(2) as cluster:
     assert all(np.allclose(A @ x, M @ x) for x in M[:5]) and np.allclose(M[:, 0] @ A, M[:, 0] @ M)
     print([s.version() for s in gc.get_objects() if type(s) is ssl.SSLSocket])
 """
-    done = python("-c", script, env=users_environment | settings)
+    done = python("-c", script, env=users_environment | tls_settings(tmp_path))
     assert done.stdout == "['TLSv1.3', 'TLSv1.3']\n", done.stderr

@@ -17,7 +17,7 @@ from coded_exec.scheduling.dispatcher import Dispatcher
 from coded_exec.scheduling.forecast import LatencyHistory
 from coded_exec.scheduling.job import Job
 
-SEEDS, JOBS = [*range(25), 41], 120  # Few seeds have a move that fails, and the last does.
+SEEDS, JOBS = [*range(25), 35], 120  # Few seeds have a move that fails, and the last does.
 
 
 def test_the_invariants_hold_under_faults_in_any_order():
@@ -27,6 +27,7 @@ def test_the_invariants_hold_under_faults_in_any_order():
         seen += world.outcomes + world.seen
     assert all(seen[outcome] for outcome in ("done", "timeout", "failed", "cancelled"))
     assert all(seen[event] for event in ("kills", "relayed", "replaced", "replaced early"))
+    assert all(seen[event] for event in ("pulled", "chained sums", "resumed", "slow links", "blocked"))
     assert all(
         seen[event] for event in ("notices", "nodes lost", "no_room", "resized", "data_moved", "not_moved")
     )

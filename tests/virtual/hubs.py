@@ -109,9 +109,16 @@ class ModelNetwork:
                     assert value.formula in (None, formula), "one value was made by two orders of addition"
                     value.formula = formula
                     moving.append((value, ready, links))
-                    users.update(links)
+                    for (
+                        link
+                    ) in links:  # A hop that is held back elsewhere leaves the rest of this link to others.
+                        users[link] += min(
+                            1, *(self.slowed.get(each, 1) / self.slowed.get(link, 1) for each in links)
+                        )
         for value, ready, links in moving:
-            shares = [self.rate * self.step * self.slowed.get(link, 1) / users[link] for link in links]
+            shares = [
+                self.rate * self.step * self.slowed.get(link, 1) / max(1, users[link]) for link in links
+            ]
             count = min([ready - value.ready, *map(int, shares)])
             value.ready += count
             for link in links:

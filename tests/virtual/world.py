@@ -103,7 +103,10 @@ class Process:
 
 
 class World:
-    """`n` is a number of workers, or a pair. With a `capacity`, each node has room for only so many."""
+    """`n` is a number of workers, or a pair. With a `capacity`, each node has room for only so many.
+
+    The master is on node 0, which has no workers if the `first_node` is 1.
+    """
 
     def __init__(
         self,
@@ -116,6 +119,7 @@ class World:
         stop_timeout=STOP_TIMEOUT,
         capacity=math.inf,
         chains=False,
+        first_node=0,
     ):
         self.random, self.noise, self.capacity = random.Random(seed), noise, capacity
         self.now, self.story, self._events, self._order = 0.0, deque(maxlen=300), [], itertools.count()
@@ -129,9 +133,9 @@ class World:
         self.membership = Membership(self.supervisor, self.mover, heals=restarts > 0)
         self.machines = self.dispatcher, self.supervisor, self.mover, self.membership
         self.nodes, self.draining, self._node_numbers = (
-            [f"node {i}" for i in range(nodes)],
+            [f"node {i}" for i in range(first_node, first_node + nodes)],
             set(),
-            itertools.count(nodes),
+            itertools.count(first_node + nodes),
         )
         self.processes, self.links, self.memory, self.pending = {}, {}, {}, {}
         self.codes, self.waiting, self.unfinished = {}, set(), set()
@@ -163,7 +167,8 @@ class World:
             next_tick = min(machine.next_tick for machine in self.machines)
             if events and events[0][0] <= next_tick:
                 self.now, _, action, arguments = heapq.heappop(events)
-                self.story.append((self.now, action.__name__, arguments))
+                if action != self.network.flow:  # which would crowd all else out
+                    self.story.append((self.now, action.__name__, arguments))
                 action(*arguments)
                 ticks = 0
             else:
@@ -517,7 +522,8 @@ class World:
 
     def progress_at_master(self, job_id, ready):
         if (chain := self.dispatcher.chains.get(job_id)) and (names := ready.keys() - {ARGUMENT}):
-            chain.job.spec.total = self.hub.offer(job_id, *names)[2] or chain.job.spec.total
+            start, _, chain.job.spec.total = self.hub.offer(job_id, *names)
+            assert start == 0, "the master has lost the start of the total"
         self.progress(MASTER, job_id, ready, self.now)
 
     def _reply(self, link, run):

@@ -19,6 +19,9 @@ A task and its reply travel like this on the direct transport:
 5. The worker sends `PiecesFrame`s with its results, unless a `StopFrame` gets there first.
 6. `DirectTransport.poll` reads them, and calls the master's `Listener`.
 
+On several hosts, large values pass between the workers themselves. Each process then also has a hub (hub.py), and each
+worker's hub has a second link to the master (worker_hub.py).
+
 Only frames and numeric arrays cross a socket, so nothing is ever unpickled from one. Functions, resident data and
 exceptions go through Ray.
 

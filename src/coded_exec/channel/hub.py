@@ -32,9 +32,8 @@ from .handshake import hang_up, receive_exactly
 # A chunk is at least this large, since each costs two threads a turn. A larger one would delay every later hop.
 MIN_CHUNK, MAX_CHUNK = 2**15, 2**20
 MAX_IDLE = 8  # connections that are kept open for later pulls
-RETRY_DELAY = (
-    0.05  # seconds before a failed pull is tried again. The master decides when to pull from elsewhere.
-)
+# Seconds before a failed pull is tried again. The master decides when to pull from elsewhere.
+RETRY_DELAY = 0.05
 _REQUEST = struct.Struct("<4Q")  # the job, the value's name, and the offset
 
 Adder = Callable[[Array, Array], Array]  # It may change its first argument.
@@ -197,7 +196,9 @@ class Hub:
             whole = (
                 value.content
                 for name, value in held.values.items()
-                if not value.kept and name != ARGUMENT and value.ready == value.content.size
+                if not value.kept
+                and name != ARGUMENT
+                and (value.start, value.ready) == (0, value.content.size)
             )
             total = next(whole, None)
         self._report(job, ProgressFrame(ready, held.failed), total)

@@ -76,9 +76,8 @@ class SocketPort(Port):
         # A worker that cannot read the master's memory has its own, so that it can be its node's relay.
         self._own = None if found else Slots.create()
         self._others = {found.address: found} if found else {}  # other processes' open slots, oldest first
-        self.address = (
-            slots.address if (slots := found or self._own) else None
-        )  # to be reported to the master
+        # To be reported to the master.
+        self.address = slots.address if (slots := found or self._own) else None
         self._link = Link(peer, FrameParser(partial(_slot_of, self._own)))
         self._sockets, self._held, self._fast_path = [peer], held, FastPath(self._link)
 
@@ -100,9 +99,8 @@ class SocketPort(Port):
                 if frame.address:
                     slots = self._others.get(frame.address) or self._open(frame.address)
                     messages[index] = job, hold, frame, _slot_of(slots, frame)
-                elif array is not None and array is _slot_of(
-                    self._own, frame
-                ):  # This worker is the relay, and has filled it.
+                elif array is not None and array is _slot_of(self._own, frame):
+                    # This worker is the relay, and has filled it.
                     self.send(job, 0.0, RelayedFrame())
                     self.flush()
         return messages

@@ -81,9 +81,8 @@ class Digester:
         kind = type(value)
         if kind in PLAIN_TYPES or (kind in (tuple, list) and PLAIN_TYPES.issuperset(map(type, value))):
             return hashed(plain_bytes(value))
-        if isinstance(
-            value, enum.Enum
-        ):  # Its class holds it, and that cycle must look the same from each member.
+        if isinstance(value, enum.Enum):
+            # Its class holds it, and that cycle must look the same from each member.
             return self._all(b"member", kind, value._name_, value._value_)
         if id(value) not in self._known:
             # A class often refers to itself. Its name, unlike its place, does not vary with the order of a set.
@@ -129,9 +128,8 @@ class Digester:
 
     def _parts(self, kind: type, value: Any) -> tuple[object, ...]:
         """What an object is made of. That is its pickle's recipe, except where equal objects have different ones."""
-        if kind is getattr(
-            sys.modules.get("pandas"), "DataFrame", None
-        ):  # Its columns may be stored in any blocks.
+        if kind is getattr(sys.modules.get("pandas"), "DataFrame", None):
+            # Its columns may be stored in any blocks.
             return (
                 kind,
                 value.index,
@@ -142,9 +140,8 @@ class Digester:
         if isinstance(value, getattr(sys.modules.get("pandas.api.extensions"), "ExtensionArray", ())):
             if type(value).__name__ == "NumpyExtensionArray":
                 return kind, np.asarray(value)
-            if hasattr(
-                value, "_pa_array"
-            ):  # Arrow's buffers may have any padding, and be cut into any chunks.
+            if hasattr(value, "_pa_array"):
+                # Arrow's buffers may have any padding, and be cut into any chunks.
                 return kind, str(vars(value).get("_dtype")), value._pa_array.to_pylist()
         is_tensor = isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
         if is_tensor and str(value.layout) == "torch.strided" and not value.is_quantized:

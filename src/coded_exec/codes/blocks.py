@@ -96,9 +96,8 @@ class BlockPartition:
                 total += height * self.columns * entry_bytes
             else:
                 entries = min(part.nnz * weight // self.blocks, height * self.columns)
-                total += (
-                    entries * (entry_bytes + 4) + 4 * height
-                )  # CSR has a 4-byte index an entry and a row.
+                # CSR has a 4-byte index an entry and a row.
+                total += entries * (entry_bytes + 4) + 4 * height
         return total
 
 

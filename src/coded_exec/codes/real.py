@@ -89,9 +89,8 @@ def _recover(rows: np.ndarray, copies: list[int], dtype: np.dtype, pieces: froze
 
 @dataclass(frozen=True)
 class RealScheme(Scheme):
-    generator: (
-        np.ndarray
-    )  # It is carried, and not drawn again, so that nodes with another NumPy encode alike.
+    # It is carried, and not drawn again, so that nodes with another NumPy encode alike.
+    generator: np.ndarray
     tolerance: float
     rounding: float  # The error bound before amplification, as a share of ‖row‖·‖x‖.
 

@@ -158,9 +158,8 @@ def layouts(
     labels: Sequence[pd.RangeIndex | None] = [None] * len(every)
     if not index:
         labels = _row_labels(every, rows)
-    elif (
-        len(index) == 1
-    ):  # pandas saves labels that happen to be evenly spaced as a range, and not as a column.
+    elif len(index) == 1:
+        # pandas saves labels that happen to be evenly spaced as a range, and not as a column.
         pairs = zip(every, rows, strict=True)
         labels = [None if index[0] in each.names or not n else _saved_range(each, n) for each, n in pairs]
     return [FrameLayout(schema, gaps, categories, each) for each in labels]

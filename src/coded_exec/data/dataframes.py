@@ -23,9 +23,8 @@ DataTable: TypeAlias = "pd.DataFrame | pa.Table | pa.RecordBatch | pl.DataFrame"
 Labels: TypeAlias = "pd.Index | list[Hashable] | None"  # The names of rows or columns, if they have any.
 Columns = list[Hashable] | None  # The user's `columns=`: labels or positions, or None for all.
 
-FLOAT_DIGITS = (
-    15  # Every decimal with at most this many significant digits survives the trip through a float.
-)
+# Every decimal with at most this many significant digits survives the trip through a float.
+FLOAT_DIGITS = 15
 
 
 def _is(value: object, module: str, *classes: str) -> bool:

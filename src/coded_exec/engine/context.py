@@ -20,9 +20,8 @@ class Injection(NamedTuple):
     """The injected times in force. It is one value, so that other threads see both fields change together."""
 
     stragglers: Stragglers | None
-    epoch: (
-        int  # counts assignments to `Cluster.stragglers`, after each of which jobs are numbered from 0 again
-    )
+    # Counts assignments to `Cluster.stragglers`, after each of which jobs are numbered from 0 again.
+    epoch: int
 
 
 class Lease:

@@ -52,9 +52,8 @@ class Launcher:
         self._survey = NodeSurvey()
         self._unfit: set[str] = set()  # nodes that have another version of this package
         self._pids: dict[int, int] = {}  # of the workers whose present process has answered
-        self._explained: dict[
-            int, int
-        ] = {}  # for each worker, the last incarnation whose death was looked into
+        # For each worker, the last incarnation whose death was looked into.
+        self._explained: dict[int, int] = {}
 
     def spawn(self, action: SpawnWorker) -> None:
         self._queue.put(partial(self._guarded, action, partial(self._spawn, action)))

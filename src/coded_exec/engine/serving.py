@@ -25,12 +25,10 @@ from ..errors import summary
 from ..scheduling.job import is_due
 from .kernel import Holdings, KeptReply, Kernel
 
-_OVERSLEEP = (
-    0.0003  # seconds by which a sleep ends late. The last of an injected time is spent polling instead.
-)
-_STOP_CHECK_INTERVAL = (
-    0.0005  # seconds of work between pieces, before it is worth a system call to look for a stop
-)
+# Seconds by which a sleep ends late. The last of an injected time is spent polling instead.
+_OVERSLEEP = 0.0003
+# Seconds of work between pieces, before it is worth a system call to look for a stop.
+_STOP_CHECK_INTERVAL = 0.0005
 
 
 class TaskServer:
@@ -40,9 +38,8 @@ class TaskServer:
         # Each waiting task's job, hold, frame, argument and time of arrival.
         self._queue: deque[tuple[int, float, RunFrame, Array, float]] = deque()
         self._free_since = 0.0  # when the last task ended
-        self._current: tuple[int, int] | None = (
-            None  # the running task's job and first place, until it is stopped
-        )
+        # The running task's job and first place, until it is stopped.
+        self._current: tuple[int, int] | None = None
 
     def serve(self) -> None:
         port, queue = self._port, self._queue

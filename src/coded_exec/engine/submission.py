@@ -138,9 +138,8 @@ class SubmittedJob(JobSpec, kw_only=True):
         old, new = self.layout, cast(ResidentLayout, layout)
         super().move_to(new)
         self.layout, self.policy = new, new.policy_for(self.similar)
-        if (
-            self.drawn
-        ):  # Drawing again could run a user's code on the master's thread, so the draws are scaled.
+        if self.drawn:
+            # Drawing again could run a user's code on the master's thread, so the draws are scaled.
             drawn = dict(zip(old.code.workers, self.drawn, strict=True))
             factor = new.code.size * new.share / (old.code.size * old.share)
             times = (drawn.get(worker, self.drawn[worker % old.code.n]) for worker in new.code.workers)

@@ -46,9 +46,8 @@ from .scheduler import (
 )
 from .workload import Failure, FunctionWorkload, Item
 
-POLL_SECONDS = (
-    0.5  # between checks of what sends no event: whether Ray is still up, and whether a record is due
-)
+# Seconds between checks of what sends no event: whether Ray is still up, and whether a record is due.
+POLL_SECONDS = 0.5
 NO_ROOM_SECONDS = 3.0  # for which work may wait on a full Ray, before that is an event
 RECOUNT_SECONDS = 2.0  # for which a count of Ray's nodes and resources is trusted
 _INITIALIZER = "initializer"  # the key of the setup that runs the user's initializer
@@ -91,9 +90,8 @@ class FunctionLoop:
         self._actions: deque[ExecutorAction] = deque()  # decided, and not yet done
         self.recorder, self._node_id = recorder, current_node()
         self._report = ProcessReport(recorder, self._processes.by_number, for_map)
-        self._open: dict[
-            FunctionWorkload, bool
-        ] = {}  # each map under way, and whether all its items have come
+        # Each map under way, and whether all its items have come.
+        self._open: dict[FunctionWorkload, bool] = {}
         self._by_setup: dict[Hashable, FunctionWorkload] = {}  # for each setup, a workload to prepare it from
         self._builders: dict[RecordBuilder, None] = {}  # those with something to write
         self._draining = False  # the thread is to end once the work is over

@@ -37,9 +37,8 @@ class ResultWriter:
     def __init__(self) -> None:
         descriptor, path = tempfile.mkstemp(prefix="coded-exec-", suffix=".results")
         self.file = ResultFile(path, os.path.basename(path))
-        if os.path.exists(
-            proc := f"/proc/{os.getpid()}/fd/{descriptor}"
-        ):  # Then a kill leaves no file behind.
+        if os.path.exists(proc := f"/proc/{os.getpid()}/fd/{descriptor}"):
+            # Then a kill leaves no file behind.
             os.unlink(path)
             self.file = self.file._replace(path=proc)
         if os.write(descriptor, bytes(FILE_BYTES)) < FILE_BYTES:

@@ -20,9 +20,8 @@ MAX_ATTEMPTS = 5_000  # in one record
 # Submitted calls and endless streams have no last item, so their record is written by the clock.
 QUIET_SECONDS = 1.0  # It is written once the function has been idle for this long,
 MAX_SECONDS = 60.0  # or once it is this old.
-LOG_SECONDS = (
-    4.0  # Until then the log gets its new attempts this often, so that a killed driver leaves them there.
-)
+# Until then the log gets its new attempts this often, so that a killed driver leaves them there.
+LOG_SECONDS = 4.0
 RECENT_ATTEMPTS = 512  # from which `status()` takes the processes' speeds
 
 _serials = itertools.count()

@@ -19,9 +19,8 @@ class Resumption:
         self.ahead = 0  # how many items a stream may read ahead
         self._function = checkpoint.function_digest(function)
         self._digests: dict[int, Digest | None] = {}  # of the calls that have not been looked up
-        self._places: dict[
-            int, tuple[bytes, bytes]
-        ] = {}  # where the results of those under way are to be stored
+        # Where the results of those under way are to be stored.
+        self._places: dict[int, tuple[bytes, bytes]] = {}
 
     def note(self, number: int, args: tuple[object, ...], kwargs: Mapping[str, object]) -> None:
         self._digests[number] = self.checkpoint.call_digest(self._function, args, kwargs)

@@ -219,9 +219,8 @@ class BatchScheduler:
         if attempt not in batch.running:  # A loser has finished within its grace period.
             self._release(attempt, now)
             return
-        if (
-            not reply.done
-        ):  # It was reclaimed between two items, and did not begin the one that it was left with.
+        if not reply.done:
+            # It was reclaimed between two items, and did not begin the one that it was left with.
             self._close(attempt, "stopped", now)
             self._release(attempt, now)
             if not batch.running:

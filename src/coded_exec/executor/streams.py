@@ -21,9 +21,8 @@ from ..shipping.pickling import SCALAR_TYPES
 from .loop import FunctionLoop
 from .workload import Failure, FunctionWorkload, Item
 
-BATCHES_AHEAD = (
-    4  # The window holds this many batches for each slot, so that no process waits for the reader.
-)
+# The window holds this many batches for each slot, so that no process waits for the reader.
+BATCHES_AHEAD = 4
 MAX_WINDOW_BYTES = 2**27  # Large items shrink the window to this, but never below two items for each slot.
 
 # "eager" (`map`): every item runs, and leaves the window when it is over, whether or not its result is taken.

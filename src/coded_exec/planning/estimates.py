@@ -25,9 +25,8 @@ class Estimate:
     tables: Sequence[LifeTable]  # one for each task size, the best observed first
     fits: Sequence[Fit]  # one for each family, the best first
     differences: Differences | None = None  # None if the workers, or a map's items, are alike
-    light_tail: bool = (
-        False  # whether to use only the exponential fit, as the best fit's tail allowed no plan
-    )
+    # Whether to use only the exponential fit, as the best fit's tail allowed no plan.
+    light_tail: bool = False
 
     @property
     def scaling(self) -> str:

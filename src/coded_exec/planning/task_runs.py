@@ -20,9 +20,8 @@ class TaskRun(NamedTuple):
     last: Attempt
     seconds: float  # what the whole task took, or would have taken
     stopped: bool  # whether `seconds` is only a lower bound
-    pace: float | None = (
-        None  # the seconds for a share at the speed of the pieces after the first, if there were any
-    )
+    # The seconds for a share at the speed of the pieces after the first, if there were any.
+    pace: float | None = None
 
 
 def adaptive(record: Record) -> bool:

@@ -13,9 +13,8 @@ from ..models.stragglers import Stragglers
 from ..scheduling.simulator import simulate
 from .task_times import TaskTimes
 
-_NEVER = (
-    1e60  # the seconds that a worker takes if it never finishes. Differences of true infinities would be NaN.
-)
+# The seconds that a worker takes if it never finishes. Differences of true infinities would be NaN.
+_NEVER = 1e60
 
 
 class Sample(NamedTuple):

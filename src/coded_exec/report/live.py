@@ -24,9 +24,8 @@ from ..records.status import duration, printable
 from .spares import spare_wins
 
 MAX_RUNS, MAX_NAMES, MAX_EVENTS = 3, 6, 6  # that are shown
-SILENT_SECONDS = (
-    10.0  # A driver with work logs more often than this, so one that does not is gone or held up.
-)
+# A driver with work logs more often than this, so one that does not is gone or held up.
+SILENT_SECONDS = 10.0
 
 
 @dataclass

@@ -49,9 +49,8 @@ def _image(axes: Axes) -> str:
         matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "coded-exec"}),
         warnings.catch_warnings(),
     ):
-        warnings.filterwarnings(
-            "ignore", "(Glyph|Matplotlib currently)"
-        )  # The browser draws the text, in its fonts.
+        # The browser draws the text, in its fonts.
+        warnings.filterwarnings("ignore", "(Glyph|Matplotlib currently)")
         axes.figure.savefig(svg, format="svg", metadata={"Date": None})  # type: ignore[union-attr]
     return "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode()
 

@@ -18,9 +18,8 @@ MARK_STEPS = 400  # Events of one kind that are closer than this share of the ax
 class EventAxis(NamedTuple):
     start: float  # in Unix time
     seconds: float
-    lanes: dict[
-        str, list[tuple[float, Event, int]]
-    ]  # by kind: each mark's offset, its first event, and their number
+    # By kind: each mark's offset, its first event, and their number.
+    lanes: dict[str, list[tuple[float, Event, int]]]
     work: list[tuple[float, float]]  # the spans in which jobs ran, as offsets
     listed: list[Event]  # all the trouble that fits, and then the others, in order of time
 

@@ -85,11 +85,7 @@ class Broadcast:
                 return IN_FRAME
             if node in argument.filled:
                 source = argument.filled[node]
-            elif (
-                worker in argument.sent
-                or worker in argument.awaiting
-                or argument.filling.get(node, now) > now
-            ):
+            elif worker in argument.sent or argument.filling.get(node, now) > now:
                 return None
             else:
                 # If the link is only slow, this copy queues behind those sent before it, so it is allowed longer.

@@ -26,7 +26,7 @@ from ..codes.replicated import ReplicatedParts
 from .broadcast import MASTER, Broadcast
 from .chain_plan import ARGUMENT, ChainPlan, Origin, ValueName, plan_chain
 from .chained_sum import ChainedSum
-from .hops import PATIENCE, HopWatch
+from .hops import PATIENCE, STRAINED_PATIENCE, HopWatch
 from .job import Job, Task
 from .network_history import NetworkHistory
 
@@ -34,9 +34,8 @@ from .network_history import NetworkHistory
 # master's link this many bytes.
 MIN_CHAINED_BYTES, MIN_SPARED_BYTES = 2**18, 2**20
 MAX_SLOW_HOPS = 3  # in one job. With more, it is the network that has slowed down.
-OFFSET_STEP = (
-    16  # A total goes on from a multiple of this many bytes, which is between two entries of any dtype.
-)
+# A total goes on from a multiple of this many bytes, which is between two entries of any dtype.
+OFFSET_STEP = 16
 
 
 class Route(NamedTuple):
@@ -88,7 +87,7 @@ class Chain:
         self._watch = HopWatch(self._host, history.rate)
         self._avoided = history.to_avoid()
         self._involved: set[int] = set()  # those that have something to free
-        self._slow_hops = self._faults = 0
+        self._slow_hops, self._had_fault = 0, False
         # For the argument. The order of `_relays` is the chain's, in which no host has more bytes than an earlier one.
         self._candidates: dict[str, list[int]] = {}  # by host: the workers that could be its relay
         self._relays: dict[str, int] = {}
@@ -197,8 +196,7 @@ class Chain:
             blamed = self._blame(*slow)
         elif not blamed:
             return
-        self._faults += 1
-        self._watch.stretch = min(2.0**self._faults, 8.0)
+        self._had_fault, self._watch.patience = True, STRAINED_PATIENCE
         self._avoided.update(blamed)
         for worker in blamed:
             self.job.hurry(worker, now)
@@ -209,7 +207,7 @@ class Chain:
         if self._involved:
             self.actions += [FreeValues(self.job_id, worker) for worker in sorted(self._involved | {MASTER})]
             rate = self._watch.best_rate
-            self._history.learn(rate, self._involved - self._avoided, had_fault=bool(self._faults))
+            self._history.learn(rate, self._involved - self._avoided, self._had_fault)
         if argument := self.job.spec.argument:
             argument.awaiting.clear()
             argument.pulled.clear()
@@ -290,7 +288,14 @@ class Chain:
         job, code, old = self._sum, self._code, self._plan
         if job.outcome or job.is_mixed:
             return
-        exclusions = self._avoided, self._history.silent, ()
+        # Going round one fault strains the network, and others may then be blamed wrongly. So those are used first.
+        silent, worst = self._history.silent, self._history.worst(self._avoided)
+        exclusions = (
+            self._avoided,
+            silent.union(() if worst is None else self._on_host(self._host(worst))),
+            silent,
+            (),
+        )
         plan = (
             plan_chain(code.bundle_starts, job.segments, exclusions)
             if len(job.covered) == code.parts
@@ -302,7 +307,8 @@ class Chain:
         self._watch.drop_total()
         # Those that have no more to add are told so, and those that only give what they have kept need no order.
         origins = plan.origins if plan else {}
-        for worker in {*origins, *(old.origins if old else ())}:
+        # The master is never among the first, or it would drop the start of the total.
+        for worker in {*(old.origins if old else ())} - {MASTER} | origins.keys():
             self._route(worker, origins.get(worker, {}), self._size, had - had % OFFSET_STEP, now)
 
     def _finish(self, now: float) -> None:

@@ -132,9 +132,8 @@ class Dispatcher:
         self.broadcast = Broadcast(self._nodes, self.window + SPARE_SLOTS)
         self.network = NetworkHistory() if chains else None
         self.chains: dict[int, Chain] = {}  # by the id of a job in service
-        self._least_chained: dict[
-            int, int
-        ] = {}  # a cache, by key, of the size from which a value takes a chain
+        # A cache, by key, of the size from which a value takes a chain.
+        self._least_chained: dict[int, int] = {}
         self._absent: dict[int, list[int]] = {}  # a cache, by key, of the workers that cannot serve that data
         self._job_ids = itertools.count(1)
         # A heap of the queued jobs' deadlines and ids. It may still hold jobs that have left the queue.
@@ -587,9 +586,8 @@ class Dispatcher:
                 self.actions.append(task)
                 continue
             if argument and worker in argument.awaiting and isinstance(task.job, AdaptiveJob):
-                task.start = (
-                    math.inf
-                )  # The chain watches the transfer, and says if a worker is held up by it.
+                # The chain watches the transfer, and says if a worker is held up by it.
+                task.start = math.inf
             if worker in unsent:
                 task.start = math.inf if self.in_flight > 1 else task.start
                 unsent[worker].append(task)
@@ -597,8 +595,10 @@ class Dispatcher:
                 unsent[worker] = [task]
 
     def _send(self, task: Task, now: float) -> bool:
-        """Returns False if the task must wait, for room in the window or for a relay."""
+        """Returns False if the task must wait, for a chain, for room in the window or for a relay."""
         worker, argument = task.worker, task.job.spec.argument
+        if argument and worker in argument.awaiting:
+            return False
         window = self.sent[worker]
         if not window:
             self._busy_since[worker] = now

@@ -14,10 +14,8 @@ EAGER_JOBS = 9
 SLOW_FACTOR = 1.25
 NEWEST_WEIGHT = 0.25  # of the latest job in that average
 MAX_LAG = 2.0  # No one job counts for more, so a single pause does not make a worker slow.
-ON_TIME_LAG, ON_TIME_DECAY = (
-    1.1,
-    0.4,
-)  # A job with no more lag than the first multiplies the average by the second.
+# A job with no more lag than the first multiplies the average by the second.
+ON_TIME_LAG, ON_TIME_DECAY = 1.1, 0.4
 # A piece whose owner has beaten its spare twice in a row is left to the owner for a job, and then for twice as many
 # after each further loss, up to this.
 MAX_REST_JOBS = 64
@@ -33,9 +31,8 @@ class Forecast(NamedTuple):
     # By owner: how many times the median it took, if it was late in the last two jobs and still beat its spares.
     lags: Mapping[int, float] = {}
     slow: frozenset[int] = frozenset()  # the workers whose pieces idle holders take without waiting
-    futile: frozenset[int] = (
-        frozenset()
-    )  # the groups that they leave alone, since a spare has not helped there
+    # The groups that they leave alone, since a spare has not helped there.
+    futile: frozenset[int] = frozenset()
 
 
 class LatencyHistory:

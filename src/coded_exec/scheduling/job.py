@@ -48,10 +48,8 @@ class PlacedData:
     heals = False  # whether others will take over the pieces of a worker that is dead
 
     def __init__(self, layout: Layout, epoch: int) -> None:
-        self.layout, self.epoch = (
-            layout,
-            epoch,
-        )  # The second is that of the latest placement that the layout suits.
+        self.layout = layout
+        self.epoch = epoch  # of the latest placement that the layout suits
 
 
 class JobSpec(msgspec.Struct, eq=False):
@@ -69,9 +67,8 @@ class JobSpec(msgspec.Struct, eq=False):
     adds: bool = False  # whether its results are added up, which a chain may do on the way back
     job_id: int = 0  # set by the dispatcher, and carried by every reply
     argument: SharedArgument | None = None  # set by the dispatcher, if the argument has a slot
-    keep_from: int = (
-        0  # set by the dispatcher: the size from which workers keep their results for a chain, or 0
-    )
+    # Set by the dispatcher: the size from which workers keep their results for a chain, or 0.
+    keep_from: int = 0
 
     @property
     def latest_key(self) -> int:

@@ -29,24 +29,17 @@ from .supervisor import Supervisor, WaitEnded
 
 SURVEY_INTERVAL = 0.5  # between looks at Ray's nodes
 NO_ROOM_SECONDS = 4.0  # for which a process may be pending on a full Ray, before it counts as having no room
-PENDING_SECONDS = (
-    20.0  # It counts so after this long anyway, plus a second a worker, as Ray may be full in other ways.
-)
-JOIN_SECONDS = (
-    1.0  # for which a worker that is up waits for its seat, so that those of one node join together
-)
-START_GRACE = (
-    10.0  # the least that a start or a resize waits for more than its least workers, where they have room
-)
-EVACUATION_SECONDS = (
-    10.0  # after which a worker on a draining node is restarted, though its data has not left it
-)
-# A node that leaves this soon after it joined has flapped. New nodes must then last for a while before they get work:
-FLAP_SECONDS = 60.0
-MIN_PROBATION, MAX_PROBATION = (
-    5.0,
-    300.0,
-)  # for the first of these, and twice as long after each flap, up to the second.
+# It counts so after this long anyway, plus a second a worker, as Ray may be full in other ways.
+PENDING_SECONDS = 20.0
+# Seconds for which a worker that is up waits for its seat, so that those of one node join together.
+JOIN_SECONDS = 1.0
+# The least time that a start or a resize waits for more than its least workers, where they have room.
+START_GRACE = 10.0
+# Seconds after which a worker on a draining node is restarted, though its data has not left it.
+EVACUATION_SECONDS = 10.0
+FLAP_SECONDS = 60.0  # A node that leaves this soon after it joined has flapped.
+# New nodes must then last for the first of these before they get work. Each flap doubles that, up to the second.
+MIN_PROBATION, MAX_PROBATION = 5.0, 300.0
 CALM_SECONDS = 600.0  # without a flap, after which that is forgotten
 POLL_INTERVAL = 0.05  # between looks at whether a resize has ended
 
@@ -60,9 +53,8 @@ class NodeSurvey(NamedTuple):
     draining: Collection[str] = ()
     # Those among which we choose for a worker. There are none if it claims resources, since Ray then chooses.
     candidates: Sequence[str] = ()
-    room: float = (
-        math.inf
-    )  # how many workers fit on the nodes that are not draining, with those that run there
+    # How many workers fit on the nodes that are not draining, with those that run there.
+    room: float = math.inf
 
 
 class Size(NamedTuple):
@@ -77,9 +69,8 @@ class _Resize:
     expected: int  # how many workers seem to have room
     began: float
     deadline: float  # for the least of them. It is brought forward to the end of the grace once they are up.
-    before: (
-        tuple[Size, set[int]] | None
-    )  # the size and the sought workers to go back to, or None at the start
+    # The size and the sought workers to go back to, or None at the start.
+    before: tuple[Size, set[int]] | None
     in_grace: bool = False
     seated: bool = False  # whether the workers are there, so that it now waits for the data
 
@@ -97,9 +88,8 @@ class Membership:
         self._supervisor, self._mover, self._heals = supervisor, mover, heals
         self._seated: set[int] = set()
         self._ready_since: dict[int, float] = {}  # of the workers that are waiting for a seat
-        self._evacuated: dict[
-            int, float
-        ] = {}  # when each lost its seat to a drain, until it is back or has no room
+        # When each lost its seat to a drain, until it is back or has no room.
+        self._evacuated: dict[int, float] = {}
         self._resize: _Resize | None = None
         self._survey, self._survey_at = NodeSurvey(), math.inf
         self._joined_at: dict[str, float] | None = None  # by node. It is −∞ for those of the first survey.

@@ -13,18 +13,16 @@ FIRST_STAR_SECONDS, MAX_STAR_SECONDS = 60.0, 3600.0  # after a blocked hop. Each
 
 class NetworkHistory:
     def __init__(self) -> None:
-        self.silent: set[int] = (
-            set()
-        )  # the workers that have not been heard from since they were found silent
+        # The workers that have not been heard from since they were found silent.
+        self.silent: set[int] = set()
         self.star_until = -math.inf  # No chain begins before this.
         # Of the last slow hop: the host that was blamed, and the one at its other end.
         self.accused: tuple[str, str] | None = None
         self.chains = 0  # how many have carried something
         self._rates: deque[float] = deque(maxlen=5)
         self._resting: dict[int, int] = {}  # by worker: for how many more jobs
-        self._next_rest: dict[
-            int, int
-        ] = {}  # by worker, for those that have not done well since their last fault
+        # By worker, for those that have not done well since their last fault.
+        self._next_rest: dict[int, int] = {}
         self._star_seconds = FIRST_STAR_SECONDS
 
     @property
@@ -34,6 +32,14 @@ class NetworkHistory:
 
     def to_avoid(self) -> set[int]:
         return self.silent | self._resting.keys()
+
+    def worst(self, workers: Collection[int]) -> int | None:
+        """The one of these that has held up the most jobs in a row, or else was blamed first."""
+        return max(
+            (each for each in self._next_rest if each in workers),
+            key=self._next_rest.__getitem__,
+            default=None,
+        )
 
     def found_silent(self, worker: int) -> None:
         """One pause earns no rest. But a slow link delays answers too, and then this happens in job after job."""

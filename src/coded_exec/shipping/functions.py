@@ -71,9 +71,8 @@ class SerializedFunction:
     driver: DriverEnvironment
     per_process_keys: tuple[bytes, ...] = ()  # the keys of the `per_process` objects in it
     imports: frozenset[str] = frozenset()  # the modules that unpickling it imports. It does not travel.
-    held: Sequence[object] = field(
-        default=(), repr=False
-    )  # what the driver must keep alive. It does not travel.
+    # What the driver must keep alive. It does not travel.
+    held: Sequence[object] = field(default=(), repr=False)
 
     def __reduce__(self) -> tuple[object, ...]:
         return SerializedFunction, (self.digest, self.content, self.driver, self.per_process_keys)

@@ -175,7 +175,8 @@ class Dense(Number):
         if type(value) not in (
             np.ndarray,
             np.memmap,
-        ):  # It may add by rules of its own, as a masked array does.
+        ):
+            # It may add by rules of its own, as a masked array does.
             return Kind.start(self, value, copy)
         if value.dtype.kind not in "biufc":
             raise TypeError(f"an array of dtype {value.dtype} cannot be added")

@@ -30,9 +30,8 @@ OUT_OF_BAND_BYTES = 2**18  # A buffer of this size or more travels apart from it
 SHARED_ARRAY_BYTES = 100_000_000  # A larger array may stay in the object store, with no copy in each process.
 # Values of these types are immutable and always picklable, so they can go in a message without a pickle of their own.
 SCALAR_TYPES = frozenset({int, float, bool, type(None)})
-CACHED_FUNCTION_TYPE = type(
-    functools.cache(abs)
-)  # the type of a function wrapped by `functools.cache` or `lru_cache`
+# The type of a function wrapped by `functools.cache` or `lru_cache`.
+CACHED_FUNCTION_TYPE = type(functools.cache(abs))
 _IMMUTABLE_TYPES = SCALAR_TYPES | {str, bytes, types.CodeType, types.EllipsisType}
 _IMPORTABLE_TYPES = type, types.FunctionType, types.BuiltinFunctionType
 _MODULE_ATTRIBUTES = "__name__", "__package__", "__path__", "__file__"  # Every function takes these along.

@@ -9,6 +9,7 @@ Start with `scattered.py`, the driver's half, and then read `parts_kernel.py`, t
     storing.py         puts the parts where their holders can fetch them
     bundles.py         the order of addition
     folds.py           the ways in which results come together: added, combined, listed or kept
+    splitting.py       takes a result's large arrays out, for a chain to add
     transforms.py      turns kept results into new data
     current_part.py    `this_part()`
     turns.py           keeps a sum and a `load` that need different environments from running at once

@@ -22,9 +22,8 @@ class Arranger:
     loader: FunctionRecipe | None
     imports: set[str]
     fingerprints: Fingerprints = field(default_factory=dict)
-    token: str = field(
-        default_factory=lambda: secrets.token_hex(8)
-    )  # by which a worker knows the parts that it has
+    # A worker recognizes by this the parts that it has already.
+    token: str = field(default_factory=lambda: secrets.token_hex(8))
 
     def arranged(self, code: ReplicatedParts) -> Arrangement:
         starts = frozenset(code.bundle_starts)

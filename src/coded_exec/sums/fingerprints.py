@@ -7,9 +7,8 @@ from collections.abc import Iterator
 
 from ..errors import CodedExecError
 
-MAX_HASHED_BYTES = (
-    2**30
-)  # of each file. Of a larger one, which may only be mapped, evenly spaced blocks are read.
+# The most that is read of a file. Of a larger one, which may only be mapped, evenly spaced blocks are read.
+MAX_HASHED_BYTES = 2**30
 MAX_FILES = 10_000  # of each part. A text that happens to name a huge folder must not take for ever.
 _BLOCK_BYTES = 2**20
 

@@ -6,9 +6,8 @@ import numpy as np
 
 from ..buffers import Array
 
-GRAM_BLOCK = (
-    1 << 18
-)  # bytes of rows that are multiplied twice in a row, while they are still in the CPU's cache
+# Bytes of rows that are multiplied twice in a row, while they are still in the CPU's cache.
+GRAM_BLOCK = 1 << 18
 
 
 def describe(part: Any) -> tuple[int, bool, list[object] | None]:

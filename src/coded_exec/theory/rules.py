@@ -202,7 +202,6 @@ class Enumerated:
         return self._weighted(self.stuck, original, redundant)
 
     def running(self, original: Floats, redundant: Floats) -> tuple[Floats, Floats]:
-        first, second = self.stuck * np.indices(
-            self.stuck.shape
-        )  # weighted by the number missing of each kind
+        # Weighted by the number missing of each kind.
+        first, second = self.stuck * np.indices(self.stuck.shape)
         return self._weighted(first, original, redundant), self._weighted(second, original, redundant)

@@ -79,9 +79,8 @@ class DataParallel:
             raise ValueError("the data has no rows")
         # The frozen weights as they were last stored: each one's identity and version, and the reference to them all.
         self._stored: tuple[list[tuple[int, int, int]], ObjectRef] | None = None
-        self._pinned: list[
-            object
-        ] = []  # those weights and their memory, so that no others get their addresses
+        # Those weights and their memory, so that no others get their addresses.
+        self._pinned: list[object] = []
 
     @property
     def steps_per_epoch(self) -> int:

@@ -20,9 +20,8 @@ def read_archive(path: Path, vector: bool) -> Matrix:
         try:
             with tarfile.open(fileobj=file, mode="r:") as archive:
                 members = _matrices(path, archive)
-                file.read(
-                    1 << 20
-                )  # Read past the archive's padding, so that the compression's checksum is checked.
+                # Read past the archive's padding, so that the compression's checksum is checked.
+                file.read(1 << 20)
                 member = _choose(path, members, vector)
                 data = archive.extractfile(member).read()  # type: ignore[union-attr]
         except tarfile.TarError as error:

@@ -15,9 +15,8 @@ from ...memory import free_memory
 from ..inputs import canonical_csr
 
 NPY, NPZ = npy.MAGIC_PREFIX, b"PK\x03\x04"  # The first bytes of each kind of file.
-MAX_SIDE = (
-    10**8
-)  # The most rows or columns. A sparse matrix costs memory for each row, however short its file.
+# The most rows or columns. A sparse matrix costs memory for each row, however short its file.
+MAX_SIDE = 10**8
 
 # What NumPy, SciPy and zipfile raise on damaged files.
 DAMAGE = (

@@ -34,9 +34,8 @@ class ParquetSegment(NamedTuple):
     groups: range
     rows: int
     cells: int
-    keys: (
-        "dict[str, pa.Array]"  # The one value of each column that its folders' names give, as in year=2024/.
-    )
+    # The one value of each column that its folders' names give, as in year=2024/.
+    keys: "dict[str, pa.Array]"
     rank: int  # The file's place in the order in which pandas reads its folder.
 
 
@@ -107,9 +106,8 @@ def _refuse_versioned(folder: Path) -> None:
 def _files(folder: str) -> list[str]:
     """A folder's Parquet files, sorted by name. If the names differ only in numbers, part-2 comes before part-10."""
     inner = Path(os.path.abspath(folder))
-    while (
-        "=" in inner.name or inner.name == "data"
-    ):  # It may be a partition of a table, or Iceberg's data folder.
+    while "=" in inner.name or inner.name == "data":
+        # It may be a partition of a table, or Iceberg's data folder.
         _refuse_versioned(inner := inner.parent)
     paths = []
     for parent, folders, names in os.walk(folder, followlinks=True):

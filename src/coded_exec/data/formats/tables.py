@@ -154,10 +154,11 @@ def _first_data_row(top: list[Row], width: int) -> int:
         if not values or values[0]:
             return index if candidate is None else candidate
         if not any(values) and filled >= width and index < 10:
+            # It is a header, so a line above it, such as "Run,3", was a title.
             candidate, headed = (
                 None,
                 True,
-            )  # It is a header, so a line above it, such as "Run,3", was a title.
+            )
         elif candidate is None:
             fits = filled <= width <= len(row)
             if (any(values) and (fits or (headed and width == 1))) or (headed and fits):
