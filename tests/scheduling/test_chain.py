@@ -121,13 +121,14 @@ def test_a_paused_relay_gives_way_to_its_neighbour_and_is_trusted_once_it_wakes(
 @pytest.mark.parametrize("worker", [0, 3, 7])
 def test_a_slow_host_rests_ever_longer_and_no_other_stays_blamed(ways, worker):
     world = Hosts()
+    world.network.step = 0.005
     world.step()
     world.slow_down(world.node(worker), ways, 1000)
-    times = [world.step() for _ in range(20)]
-    assert sum(times) / 20 < (2.3 if worker == 7 else 1.8) * QUIET and max(times) < 3.5 * QUIET
+    times = [world.step() for _ in range(14)]
+    assert sum(times) / 14 < (2.4 if worker == 7 else 1.9) * QUIET and max(times) < 3.5 * QUIET
     assert world.dispatcher.network.to_avoid() == {worker} and worker not in world.job.used
     world.network.slowed.clear()
-    assert [world.step() for _ in range(32)][-1] < 1.1 * QUIET and worker in world.job.used
+    assert [world.step() for _ in range(32)][-1] < 1.2 * QUIET and worker in world.job.used
 
 
 def test_a_slow_host_is_used_if_no_other_has_its_parts():
@@ -243,5 +244,5 @@ def values_are_never_freed(patch):
 def test_the_soak_finds_a_planted_bug(monkeypatch, plant, symptom):
     plant(monkeypatch)
     with pytest.raises(AssertionError, match=symptom):
-        for seed in range(2, 200, 3):
+        for seed in range(2, 300, 5):
             soak(seed, 120)

@@ -17,7 +17,7 @@ from coded_exec.scheduling.dispatcher import Dispatcher
 from coded_exec.scheduling.forecast import LatencyHistory
 from coded_exec.scheduling.job import Job
 
-SEEDS, JOBS = [*range(25), 35], 120  # Few seeds have a move that fails, and the last does.
+SEEDS, JOBS = [*range(25), 157], 120  # Few seeds have a firewall that blocks a hop, and the last does.
 
 
 def test_the_invariants_hold_under_faults_in_any_order():

@@ -31,7 +31,7 @@ def soak(seed, jobs):
         seed % 4 == 0
     )  # Functions hang for a long time in these worlds, and the general limit is long too.
     elastic = seed % 2 == 1 or seed % 8 == 4  # Here nodes come and go, and the cluster is resized.
-    chains = seed % 3 == 2  # Here large values pass from host to host.
+    chains = seed % 5 == 2  # Here large values pass from host to host.
     if chains:
         n, nodes = n + 2, nodes + 2
     size, capacity = n, math.inf
@@ -83,7 +83,7 @@ def _soak(world, luck, jobs, hangs, elastic, chains):
         elif kind < 0.6 and len({*world.nodes} - world.draining - {node}):
             world.lose_node(node) if kind < 0.45 else world.drain(node, luck.choice([0.3, 2, 30]))
         elif kind < 0.95 and None not in world.waiting:
-            most = luck.randint(max(1, len(world.membership.pinned())), 9)
+            most = max(luck.randint(1, 9), len(world.membership.pinned()))
             world.resize(luck.choice([most, (luck.randint(1, most), most)]), luck.choice([2, 10]))
         else:
             world.move_error = None if world.move_error or luck.random() < 0.5 else MemoryError()

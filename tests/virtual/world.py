@@ -378,8 +378,10 @@ class World:
         for kill in self.supervisor.actions[before:]:
             if isinstance(kill, KillWorker):
                 self.seen["replaced early"] += 1
-                spec = oldest[kill.worker].job.spec
-                assert spec.runs_user_code and self.now >= spec.abandoned_at + HUNG_AFTER, "replaced too soon"
+                job = oldest[kill.worker].job
+                # A job that has begun again has abandoned its first run, which no `FinishJob` tells of.
+                since = job.ended_at if job.outcome == "cancelled" else job.spec.abandoned_at
+                assert job.spec.runs_user_code and self.now >= since + HUNG_AFTER, "replaced too soon"
                 assert needed, "a worker was replaced that nothing needed"
 
     def _spawn(self, action):

@@ -32,11 +32,11 @@ BLOCKED_AFTER = 2.0  # seconds, which allow for a handshake and for a lost packe
 class Hop:
     source: int
     size: int
-    began: float
+    began: float  # when it was ordered
     offset: int  # the bytes that its worker had when it began
     received: int
     is_timed: bool  # If it takes over from another, it may begin with bytes that were not yet reported.
-    moved_at: float  # when it last got a byte, or had an excuse for not getting one
+    stalled: float = 0.0  # seconds since its last byte, in which both ends answered and the source had more
     # For the last few rounds: when its worker answered, the bytes that it had, and those that the source had.
     samples: deque[tuple[float, int, int]] = field(
         default_factory=lambda: deque(maxlen=STRAINED_PATIENCE + 1)
@@ -78,9 +78,7 @@ class HopWatch:
         for name, source in origins.items():
             if isinstance(source, int):
                 had = max(offset, self.has(worker, name))
-                self._hops[worker, name] = Hop(
-                    source, size, now, had, had, (worker, name) not in self._begun, now
-                )
+                self._hops[worker, name] = Hop(source, size, now, had, had, (worker, name) not in self._begun)
                 self._begun.add((worker, name))
         if self.next_tick == math.inf:
             self.next_tick = now + self.round_seconds(size)
@@ -105,7 +103,7 @@ class HopWatch:
         self._unanswered.pop(worker, None)
         for name, count in ready.items():
             if (hop := self._hops.get((worker, name))) and count > hop.received:
-                hop.received, hop.moved_at = count, now
+                hop.received, hop.stalled = count, 0.0
                 if hop.is_timed and now > hop.began and self._host(worker) != self._host(hop.source):
                     self.best_rate = max(self.best_rate, (count - hop.offset) / (now - hop.began))
                 if count >= hop.size:
@@ -131,12 +129,10 @@ class HopWatch:
         for ((worker, name), hop), (there, here) in zip(self._hops.items(), pairs, strict=True):
             offered = self.has(hop.source, name)
             unheard = [self._unanswered.get(end, 0) for end in (worker, hop.source)]
-            if max(unheard) >= PATIENCE or offered <= hop.received:
-                hop.moved_at = now
-            elif now - hop.moved_at > max(
-                BLOCKED_AFTER, 2 * STRAINED_PATIENCE * self.round_seconds(hop.size)
-            ):
-                blocked = hop.source, worker
+            if max(unheard) < PATIENCE and offered > hop.received:
+                hop.stalled += (seconds := self.round_seconds(hop.size))
+                if hop.stalled > max(BLOCKED_AFTER, 2 * STRAINED_PATIENCE * seconds):
+                    blocked = hop.source, worker
             # Until its first byte a hop may be connecting, which says nothing of its rate.
             if any(unheard) or hop.received == hop.offset:
                 continue
