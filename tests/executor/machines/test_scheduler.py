@@ -720,3 +720,38 @@ class TestCancelling:
         driver.node = None
         driver.wait(1)
         assert driver.kills == [1] and not driver.scheduler.attempts
+
+
+class TestDraining:
+    def drain(self, driver, at):
+        driver.wait(at)
+        driver.node = "b"
+        driver.scheduler.drain({"a"}, at)
+        driver.step()
+
+    def test_a_running_call_is_backed_up_elsewhere_at_once_and_its_process_takes_no_more(self):
+        driver = Driver()
+        driver.add("xy", ce.After(50))
+        self.drain(driver, 2)
+        assert driver.runs == [(0, "x"), (2, "X")]
+        driver.reply(0, at=3)
+        driver.reply(1, at=4)
+        assert driver.runs[2][1] == "y" and [attempt.node for attempt in driver.attempts] == ["a", "b", "b"]
+
+    def test_a_call_that_may_have_no_backup_is_left_to_finish(self):
+        driver = Driver()
+        driver.add("x")
+        self.drain(driver, 2)
+        assert driver.runs == [(0, "x")] and not driver.kills
+        driver.reply(0, at=3)
+        assert driver.ends == [(3, "x", "replied")] and driver.kills == [3]
+
+    def test_an_idle_process_is_ended_and_calls_on_other_nodes_are_left_alone(self):
+        driver = Driver()
+        driver.add("x")
+        driver.reply(0, at=1)
+        self.drain(driver, 2)
+        assert driver.kills == [2]
+        driver.add("y", ce.After(50))
+        self.drain(driver, 3)
+        assert driver.runs == [(0, "x"), (2, "y")] and driver.kills == [2]
