@@ -74,7 +74,7 @@ def test_the_second_papers_curves_are_the_reference_ones(results):
 def test_theory_bears_out_the_claims_and_refutes_the_errata(results):
     for name, result in results.items():
         verdicts = {claim.holds for claim in result.claims} - {None}
-        assert verdicts == {"errata": {False}, "contention": set()}.get(name, {True}), name
+        assert verdicts == {"errata": {False}, "contention": set(), "spot": set()}.get(name, {True}), name
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ from coded_exec.scheduling.dispatcher import Dispatcher
 from coded_exec.scheduling.forecast import LatencyHistory
 from coded_exec.scheduling.job import Job
 
-SEEDS, JOBS = [*range(25), 157], 120  # Few seeds have a firewall that blocks a hop, and the last does.
+SEEDS, JOBS = [*range(25), 82, 157], 120  # The last two have a total that is resumed, and a blocked hop.
 
 
 def test_the_invariants_hold_under_faults_in_any_order():
