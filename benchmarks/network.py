@@ -150,7 +150,7 @@ def quiet(bench):
 def pauses(bench):
     """A pause lasts until the step after the one that it hit has ended, and the slower of the two counts."""
     with bench.cluster(HOSTS) as hosts:
-        usual, hit = median(bench.steps(5)), []
+        usual, hit = min(bench.steps(5)), []  # The least, so that noise here cannot flatter the ratio.
         for moment in range(MOMENTS):
             bench.driver.tell(["steps", 2, bench.transfer])
             time.sleep(usual * (moment + 0.5) / MOMENTS)
