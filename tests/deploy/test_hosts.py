@@ -116,7 +116,7 @@ class TestLaunch:
         attempts["open"].result()
         peers = re.findall(r":7002\s+(\S+):", site.head.run("ss -Htn state established"))
         driver.call("open", "close")
-        assert sorted(peers) == [node.address for node in site.nodes]
+        assert sorted(peers) == sorted(2 * [node.address for node in site.nodes])  # a worker's, and its hub's
 
 
 class TestTwoWorkersOnEachNode:
