@@ -6,7 +6,7 @@ import common
 import numpy as np
 
 
-def race(args, source, solve):
+def race(args, source, solve, warm_up=lambda data: data.sum(len)):
     """Times `solve(data)` both ways under the same draws, and returns both answers by name."""
     n = args.workers
     if args.k and args.k > n:
@@ -15,7 +15,7 @@ def race(args, source, solve):
     answers, times = {}, {}
     with common.start(args) as cluster:
         with cluster.scatter(source, name="warm-up") as data:  # or the first would pay for everyone's imports
-            data.sum(len)
+            warm_up(data)
         cluster.stragglers = common.stragglers(args)
         for name, spare in {f"tolerate={tolerate}": tolerate, "waiting for all": 0}.items():
             with common.timed(times, name), cluster.scatter(source, tolerate=spare, name="workload") as data:

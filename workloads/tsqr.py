@@ -58,7 +58,7 @@ def main(argv=None):
     matrix = inputs.samples(args.file, datasets.load_breast_cancer)[0]
     print(f"{len(matrix):,} rows and {matrix.shape[1]:,} columns")
 
-    answers = summing.race(args, matrix, both_factors)
+    answers = summing.race(args, matrix, both_factors, warm_up=both_factors)  # The workers import SciPy.
 
     q, r = np.linalg.qr(matrix)
     signs = np.sign(r.diagonal())

@@ -372,6 +372,7 @@ class World:
     def _replace_if_needed(self, action):
         oldest = {worker: window[0] for worker, window in enumerate(self.dispatcher.sent) if window}
         stopped = {worker for worker, task in oldest.items() if not task.live}
+        stopped |= {member.index for member in self.supervisor.members if member.is_gone}
         jobs, before = list(self.dispatcher.serving.values()), len(self.supervisor.actions)
         needed = self.supervisor._waits or not all(self._decodes_without(job, stopped) for job in jobs)
         self.supervisor.replace_if_needed(*action, self.now)
