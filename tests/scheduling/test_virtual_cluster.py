@@ -33,6 +33,10 @@ def test_the_invariants_hold_under_faults_in_any_order():
     )
 
 
+def test_a_chained_sum_does_not_wait_for_an_avoided_owner_that_is_behind_other_jobs():
+    assert soak(902, 500).outcomes.total() == 500
+
+
 def a_slot_is_freed_with_its_job(patch):
     route = Broadcast.route
 

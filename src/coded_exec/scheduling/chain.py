@@ -135,6 +135,8 @@ class Chain:
         assert self._sum
         if not counted:
             self._sum.recount(now)
+        for worker in sorted(self._avoided):  # Their results would not count, so nobody waits for them.
+            self._sum.hurry(worker, now)
         # A plan that uses avoided workers waits until it can do without them all, unless one has stopped it.
         unwanted = self._avoided if self._sum.is_settled else self._history.silent
         if outdated or not self._plan or any(segment.worker in unwanted for segment in self._plan.segments):
