@@ -86,6 +86,7 @@ class Chain:
         self._history, self._broadcast = history, broadcast
         self._watch = HopWatch(self._host, history.rate)
         self._avoided = history.to_avoid()
+        self._hurried: set[int] = set()  # those of them whose spares the job has been told to start
         self._involved: set[int] = set()  # those that have something to free
         self._slow_hops, self._had_fault = 0, False
         # For the argument. The order of `_relays` is the chain's, in which no host has more bytes than an earlier one.
@@ -119,8 +120,7 @@ class Chain:
         self._pulling.update(self._relays)
         self.job.spec.argument.awaiting.update(workers)
         self._route_argument(now)
-        for worker in sorted(self._avoided):
-            self.job.hurry(worker, now)
+        self._hurry_avoided(now)
 
     def keep(self, task: Task, count: int, form: bytes, size: int) -> bool:
         """The task's worker has kept the results of its next `count` pieces. Returns whether a plan is outdated."""
@@ -135,8 +135,7 @@ class Chain:
         assert self._sum
         if not counted:
             self._sum.recount(now)
-        for worker in sorted(self._avoided):  # Their results would not count, so nobody waits for them.
-            self._sum.hurry(worker, now)
+        self._hurry_avoided(now)
         # A plan that uses avoided workers waits until it can do without them all, unless one has stopped it.
         unwanted = self._avoided if self._sum.is_settled else self._history.silent
         if outdated or not self._plan or any(segment.worker in unwanted for segment in self._plan.segments):
@@ -200,8 +199,7 @@ class Chain:
             return
         self._had_fault, self._watch.patience = True, STRAINED_PATIENCE
         self._avoided.update(blamed)
-        for worker in blamed:
-            self.job.hurry(worker, now)
+        self._hurry_avoided(now)
         self.review(now)
 
     def close(self) -> None:
@@ -228,6 +226,12 @@ class Chain:
 
     def _on_host(self, host: str) -> list[int]:
         return [worker for worker in self.job.code.workers if self._host(worker) == host]
+
+    def _hurry_avoided(self, now: float) -> None:
+        """Nobody waits for an avoided worker. Telling the job once is enough, since wanted pieces stay wanted."""
+        for worker in sorted(self._avoided - self._hurried):
+            self._hurried.add(worker)
+            self.job.hurry(worker, now)
 
     def _blame(self, source: int, worker: int) -> list[int]:
         """Either end of a slow hop may be at fault. The receiver is tried first, since the sender got its bytes well.
