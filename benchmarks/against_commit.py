@@ -18,6 +18,7 @@ from statistics import median
 
 import numpy as np
 from rows import duration, show
+from timing import times
 
 ROOT = Path(__file__).resolve().parents[1]
 STARTS, PAIRS = 5, 10  # pairs for each start
@@ -25,12 +26,7 @@ WORKERS = 4  # Two Rays run at once, so each is kept small.
 
 
 def typical(job, count):
-    times = []
-    for _ in range(count):
-        began = time.perf_counter()
-        job()
-        times.append(time.perf_counter() - began)
-    return median(times)
+    return median(times(job, count))
 
 
 def look_up(table, item):

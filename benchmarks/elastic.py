@@ -15,20 +15,12 @@ from rows import at_most, show
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from nodes import join_new_nodes
+from timing import times
 
 import coded_exec as ce
 
 RNG = np.random.default_rng(0)
 MATRIX, X = RNG.standard_normal((960, 50)), RNG.standard_normal(50)
-
-
-def times(job, count):
-    found = []
-    for _ in range(count):
-        began = time.perf_counter()
-        job()
-        found.append(time.perf_counter() - began)
-    return found
 
 
 def both_kinds(cluster):
