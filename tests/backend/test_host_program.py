@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -40,6 +41,15 @@ def own_log():
     logging.basicConfig(filename="own.log", format="%(message)s")
     print("initialized")
 
+def speak_when_dead(_):
+    # It is no child of the worker's, so it outlives the kill, and it speaks when the worker's end of its input closes.
+    os.shell = subprocess.Popen(
+        ["sh", "-c", "exec 3<&0; (trap '' TERM HUP; read _ <&3; echo posthumous >&2; echo >> spoken) &"],
+        stdin=subprocess.PIPE, start_new_session=True,
+    )
+    os.shell.wait()
+    print("in time", file=sys.stderr)
+
 def nested(item):
     with joblib.parallel_config(backend="coded_exec", n_jobs=2):
         return joblib.Parallel()(joblib.delayed(pow)(item, power) for power in range(3))
@@ -66,6 +76,7 @@ with contextlib.redirect_stdout(io.StringIO()) as cell:
 pool.submit(speak, 0).result()
 with ce.Executor(1, initializer=own_log, backup=None) as other:
     other.submit(logging.info, "to its own file").result()
+    other.submit(speak_when_dead, 0).result()
 ce.register_joblib(backup=None)
 seen["nested"] = joblib.Parallel(2, backend="threading")(map(joblib.delayed(nested), (2, 3)))
 with ce.Cluster(2) as cluster:
@@ -75,6 +86,9 @@ with ce.Cluster(2) as cluster:
     os.environ["PYTHONHASHSEED"] = "5"
     os.kill(cluster.workers[0].pid, signal.SIGKILL)
     seen["hashes"] += data.map(text_hash)
+    data.map(speak_when_dead)
+until(lambda: os.path.exists("spoken") and os.path.getsize("spoken") == 3)
+seen["spoken"] = os.path.getsize("spoken")
 json.dump(seen, open("seen.json", "w"))
 pool.submit(print, "last words", end="")
 """
@@ -114,10 +128,17 @@ def test_output_goes_to_the_stream_of_the_moment_and_plain_ray_tasks_print_too(t
 
 @pytest.mark.own_ray
 def test_workers_warn_and_log_as_the_driver_would(talkative):
-    warning, *logged = (line for line in talkative.stderr.splitlines() if "worker 0" not in line)
-    assert warning.endswith("UserWarning: warned")
-    assert logged == ["<INFO> informed", "<DEBUG> detailed"]
+    lines = talkative.stderr.splitlines()
+    assert sum(line.endswith("UserWarning: warned") for line in lines) == 1
+    logged = [line for line in lines if re.match("<[A-Z]+> ", line) and "worker 0" not in line]
+    assert logged == ["<INFO> informed", "<DEBUG> detailed"] and "hidden" not in talkative.stderr
     assert (talkative.folder / "own.log").read_text() == "to its own file\n"
+
+
+@pytest.mark.own_ray
+def test_what_reaches_stderr_after_we_kill_a_worker_is_not_shown(talkative):
+    assert talkative.seen["spoken"] == talkative.stderr.count("in time") == 3
+    assert "posthumous" not in talkative.stderr
 
 
 @pytest.mark.own_ray

@@ -13,6 +13,7 @@ from ray.exceptions import ActorUnavailableError, ObjectLostError, RayActorError
 from .exits import rays_reason, recorded_reason
 from .nodes import actors_that_fit, capacities, claimed_resources, current_node, live_nodes, place_actor
 from .objects import run_each
+from .output import ignore_later_errors
 from .primitives import Actor, ActorHandle, ObjectRef
 from .private_ray import draining_nodes
 from .ray_errors import summarize_error
@@ -47,8 +48,9 @@ def call_for_two(method: Any, *arguments: object) -> list[ObjectRef]:
     return method.options(num_returns=2).remote(*arguments)
 
 
-def kill_actor(actor: Actor) -> None:
-    """Never raises: the actor may be dead already, or Ray may be shutting down."""
+def kill_actor(actor: Actor, pid: int) -> None:
+    """Never raises: the actor may be dead already, or Ray may be shutting down. `pid` is 0 if it is not known."""
+    ignore_later_errors(pid)
     if ray.is_initialized():
         with contextlib.suppress(Exception):
             ray.kill(cast(ActorHandle, actor))

@@ -186,9 +186,9 @@ class Launcher:
         self._then(action, actor.load.remote(action.key, recipe, action.unwanted), answered)
 
     def _kill(self, worker: int) -> None:
-        self._pids.pop(worker, None)
+        pid = self._pids.pop(worker, 0)
         if entry := self._actors.pop(worker, None):
-            kill_actor(entry[1])
+            kill_actor(entry[1], pid)
 
     def _list_nodes(self, surveyed: Callable[[NodeSurvey, float], None]) -> None:
         with contextlib.suppress(Exception):  # Ray may be shutting down, and then the last survey stands.

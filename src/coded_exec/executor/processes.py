@@ -116,6 +116,6 @@ class Processes:
 
     def kill(self, number: int) -> None:
         if process := self.by_number.pop(number, None):
-            kill_actor(process.actor)
+            kill_actor(process.actor, process.pid)
             if process.results:
                 discard(process.results)
