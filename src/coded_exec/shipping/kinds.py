@@ -28,6 +28,8 @@ from .tensors import RawTensor
 
 # Gives a value for one call. None stands for a value that needs no copy, since nothing in it can change.
 Lender = Callable[[], object] | None
+# Takes an entry's place in a total, such as "[0].loss", and the entry. It gives what is to stand there instead.
+Replacer = Callable[[str, Any], object]
 NOTHING = object()  # the total of no values
 # Two numbers of one of these types add with no widening and no check, so they skip the table.
 _ADD_AS_THEY_ARE = frozenset({int, float, complex, np.float32, np.float64, np.complex128})
@@ -77,6 +79,10 @@ class Kind:
     def add(self, total: Any, value: Any) -> Any:
         """`total` came from this kind's `start` or `add`, and may be changed in place. `value` is only read."""
         raise NotImplementedError
+
+    def replaced(self, total: Any, replace: Replacer, place: str) -> Any:
+        """A copy of a running total's containers, with `replace(place, entry)` for each entry that is not one."""
+        return replace(place, total)
 
 
 class Constant(Kind):
@@ -172,10 +178,7 @@ class Dense(Number):
         return lend
 
     def start(self, value: Any, copy: bool) -> Any:
-        if type(value) not in (
-            np.ndarray,
-            np.memmap,
-        ):
+        if type(value) not in (np.ndarray, np.memmap):
             # It may add by rules of its own, as a masked array does.
             return Kind.start(self, value, copy)
         if value.dtype.kind not in "biufc":
@@ -320,7 +323,7 @@ class Positional(Kind):
             yield from tensors(entry)
 
     def start(self, value: Any, copy: bool) -> Any:
-        return self.like(value, [start(entry, copy) for entry in value])
+        return self._like(value, [start(entry, copy) for entry in value])
 
     def add(self, total: Any, value: Any) -> Any:
         if not isinstance(value, tuple if isinstance(total, tuple) else list):
@@ -331,10 +334,13 @@ class Positional(Kind):
             its := getattr(value, "_fields", fields)
         ) != fields:
             raise ValueError(f"it has the fields {its}, not {fields}")
-        return self.like(total, [add(*pair) for pair in zip(total, value, strict=True)])
+        return self._like(total, [add(*pair) for pair in zip(total, value, strict=True)])
+
+    def replaced(self, total: Any, replace: Replacer, place: str) -> Any:
+        return self._like(total, [replaced(entry, replace, f"{place}[{i}]") for i, entry in enumerate(total)])
 
     @staticmethod
-    def like(model: Any, entries: list[object]) -> object:
+    def _like(model: Any, entries: list[object]) -> object:
         if isinstance(model, list):
             return entries
         return model._make(entries) if hasattr(model, "_make") else tuple(entries)
@@ -368,6 +374,13 @@ class Keyed(Kind):
             raise ValueError(f"only one of them has the key {next(iter(odd))!r}")
         return {key: add(entry, value[key]) for key, entry in total.items()}
 
+    def replaced(self, total: Any, replace: Replacer, place: str) -> Any:
+        entries = copy.copy(total)
+        for key, entry in total.items():
+            if type(key) in (str, int):  # Only these keys are sure to be equal exactly when they print alike.
+                entries[key] = replaced(entry, replace, f"{place}[{key!r}]")
+        return entries
+
 
 class Counts(Keyed):
     """Counters, which add by key. Unlike their own `+`, this keeps counts that are zero or negative."""
@@ -390,17 +403,22 @@ class Fields(Kind):
     """Dataclasses, which add by field."""
 
     def start(self, value: Any, copy: bool) -> Any:
-        total = object.__new__(type(value))  # Its `__post_init__` must not run again.
-        for field in dataclasses.fields(value):
-            object.__setattr__(total, field.name, start(getattr(value, field.name), copy))
-        return total
+        return self._like(value, lambda name: start(getattr(value, name), copy))
 
     def add(self, total: Any, value: Any) -> Any:
         if type(value) is not type(total):
             raise _mismatch(total, value)
-        for field in dataclasses.fields(total):
-            object.__setattr__(total, field.name, add(getattr(total, field.name), getattr(value, field.name)))
-        return total
+        return self._like(total, lambda name: add(getattr(total, name), getattr(value, name)))
+
+    def replaced(self, total: Any, replace: Replacer, place: str) -> Any:
+        return self._like(total, lambda name: replaced(getattr(total, name), replace, f"{place}.{name}"))
+
+    @staticmethod
+    def _like(model: Any, value_of: Callable[[str], object]) -> object:
+        made = object.__new__(type(model))  # Its `__post_init__` must not run again.
+        for field in dataclasses.fields(model):
+            object.__setattr__(made, field.name, value_of(field.name))
+        return made
 
 
 class Flat(Kind):
@@ -475,6 +493,10 @@ def start(value: object, copy: bool) -> Any:
 
 def add(total: object, value: object) -> Any:
     return kind_of(type(total)).add(total, value)
+
+
+def replaced(total: object, replace: Replacer, place: str = "") -> Any:
+    return kind_of(type(total)).replaced(total, replace, place)
 
 
 def accumulate(total: object, value: object, part: int, copy: bool) -> Any:

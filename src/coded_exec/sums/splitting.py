@@ -6,12 +6,9 @@ padding. A list of their places, dtypes and shapes follows them, and then that l
 *form* if their lists are equal.
 """
 
-import copy
-import dataclasses
 import hashlib
 import importlib
 import itertools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import msgspec
@@ -47,7 +44,7 @@ def split(total: object, least: int) -> SplitResult | None:
             return value
         return None
 
-    rest = _replaced(total, take, "")
+    rest = kinds.replaced(total, take)
     if sum(array.nbytes for _, array, _ in found) < least:
         return None
     found.sort(key=lambda each: (-each[1].itemsize, each[1].dtype.str, each[0]))
@@ -71,7 +68,7 @@ def joined(rest: object, content: Array) -> object:
         array = np.ndarray(shape, known[dtype], content, offset)
         arrays[place] = importlib.import_module("torch").from_numpy(array) if is_tensor else array
         offset += array.nbytes
-    return _replaced(rest, arrays.get, "")
+    return kinds.replaced(rest, arrays.get)
 
 
 def _is_plain_tensor(value: Any) -> bool:
@@ -80,23 +77,3 @@ def _is_plain_tensor(value: Any) -> bool:
     torch = importlib.import_module("torch")
     dense = type(value) is torch.Tensor and value.layout is torch.strided and not value.is_nested
     return dense and value.ndim > 0 and str(value.dtype) in _TENSOR_DTYPES
-
-
-def _replaced(value: Any, replace: Callable[[str, Any], object], place: str) -> Any:
-    """A copy of a running total's containers, with `replace(place, entry)` for each entry of any other kind."""
-    kind = kinds.kind_of(type(value))
-    if isinstance(kind, kinds.Positional):
-        return kind.like(value, [_replaced(each, replace, f"{place}[{i}]") for i, each in enumerate(value)])
-    if isinstance(kind, kinds.Keyed):
-        # Only these keys are sure to be equal exactly when they print alike.
-        named = [key for key in value if type(key) in (str, int)]
-        entries = copy.copy(value)
-        for key in named:
-            entries[key] = _replaced(value[key], replace, f"{place}[{key!r}]")
-        return entries
-    if isinstance(kind, kinds.Fields):
-        fields = object.__new__(type(value))  # Its `__post_init__` must not run again.
-        for name in (field.name for field in dataclasses.fields(value)):
-            object.__setattr__(fields, name, _replaced(getattr(value, name), replace, f"{place}.{name}"))
-        return fields
-    return replace(place, value)
