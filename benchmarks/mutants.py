@@ -42,6 +42,7 @@ SUITES = {
             "dispatcher",
             "fixed",
             "forecast",
+            "hangs",
             "hops",
             "job",
             "membership",
@@ -49,6 +50,7 @@ SUITES = {
             "placement",
             "supervisor",
             "timers",
+            "windows",
         )
     ],
     "tests/executor/machines": [f"executor/{name}.py" for name in ("history", "pool", "scheduler")],
@@ -57,7 +59,7 @@ TESTS = {file: tests for tests, files in SUITES.items() for file in files}
 
 # Bugs that the tests once missed, as (file, the right text, the wrong text).
 KNOWN = [
-    ("scheduling/dispatcher.py", "in window:\n            self._replace_at.pop(task, None)", "in window:"),
+    ("scheduling/windows.py", "in window:\n            self.stopped_calls.pop(task, None)", "in window:"),
     ("scheduling/job.py", "return place == task.end", "return place > task.next"),
     ("scheduling/supervisor.py", "member.incarnations_left > 1", "member.incarnations_left > 0"),
     ("scheduling/adaptive.py", "self._idle.pop(worker, None)", "pass"),

@@ -128,7 +128,7 @@ def test_a_reply_may_overtake_that_of_an_earlier_task():
     script.do("pieces", 0, 2, 1, 1, 0.0)
     assert script.returned is None
     assert script.reply(2, 0) == ["stop 2 on 1", "done 2"]
-    assert script.dispatcher.sent[0] == [script.tasks[1, 0]] and not script.jobs[1].pieces
+    assert script.dispatcher.windows.sent[0] == [script.tasks[1, 0]] and not script.jobs[1].pieces
 
 
 def test_the_pieces_of_a_stopped_task_count_for_nothing_but_the_last_frees_its_place():
@@ -137,7 +137,7 @@ def test_the_pieces_of_a_stopped_task_count_for_nothing_but_the_last_frees_its_p
     script.reply(1, 0)
     for left in [script.tasks[1, 1]], []:
         assert (script.reply(1, 1, count=1), script.returned) == (NOTHING, None)
-        assert script.dispatcher.sent[1] == left
+        assert script.dispatcher.windows.sent[1] == left
     assert script.jobs[1].used == (0,) and script.tick(1) == NOTHING
 
 
@@ -147,7 +147,7 @@ def test_other_workers_make_up_for_a_shard_that_raises():
     assert script.answer("failed", 1, 0, "first") == ["run 1 on 1"]
     assert script.update(0) == NOTHING  # it is up, but would only raise again
     assert script.answer("failed", 1, 1, "second") == ["failed 1"]
-    assert script.jobs[1].reason == "second" and script.dispatcher.sent == [[], []]
+    assert script.jobs[1].reason == "second" and script.dispatcher.windows.sent == [[], []]
 
 
 def test_a_shard_that_raised_is_blamed_only_if_the_job_fails():
@@ -163,7 +163,7 @@ def test_a_users_function_that_raises_fails_the_job_at_once():
     script.submit(EITHER, runs_user_code=True)
     assert script.answer("failed", 1, 0, "first") == ["failed 1"]
     assert script.answer("failed", 1, 1, "second") == NOTHING
-    assert script.jobs[1].reason == "first" and script.dispatcher.sent == [[], []]
+    assert script.jobs[1].reason == "first" and script.dispatcher.windows.sent == [[], []]
 
 
 # Stops and windows
@@ -225,7 +225,7 @@ def test_a_paused_worker_is_sent_one_task_more_than_the_jobs_in_flight_and_wakes
     assert [a for a in actions if a.startswith("run") and a.endswith("on 1")] == [
         f"run {job} on 1" for job in range(1, in_flight + 2)
     ]
-    assert not script.dispatcher.unsent
+    assert not script.dispatcher.windows.unsent
     assert script.submit(EITHER) == ["begin 9", "run 9 on 0"]
     assert script.answer("stopped", 1, 1) == ["run 9 on 1"]
 
@@ -254,7 +254,7 @@ def test_cancelled_tasks_do_not_pile_up_behind_one_that_waits():
     for job in 5, 6:
         script.submit(ONE)
         script.cancel(job)
-    assert [task.job for task in script.dispatcher.unsent[0]] == [script.jobs[4]]
+    assert [task.job for task in script.dispatcher.windows.unsent[0]] == [script.jobs[4]]
 
 
 def test_a_task_that_waits_is_never_sent_once_its_data_has_gone_from_the_worker():
@@ -346,7 +346,7 @@ def test_the_clock_does_not_run_behind_another_jobs_unsent_task():
 
 def test_a_worker_is_stuck_once_it_has_left_a_stop_unanswered_for_a_quarter_of_a_second():
     script = Script(1)
-    is_stuck = script.dispatcher.is_stuck
+    is_stuck = script.dispatcher.windows.is_stuck
     assert not is_stuck(0, 9)
     script.submit(ONE)
     assert not is_stuck(0, 9)

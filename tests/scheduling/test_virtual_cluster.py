@@ -52,7 +52,8 @@ def a_late_reply_is_taken_for_the_newest_job(patch):
     pieces = Dispatcher.pieces
 
     def trusting(self, worker, job_id, *rest):
-        return pieces(self, worker, self.sent[worker][-1].job.spec.job_id if self.sent[worker] else 0, *rest)
+        window = self.windows.sent[worker]
+        return pieces(self, worker, window[-1].job.spec.job_id if window else 0, *rest)
 
     patch.setattr(Dispatcher, "pieces", trusting)
 
@@ -212,7 +213,7 @@ def test_a_lost_relay_costs_its_neighbours_a_short_delay(fault):
     world = Quiet(layout(None, 12, 11), ce.Immediately(), nodes=4)
     quiet = [world.job(size=8_000_000) for _ in range(3)][-1]
     relay = min(worker for worker, process in world.processes.items() if process.node == "node 2")
-    world.run(lambda: not any(world.dispatcher.sent))
+    world.run(lambda: not any(world.dispatcher.windows.sent))
     world.pause(relay, 100) if fault == "pause" else world.kill(relay)
     first, second = world.job(size=8_000_000), world.job(size=8_000_000)
     assert first.elapsed < quiet.elapsed + 0.03 and second.elapsed < 1.1 * quiet.elapsed

@@ -208,7 +208,7 @@ def test_a_worker_that_never_returns_from_a_stopped_function_is_replaced(ray_ses
     with ce.Cluster(2, timeout=60) as cluster:
         data, hung = cluster.scatter([1, 2]), cluster.workers[0].pid
         # This is the cluster's timeout, but loading must not be so hurried.
-        cluster._context.master._dispatcher._stop_timeout = 0.5
+        cluster._context.master._dispatcher.hangs._stop_timeout = 0.5
         assert data.sum(lambda part: time.sleep(999) if os.getpid() == hung else part) == 3
         eventually(lambda: cluster.workers[0].state == "up" and cluster.workers[0].pid != hung)
         with paused(cluster, 1):

@@ -159,8 +159,8 @@ def _soak(world, luck, jobs, hangs, elastic, chains):
     world.move_error = None
     world.wait(15 + HANG * hangs + 100 * elastic)
     dispatcher, placement = world.dispatcher, world.mover.placement
-    assert not any(dispatcher.sent) and not dispatcher.unsent and not world.waiting
-    assert len(dispatcher.broadcast.free) == dispatcher.window + 8, "a slot was never freed"
+    assert not any(dispatcher.windows.sent) and not dispatcher.windows.unsent and not world.waiting
+    assert len(dispatcher.broadcast.free) == dispatcher.windows.size + 8, "a slot was never freed"
     hubs = [world.hub, *(link.hub for link in world.links.values() if link.process.alive)]
     assert not any(values for hub in hubs for values in hub.values.values()), (
         "a hub kept an ended job's values"

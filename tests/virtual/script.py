@@ -10,12 +10,11 @@ from coded_exec.scheduling.dispatcher import (
     CheckAccuracy,
     Dispatcher,
     FinishJob,
-    ReplaceIfNeeded,
-    ReplaceWorker,
-    StopTask,
 )
+from coded_exec.scheduling.hangs import ReplaceIfNeeded, ReplaceWorker
 from coded_exec.scheduling.job import JobSpec, Task
 from coded_exec.scheduling.members import WorkerStatus
+from coded_exec.scheduling.windows import StopTask
 
 
 class Script:
@@ -41,7 +40,8 @@ class Script:
 
     def do(self, event, *arguments):
         self.returned = getattr(self.dispatcher, event)(*arguments, self.now)
-        actions, self.dispatcher.actions, self.started = self.dispatcher.actions, [], {}
+        actions, self.started = self.dispatcher.actions.copy(), {}
+        self.dispatcher.actions.clear()
         self.jobs.update((spec.job_id, job) for spec, job in self.dispatcher.serving.items())
         return [self._note(action) for action in actions]
 

@@ -19,17 +19,13 @@ from coded_exec.scheduling.broadcast import IN_FRAME, MASTER
 from coded_exec.scheduling.chain import AskProgress, FreeValues, ReportBlocked, Route
 from coded_exec.scheduling.chain_plan import ARGUMENT
 from coded_exec.scheduling.dispatcher import (
-    HUNG_AFTER,
-    HUNG_POLL_INTERVAL,
     BeginJob,
     CheckAccuracy,
     Dispatcher,
     FinishJob,
-    ReplaceIfNeeded,
-    ReplaceWorker,
-    StopTask,
 )
 from coded_exec.scheduling.forecast import LatencyHistory
+from coded_exec.scheduling.hangs import HUNG_AFTER, HUNG_POLL_INTERVAL, ReplaceIfNeeded, ReplaceWorker
 from coded_exec.scheduling.job import JobSpec, PlacedData, Task, is_due
 from coded_exec.scheduling.members import LoadData
 from coded_exec.scheduling.membership import ListNodes, Membership, NodeSurvey, Size
@@ -41,6 +37,7 @@ from coded_exec.scheduling.supervisor import (
     Supervisor,
     WaitEnded,
 )
+from coded_exec.scheduling.windows import StopTask
 
 from .hubs import ModelHub, ModelNetwork, formula_of, formula_of_total
 
@@ -128,7 +125,7 @@ class World:
         self.hub = ModelHub(
             self.network, "node 0", functools.partial(self.after, 1e-5, self.progress_at_master)
         )
-        self.supervisor = Supervisor(restarts, self._changed, self.dispatcher.is_stuck)
+        self.supervisor = Supervisor(restarts, self._changed, self.dispatcher.windows.is_stuck)
         self.mover = Mover(self.supervisor, self.dispatcher, 10)
         self.membership = Membership(self.supervisor, self.mover, heals=restarts > 0)
         self.machines = self.dispatcher, self.supervisor, self.mover, self.membership
@@ -186,8 +183,10 @@ class World:
         dispatcher, now = self.dispatcher, self.now
         assert len(dispatcher.serving) <= dispatcher.in_flight
         assert not dispatcher.queue or len(dispatcher.serving) == dispatcher.in_flight, "a place is idle"
-        assert max(map(len, dispatcher.sent), default=0) <= dispatcher.in_flight + 1, "a window overflowed"
-        assert all(len(waiting) <= dispatcher.in_flight for waiting in dispatcher.unsent.values())
+        assert max(map(len, dispatcher.windows.sent), default=0) <= dispatcher.in_flight + 1, (
+            "a window overflowed"
+        )
+        assert all(len(waiting) <= dispatcher.in_flight for waiting in dispatcher.windows.unsent.values())
         assert len(dispatcher._deadlines) <= 2 * len(dispatcher.queue) + 1
         assert len(dispatcher.queue) + len(dispatcher.serving) == len(self.unfinished), "a job was lost"
         for spec in self.unfinished:
@@ -273,7 +272,7 @@ class World:
     def obey(self):
         while actions := [action for machine in self.machines for action in machine.actions]:
             for machine in self.machines:
-                machine.actions = []
+                machine.actions.clear()
             for action in actions:
                 _OBEY[type(action)](self, action)
         if self.supervisor.news:
@@ -370,7 +369,7 @@ class World:
         self.supervisor.replace(action.worker, self.now)
 
     def _replace_if_needed(self, action):
-        oldest = {worker: window[0] for worker, window in enumerate(self.dispatcher.sent) if window}
+        oldest = {worker: window[0] for worker, window in enumerate(self.dispatcher.windows.sent) if window}
         stopped = {worker for worker, task in oldest.items() if not task.live}
         stopped |= {member.index for member in self.supervisor.members if member.is_gone}
         jobs, before = list(self.dispatcher.serving.values()), len(self.supervisor.actions)
@@ -593,7 +592,7 @@ class World:
             self._transmit(link, 1, self.dispatcher.missed, job_id, run.first)
             return
         link.process.queue.append(run)
-        assert len(link.process.queue) <= self.dispatcher.window, "a worker has a backlog"
+        assert len(link.process.queue) <= self.dispatcher.windows.size, "a worker has a backlog"
         self._next(link)
 
     def halt(self, link, job_id, first):

@@ -38,7 +38,8 @@ from ..errors import CodedExecError
 from ..records import Recorder
 from ..records.status import Status
 from ..scheduling.chain import AskProgress, FreeValues, ReportBlocked, Route
-from ..scheduling.dispatcher import BeginJob, CheckAccuracy, Dispatcher, FinishJob, ReplaceIfNeeded, StopTask
+from ..scheduling.dispatcher import BeginJob, CheckAccuracy, Dispatcher, FinishJob
+from ..scheduling.hangs import ReplaceIfNeeded
 from ..scheduling.job import Job, Task, WorkerView
 from ..scheduling.members import LoadData, WorkerState, WorkerStatus
 from ..scheduling.membership import ListNodes, Membership, Size
@@ -51,6 +52,7 @@ from ..scheduling.supervisor import (
     Supervisor,
     WaitEnded,
 )
+from ..scheduling.windows import StopTask
 from . import explanations
 from .explanations import TaskRaised
 from .kernel import Recipe
@@ -101,7 +103,7 @@ class Master:
         )
         self.transport.listener = self
         self._dispatcher = dispatcher = Dispatcher(0, in_flight, timeout, chains)
-        self._supervisor = Supervisor(restarts, self._changed, dispatcher.is_stuck)
+        self._supervisor = Supervisor(restarts, self._changed, dispatcher.windows.is_stuck)
         self._mover = Mover(self._supervisor, dispatcher, timeout)
         self.membership = Membership(self._supervisor, self._mover, heals=restarts > 0)
         self._moving = WorkQueue("moving")  # prepares new layouts
@@ -347,14 +349,15 @@ class Master:
         self._supervisor.unlinked(worker, perf_counter())
 
     def has_open_task(self, worker: int) -> bool:
-        return bool(self._dispatcher.sent[worker])
+        return bool(self._dispatcher.windows.sent[worker])
 
     def _obey(self) -> None:
         """Does what the state machines have asked, until they ask for nothing more."""
         dispatcher, transport = self._dispatcher, self.transport
         while True:
-            actions: list[Any] = dispatcher.actions
-            dispatcher.actions, rest = [], []
+            actions: list[Any] = dispatcher.actions.copy()
+            dispatcher.actions.clear()
+            rest = []
             for action in actions:
                 kind = type(action)
                 if kind is Task:
@@ -502,7 +505,7 @@ class Master:
             or len(job.pieces) > SMALL_PIECES
             or (submitted.decodes_user_code and submitted.decodes_user_code(submitted.replies))
         ):
-            dispatcher.send_stops()  # or the losers would take cores from the decoding
+            dispatcher.windows.send_stops()  # or the losers would take cores from the decoding
             self._decoding.put(partial(submitted.deliver, job, None))
         elif dispatcher.serving or self._decoding.unfinished or type(submitted.waiter) is not BlockingWaiter:
             queue.put(partial(submitted.deliver, job, None))

@@ -64,7 +64,7 @@ def cluster_status(
     for member in list(members):
         state: str = "unreachable" if member.state == "up" and not member.link else member.state
         running = seconds = None
-        for owed in dispatcher.sent[member.index][:1]:
+        for owed in dispatcher.windows.sent[member.index][:1]:
             spec = cast(SubmittedJob, owed.job.spec)
             running, seconds = f"{spec.name}, job {spec.number}", max(0.0, now - owed.start)
             state = "stalled" if seconds > _stall_seconds(owed) else state

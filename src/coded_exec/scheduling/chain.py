@@ -19,7 +19,7 @@ A chain *gives up* if a hop is blocked or the results cannot be added as bytes. 
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, cast
 
 from ..codes.replicated import ReplicatedParts
@@ -76,14 +76,15 @@ def least_chained(hosts: int) -> int:
 
 
 class Chain:
-    """It is a part of the dispatcher, which empties `actions` and `released` after each event."""
+    """It is a part of the dispatcher, which takes its actions through `act` and empties `released` after each event."""
 
-    def __init__(self, job: Job, history: NetworkHistory, broadcast: Broadcast) -> None:
+    def __init__(
+        self, job: Job, history: NetworkHistory, broadcast: Broadcast, act: Callable[[ChainAction], None]
+    ) -> None:
         self.job, self.job_id = job, job.spec.job_id
-        self.actions: list[ChainAction] = []
         self.released: list[int] = []  # the workers that have just got the whole argument
         self.gave_up = False
-        self._history, self._broadcast = history, broadcast
+        self._history, self._broadcast, self._act = history, broadcast, act
         self._watch = HopWatch(self._host, history.rate)
         self._avoided = history.to_avoid()
         self._hurried: set[int] = set()  # those of them whose spares the job has been told to start
@@ -183,11 +184,12 @@ class Chain:
             self.gave_up = True
             return
         ask, silent, slow, blocked = self._watch.tick(now, history.silent, self._avoided, jobs)
-        self.actions += [AskProgress(self.job_id, worker) for worker in ask]
+        for worker in ask:
+            self._act(AskProgress(self.job_id, worker))
         if blocked:
             self.gave_up = True
             if history.blocked(now):
-                self.actions.append(ReportBlocked(*blocked))
+                self._act(ReportBlocked(*blocked))
             return
         for worker in silent:
             history.found_silent(worker)
@@ -205,7 +207,8 @@ class Chain:
     def close(self) -> None:
         """The job has ended, or goes on without the chain."""
         if self._involved:
-            self.actions += [FreeValues(self.job_id, worker) for worker in sorted(self._involved | {MASTER})]
+            for worker in sorted(self._involved | {MASTER}):
+                self._act(FreeValues(self.job_id, worker))
             rate = self._watch.best_rate
             self._history.learn(rate, self._involved - self._avoided, self._had_fault)
         if argument := self.job.spec.argument:
@@ -259,7 +262,7 @@ class Chain:
     ) -> None:
         self._involved.add(worker)
         self._watch.begin(worker, origins, size, offset, now)
-        self.actions.append(Route(self.job, worker, origins, size, offset))
+        self._act(Route(self.job, worker, origins, size, offset))
 
     def _route_argument(self, now: float) -> None:
         argument, silent, avoided = self.job.spec.argument, self._history.silent, self._avoided

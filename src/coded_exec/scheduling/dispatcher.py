@@ -1,25 +1,11 @@
-"""Shares a cluster's workers among its jobs. It owns every job, window and deadline.
+"""Shares a cluster's workers among its jobs. It owns every job and deadline.
 
 A job is *queued* until one of the `in_flight` places is free, and then *in service* until its `Job` has an outcome.
 It runs wholly on the layout that its data has when it begins (placement.py).
-Whatever happens to it, it leaves through exactly one `FinishJob`. Each of its tasks goes through these states:
+Whatever happens to it, it leaves through exactly one `FinishJob`.
 
-    unsent ──the window has room, and no relay is awaited──> sent ──its final reply──> answered
-       ^                                                       │
-       └─────────the worker did not find the argument──────────┘
-
-A task's final reply is its last piece, or the news that it was stopped, raised or missed its argument. A task that its
-job no longer wants is not *live*. If it is unsent, it is dropped. Otherwise the worker is told to stop it, and it stays
-sent until the worker answers or its link is lost, which may be long after its job has ended.
-
-A worker's *window* holds at most `in_flight` + 1 sent tasks. So a paused worker costs the master no memory, and wakes
-to no backlog. The extra place lets the next job's task follow a stop without waiting for the answer.
-
-A user's function cannot be stopped, so a worker that hangs in one is freed only by replacing it. That happens after
-`stop_timeout` in any case. It may happen much sooner if the function's job was *abandoned*, which is to say that it
-timed out, was cancelled or failed: see `ReplaceIfNeeded`.
-
-A job on several hosts may have a `Chain`, which carries its large values between them (chain.py).
+The dispatcher has four parts. `Windows` holds each worker's tasks, `Broadcast` routes the arguments, and `HangWatch`
+finds workers that hang. A job on several hosts may also have a `Chain`, which carries its large values between them.
 
 docs/architecture.md lists the invariants, and tests/virtual/ checks them after every event.
 """
@@ -34,23 +20,21 @@ from typing import NamedTuple
 from ..codes.code import Code
 from ..errors import CodedExecError
 from ..records.record import JobOutcome
-from .adaptive import STUCK_AFTER, AdaptiveJob
-from .broadcast import IN_FRAME, MASTER, MIN_RELAYED_BYTES, Broadcast, SharedArgument
+from .adaptive import AdaptiveJob
+from .broadcast import IN_FRAME, MIN_RELAYED_BYTES, Broadcast
 from .chain import Chain, ChainAction, FreeValues, least_chained
 from .chain_plan import ValueName
 from .chained_sum import ChainedSum
 from .fixed import FixedJob
 from .forecast import LatencyHistory
+from .hangs import HangWatch, ReplaceIfNeeded, ReplaceWorker
 from .job import Job, JobSpec, Task, WorkerView
 from .members import WorkerStatus
 from .network_history import NetworkHistory
 from .policies import Policy
-from .supervisor import Sufficiency
+from .windows import StopTask, Windows
 
-STOP_DELAY = 0.001  # seconds for which a finished job's stops wait, to travel with the next job's tasks
 SPARE_SLOTS = 8  # slots beyond a window's worth, for the arguments that hung workers pin
-HUNG_AFTER = 5.0  # seconds for which a worker may leave a stop unanswered before others cease to count on it
-HUNG_POLL_INTERVAL = 0.25  # seconds between looks at whether a hung worker has come to be needed
 CLOSED = "closed"  # a job's `reason` if its data was released
 
 
@@ -58,12 +42,6 @@ class BeginJob(NamedTuple):
     """The job has left the queue. This comes before any of its tasks."""
 
     spec: JobSpec
-
-
-class StopTask(NamedTuple):
-    """Tells a worker to stop a task that was sent to it."""
-
-    task: Task
 
 
 class CheckAccuracy(NamedTuple):
@@ -78,20 +56,6 @@ class FinishJob(NamedTuple):
 
     spec: JobSpec
     job: Job
-
-
-class ReplaceWorker(NamedTuple):
-    """The worker is hung in a user's function, which only killing its process can end."""
-
-    worker: int
-
-
-class ReplaceIfNeeded(NamedTuple):
-    """Some workers are hung in functions of abandoned jobs. As few are to be replaced as let other work end."""
-
-    abandoned: list[int]  # those workers
-    hung: list[int]  # all that have long left a stop unanswered, which includes them
-    needs: list[Sufficiency]  # one for each job in service
 
 
 # A `Task` is itself the action of sending it, which saves an object for each worker of each job.
@@ -119,17 +83,18 @@ class Dispatcher:
 
         `chains` says whether workers can pass values to each other.
         """
+        # The parts add to this same list, so it is emptied in place.
         self.actions: list[DispatcherAction] = []
-        self.in_flight, self.window = in_flight, in_flight + 1
+        self.in_flight = in_flight
         self.keys: set[int] = set()  # of the data that is open to jobs; the master adds to this
         self.queue: dict[JobSpec, None] = {}  # an ordered set, so that a cancelled job leaves it quickly
         self.serving: dict[JobSpec, Job] = {}
-        self.status = [WorkerStatus(worker) for worker in range(n)]  # the supervisor's last news of each
-        self.sent: list[list[Task]] = [[] for _ in range(n)]  # each worker's window, the oldest task first
-        self.unsent: dict[int, list[Task]] = {}  # by worker, for those that have any
-        self._nodes, self._busy_since = [""] * n, [math.inf] * n  # see `WorkerView`
-        self._workers = WorkerView(self._nodes, self._busy_since)
-        self.broadcast = Broadcast(self._nodes, self.window + SPARE_SLOTS)
+        self.status: list[WorkerStatus] = []  # the supervisor's last news of each worker
+        self._nodes: list[str] = []  # see `WorkerView`
+        self.broadcast = Broadcast(self._nodes, in_flight + 1 + SPARE_SLOTS)
+        self.windows = Windows(in_flight, self.broadcast, self.actions.append)
+        self.hangs = HangWatch(self.windows, stop_timeout)
+        self._workers = WorkerView(self._nodes, self.windows.busy_since)
         self.network = NetworkHistory() if chains else None
         self.chains: dict[int, Chain] = {}  # by the id of a job in service
         # A cache, by key, of the size from which a value takes a chain.
@@ -138,25 +103,18 @@ class Dispatcher:
         self._job_ids = itertools.count(1)
         # A heap of the queued jobs' deadlines and ids. It may still hold jobs that have left the queue.
         self._deadlines: list[tuple[float, int, JobSpec]] = []
-        self._delayed_stops: dict[int, Task] = {}  # by worker: a finished job's task, still to be stopped
-        self._send_stops_at = math.inf
-        self._stop_timeout = stop_timeout
-        # For each stopped and unanswered call of a user's function: when to replace its worker. The earliest is first.
-        self._replace_at: dict[Task, float] = {}
-        self._find_hung_at = math.inf  # when to look for workers that are hung in functions of abandoned jobs
+        self._grow(n)
 
     @property
     def next_tick(self) -> float:
-        next_tick = min(self._send_stops_at, self._find_hung_at)
+        next_tick = min(self.windows.send_stops_at, self.hangs.next_tick)
         for spec, job in self.serving.items():
             next_tick = min(next_tick, job.next_tick)
             if spec.argument and spec.argument.filling:
                 next_tick = min(next_tick, spec.argument.next_tick())
         if self.chains:
             next_tick = min(next_tick, *(chain.next_tick for chain in self.chains.values()))
-        if self._deadlines:
-            next_tick = min(next_tick, self._deadlines[0][0])
-        return min(next_tick, next(iter(self._replace_at.values()))) if self._replace_at else next_tick
+        return min(next_tick, self._deadlines[0][0]) if self._deadlines else next_tick
 
     # Events from callers
 
@@ -209,10 +167,10 @@ class Dispatcher:
         self, worker: int, job_id: int, first: int, count: int, duration: float, now: float
     ) -> Task | None:
         """A reply with `count` pieces from place `first`. Returns their task if its job takes them."""
-        window = self.sent[worker]
+        window = self.windows.sent[worker]
         task = window[0] if window else None  # nearly always the right one, which saves the search
         if task is None or task.job.spec.job_id != job_id or task.next != first:
-            task = next((t for t in window if t.job.spec.job_id == job_id and t.next == first), None)
+            task = self.windows.owing(worker, job_id, first)
         if task is None or not 0 < count <= task.end - first:
             return None
         job, live = task.job, task.live
@@ -221,7 +179,7 @@ class Dispatcher:
         else:
             task.next += count
         if task.next == task.end:
-            self._answered(task, now)
+            self.windows.answered(task, now)
         if live and (job.outcome or job.starts or job.stops or job.to_check):
             self._apply(job, now)
             self._admit(now)
@@ -239,15 +197,16 @@ class Dispatcher:
         now: float,
     ) -> Task | None:
         """As `pieces`, from a worker that has kept `size` bytes of each result. Even a stopped task's are of use."""
-        task = next((t for t in self.sent[worker] if t.job.spec.job_id == job_id and t.next == first), None)
+        task = self.windows.owing(worker, job_id, first)
         if not (task and (chain := self.chains.get(job_id))):
             self.actions.append(FreeValues(job_id, worker))
             self.pieces(worker, job_id, first, count, duration, now)
             return None
         outdated = chain.keep(task, count, form, size)
         counted = self.pieces(worker, job_id, first, count, duration, now) is not None
-        chain.kept(counted, outdated, now)
-        self._follow(chain, now)
+        if job_id in self.chains:  # The reply may have ended the job.
+            chain.kept(counted, outdated, now)
+            self._follow(chain, now)
         return task
 
     def progress(
@@ -267,19 +226,19 @@ class Dispatcher:
 
     def stopped(self, worker: int, job_id: int, first: int, now: float) -> None:
         """The worker has obeyed the stop of the task that began at place `first`."""
-        if (task := self._find(worker, job_id, first)) and not task.live:
-            self._answered(task, now)
+        if (task := self.windows.find(worker, job_id, first)) and not task.live:
+            self.windows.answered(task, now)
 
     def failed(self, worker: int, job_id: int, first: int, why: object, now: float) -> None:
         """The task raised. A user's function would do so anywhere, but other workers may make up for a shard."""
-        if task := self._find(worker, job_id, first):
+        if task := self.windows.find(worker, job_id, first):
             job, live = task.job, task.live
             if live:
                 job.lost(worker, now, for_good=True)
                 if job.spec.runs_user_code:
                     job.end("failed", now)
                 job.reason = why if job.outcome in (None, "failed") else None
-            self._answered(task, now)
+            self.windows.answered(task, now)
             if live:
                 self._apply(job, now)
                 self._admit(now)
@@ -289,15 +248,15 @@ class Dispatcher:
         for spec in self.serving:
             if spec.job_id == job_id and spec.argument:
                 self.broadcast.filled(spec.argument, worker, now)
-                self._flush_all(now)
+                self.windows.flush_all(now)
 
     def missed(self, worker: int, job_id: int, first: int, now: float) -> None:
         """The worker did not find the argument, so its task is sent again, ahead of any others."""
-        if task := self._find(worker, job_id, first):
+        if task := self.windows.find(worker, job_id, first):
             if task.live:
                 self.broadcast.missed(task.pinned, worker, task.source)
-                self.unsent.setdefault(worker, []).insert(0, task)
-            self._answered(task, now)
+                self.windows.unsent.setdefault(worker, []).insert(0, task)
+            self.windows.answered(task, now)
 
     # The supervisor and the clock
 
@@ -312,7 +271,8 @@ class Dispatcher:
         if relinked:
             if self.network:
                 self.network.silent.discard(worker)
-            interrupted = self._drop(worker)
+            self.broadcast.forget(worker, [spec.argument for spec in self.serving if spec.argument])
+            interrupted = self.windows.drop(worker)
             self.broadcast.sources[worker] = status.source if status.link else IN_FRAME
         self._nodes[worker] = status.node or self._nodes[worker]
         for spec, job in list(self.serving.items()):
@@ -328,9 +288,12 @@ class Dispatcher:
                     chain.lost(worker, now)
             if serves:
                 job.back(worker, now)
-            self._follow(chain, now) if (chain := self.chains.get(spec.job_id)) else self._apply(job, now)
+            if chain := self.chains.get(spec.job_id):
+                self._follow(chain, now)
+            else:
+                self._apply(job, now)
             self._rescue(job, now)
-        self._flush_all(now)
+        self.windows.flush_all(now)
         self._admit(now)
 
     def review(self, now: float) -> None:
@@ -342,18 +305,13 @@ class Dispatcher:
             self._rescue(job, now)
         self._admit(now)
 
-    def is_stuck(self, worker: int, now: float, seconds: float = STUCK_AFTER) -> bool:
-        """Whether the worker has left a stop unanswered for so long. This is a query, and changes nothing."""
-        window = self.sent[worker]
-        return bool(window) and not window[0].live and now >= self._busy_since[worker] + seconds
-
     def tick(self, now: float) -> None:
         for spec, job in list(self.serving.items()):
             if now >= job.next_tick:
                 job.tick(now)
                 self._apply(job, now)
             if spec.argument and spec.argument.expire(now):
-                self._flush_all(now)
+                self.windows.flush_all(now)
         for chain in [chain for chain in self.chains.values() if now >= chain.next_tick]:
             chain.tick(max(1, sum(each.is_busy for each in self.chains.values())), now)
             self._follow(chain, now)
@@ -361,41 +319,17 @@ class Dispatcher:
             if (spec := heapq.heappop(self._deadlines)[2]) in self.queue:
                 self.cancel(spec, None, now, "timeout")
         self._admit(now)
-        if now >= self._send_stops_at:
-            self.send_stops()
-        while self._replace_at and self._replace_at[task := next(iter(self._replace_at))] <= now:
-            del self._replace_at[task]
-            self.actions.append(ReplaceWorker(task.worker))
-        if now >= self._find_hung_at:
-            self._find_hung(now)
-
-    def send_stops(self) -> None:
-        """Sends the stops that were waiting for the next job's tasks."""
-        self.actions += map(StopTask, self._delayed_stops.values())
-        self._delayed_stops.clear()
-        self._send_stops_at = math.inf
-
-    def _find_hung(self, now: float) -> None:
-        """Looks again and again while an abandoned function may be running, since any event may make its worker needed.
-
-        A worker runs the first task of its window, so those behind it are not to blame.
-        """
-        suspects = [task for task in self._replace_at if task.job.outcome not in (None, "done")]
-        self._find_hung_at = now + HUNG_POLL_INTERVAL if suspects else math.inf
-        hung = [worker for worker in range(len(self.sent)) if self.is_stuck(worker, now, HUNG_AFTER)]
-        overdue = {task for task in suspects if now >= task.job.ended_at + HUNG_AFTER}
-        if abandoned := [worker for worker in hung if self.sent[worker][0] in overdue]:
-            needs: list[Sufficiency] = [job.can_end_with for job in self.serving.values()]
-            self.actions.append(ReplaceIfNeeded(abandoned, hung, needs))
+        if now >= self.windows.send_stops_at:
+            self.windows.send_stops()
+        self.actions += self.hangs.tick(self.serving.values(), now)
 
     # Jobs
 
     def _grow(self, n: int) -> None:
         for worker in range(len(self.status), n):
             self.status.append(WorkerStatus(worker))
-            self.sent.append([])
+            self.windows.add_worker()
             self._nodes.append("")
-            self._busy_since.append(math.inf)
             self.broadcast.sources.append(IN_FRAME)
 
     def _is_gone(self, worker: int, spec: JobSpec) -> bool:
@@ -418,12 +352,12 @@ class Dispatcher:
         self._close_chain(spec)
         # The old tasks are still answered under the old id, so they keep a copy of the spec, which nobody waits for.
         job.spec = old = copy.copy(spec)
-        self.actions = [
+        self.actions[:] = [
             BeginJob(old) if type(each) is BeginJob and each.spec is spec else each for each in self.actions
         ]
         job.end("cancelled", now)
         for task in job.stops:
-            self._stop(task, now)
+            self.windows.stop(task, now)
         if old.argument:
             self.broadcast.release(old.argument)
         del self.serving[spec]
@@ -494,13 +428,13 @@ class Dispatcher:
         if job.stops:
             stops, job.stops = job.stops, []
             for task in stops:
-                self._stop(task, now)
+                self.windows.stop(task, now)
         if job.starts:
             starts, job.starts = job.starts, []
             # The first worker of each node becomes its relay, so those that are free to listen go first.
             if spec.size >= MIN_RELAYED_BYTES:
-                starts.sort(key=lambda task: len(self.sent[task.worker]))
-            self._start(starts, spec.argument, now)
+                starts.sort(key=lambda task: len(self.windows.sent[task.worker]))
+            self.windows.start(starts, spec.argument, now)
         if job.to_check:
             self.actions.append(CheckAccuracy(spec, job.to_check))
             job.to_check = ()
@@ -509,7 +443,7 @@ class Dispatcher:
             if self.chains:
                 self._close_chain(spec)
             if job.outcome != "done" and spec.runs_user_code:
-                self._find_hung_at = min(self._find_hung_at, now + HUNG_AFTER)
+                self.hangs.abandoned(now)
             if spec.argument:
                 self.broadcast.release(spec.argument)
             self.actions.append(FinishJob(spec, job))
@@ -529,166 +463,27 @@ class Dispatcher:
 
     def _open_chain(self, job: Job, spreads: bool, now: float) -> None:
         assert self.network
-        chain = self.chains[job.spec.job_id] = Chain(job, self.network, self.broadcast)
+        chain = self.chains[job.spec.job_id] = Chain(job, self.network, self.broadcast, self.actions.append)
         if spreads and job.spec.argument:
             # A relay needs a task in order to serve its neighbours, and should be free to take that.
-            relays = sorted(self._relays(job.spec), key=lambda w: (w not in job.running, len(self.sent[w])))
-            chain.spread(relays, now)
-            self.actions += chain.actions
-            chain.actions = []
+            sent = self.windows.sent
+            chain.spread(
+                sorted(self._relays(job.spec), key=lambda w: (w not in job.running, len(sent[w]))), now
+            )
 
     def _follow(self, chain: Chain, now: float) -> None:
         """Carries out what a chain and its job have decided."""
         job, released, chain.released = chain.job, chain.released, []
-        if chain.job_id not in self.chains:
-            return
-        self.actions += chain.actions
-        chain.actions = []
         if chain.gave_up and isinstance(job, ChainedSum):  # Its workers may have kept their results.
             self._begin_again(job, now)
             return
         if chain.gave_up:
             self._close_chain(job.spec)
-            self._flush_all(now)
+            self.windows.flush_all(now)
         self._apply(job, now)
         for worker in released:
-            if worker in self.unsent:
-                self._flush(worker, now)
+            self.windows.flush(worker, now)
 
     def _close_chain(self, spec: JobSpec) -> None:
         if chain := self.chains.pop(spec.job_id, None):
             chain.close()
-            self.actions += chain.actions
-
-    # Tasks
-
-    def _find(self, worker: int, job_id: int, first: int) -> Task | None:
-        for task in self.sent[worker]:
-            if task.job.spec.job_id == job_id and task.first == first:
-                return task
-        return None
-
-    def _start(self, tasks: list[Task], argument: SharedArgument | None, now: float) -> None:
-        """Sends each new task, or keeps it as unsent. The clock of one that is behind another job's does not run."""
-        sent, unsent, busy_since, sources = self.sent, self.unsent, self._busy_since, self.broadcast.sources
-        for task in tasks:
-            window = sent[worker := task.worker]
-            if not task.live:
-                continue
-            if self.in_flight > 1 and window and (window[-1].live or any(other.live for other in window)):
-                task.start = math.inf
-            elif not window and not unsent and (not argument or sources[worker] == MASTER):
-                # This is the usual case of `_send`, without a call for each worker.
-                if argument:
-                    task.source, task.pinned, argument.readers = MASTER, argument, argument.readers + 1
-                busy_since[worker] = now
-                window.append(task)
-                self.actions.append(task)
-                continue
-            if argument and worker in argument.awaiting and isinstance(task.job, AdaptiveJob):
-                # The chain watches the transfer, and says if a worker is held up by it.
-                task.start = math.inf
-            if worker in unsent:
-                task.start = math.inf if self.in_flight > 1 else task.start
-                unsent[worker].append(task)
-            elif not self._send(task, now):
-                unsent[worker] = [task]
-
-    def _send(self, task: Task, now: float) -> bool:
-        """Returns False if the task must wait, for a chain, for room in the window or for a relay."""
-        worker, argument = task.worker, task.job.spec.argument
-        if argument and worker in argument.awaiting:
-            return False
-        window = self.sent[worker]
-        if not window:
-            self._busy_since[worker] = now
-        elif worker in self._delayed_stops:
-            self.actions.append(StopTask(self._delayed_stops.pop(worker)))
-        if len(window) >= self.window:
-            return False
-        if argument:
-            if (source := self.broadcast.route(argument, worker, now)) is None:
-                return False
-            task.source, task.carries = source, worker in argument.sent
-            task.pinned, task.pulled = None if source == IN_FRAME else argument, worker in argument.pulled
-        window.append(task)
-        if task.start == math.inf:
-            self._start_next_clock(worker, now)
-        self.actions.append(task)
-        return True
-
-    def _stop(self, task: Task, now: float) -> None:
-        worker = task.worker
-        window = self.sent[worker]
-        if task in window:
-            # The answer is owed from just before now, so that a job which begins now sees it as an earlier job's.
-            if task is window[0]:
-                self._busy_since[worker] = math.nextafter(now, -math.inf)
-            if task.job.spec.runs_user_code:
-                self._replace_at[task] = now + self._stop_timeout
-            # A stop can wait only if no other task needs the worker.
-            if task.job.outcome and len(window) == 1:
-                self._delayed_stops[worker] = task
-                self._send_stops_at = min(self._send_stops_at, now + STOP_DELAY)
-            else:
-                self.actions.append(StopTask(task))
-        elif task in self.unsent.get(worker, ()):
-            self.unsent[worker].remove(task)
-            self._flush(worker, now)
-        if self.in_flight > 1:
-            self._start_next_clock(worker, now)
-
-    def _answered(self, task: Task, now: float) -> None:
-        """The task has had its final reply, which frees its place in the window and its hold on a slot."""
-        worker = task.worker
-        window = self.sent[worker]
-        if task is window[0]:
-            del window[0]
-            self._busy_since[worker] = now if window else math.inf
-        else:
-            window.remove(task)
-        if task.pinned:
-            self.broadcast.release(task.pinned)
-        if self._delayed_stops and self._delayed_stops.get(worker) is task:
-            del self._delayed_stops[worker]
-        if self._replace_at:
-            self._replace_at.pop(task, None)
-        if worker in self.unsent:
-            self._flush(worker, now)
-        if self.in_flight > 1:
-            if window and window[0].live:  # the usual case of `_start_next_clock`, without the call
-                window[0].start = min(window[0].start, now)
-            else:
-                self._start_next_clock(worker, now)
-
-    def _start_next_clock(self, worker: int, now: float) -> None:
-        """The turn of the worker's first live task has come, if it had not already."""
-        for task in itertools.chain(self.sent[worker], self.unsent.get(worker, ())):
-            if task.live:
-                task.start = min(task.start, now)
-                return
-
-    def _flush(self, worker: int, now: float) -> None:
-        """Sends the worker's unsent tasks in order, until one must wait."""
-        waiting = self.unsent[worker]
-        while waiting and (not waiting[0].live or self._send(waiting[0], now)):
-            del waiting[0]
-        if not waiting:
-            del self.unsent[worker]
-
-    def _flush_all(self, now: float) -> None:
-        """The least busy workers go first, since the first of a node may become its relay."""
-        for worker in sorted(self.unsent, key=lambda worker: len(self.sent[worker])):
-            self._flush(worker, now)
-
-    def _drop(self, worker: int) -> Job | None:
-        """Forgets what a lost link owed. Returns the job that its worker was computing for, if that still wanted it."""
-        window, self.sent[worker], self._busy_since[worker] = self.sent[worker], [], math.inf
-        self.unsent.pop(worker, None)
-        self._delayed_stops.pop(worker, None)
-        self.broadcast.forget(worker, [spec.argument for spec in self.serving if spec.argument])
-        for task in window:
-            self._replace_at.pop(task, None)
-            if task.pinned:
-                self.broadcast.release(task.pinned)
-        return window[0].job if window and window[0].live else None
