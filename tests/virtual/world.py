@@ -196,6 +196,10 @@ class World:
         assert dispatcher.chains.keys() <= {spec.job_id for spec in dispatcher.serving}, (
             "a chain outlived its job"
         )
+        if self.network.is_walled and dispatcher.network:
+            # One late answer reroutes the chain, and behind a firewall the new hop takes seconds to be found blocked.
+            for worker in dispatcher.network.silent:
+                self._trouble(worker)
         if self.seen["hangs"]:
             self._check_no_job_waits_for_an_abandoned_function()
 
