@@ -10,6 +10,7 @@ import random
 import subprocess
 import sys
 import threading
+import types
 import warnings
 import xml.dom.minidom
 
@@ -103,6 +104,15 @@ def test_a_function_of_constants_is_sent_as_it_is_now(there):
     ):
         exec(change, names)
         assert there(names["price"]) == names["price"]()
+
+
+def test_a_new_lambda_with_the_same_constants_is_not_pickled_again(there):
+    make = script("rate = 1\ndef make(by, plus=0): return lambda plus=plus: by * rate + plus")["make"]
+    bare = script("rate = 1\ndef make(by): return lambda: by * rate")["make"]
+    assert serialize_function(bare(2)) is serialize_function(bare(2))
+    elsewhere = types.FunctionType(bare.__code__, {"rate": 5, "__name__": "__main__"})
+    functions = bare(2), bare(3), elsewhere(3), bare(3), make(3), make(3, 1)
+    assert [there(function) for function in functions] == [2, 3, 15, 3, 3, 4]
 
 
 def test_the_folder_the_environment_and_home_follow(there, write, tmp_path, monkeypatch):

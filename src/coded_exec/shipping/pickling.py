@@ -277,6 +277,15 @@ def constant_parts(function: object) -> list[object] | None:
                 return None
         elif not (kind in _IMMUTABLE_TYPES or (kind in _IMPORTABLE_TYPES and is_importable(part))):
             return None
+    # A lambda in a loop is a new object each time. If it shares no cell with another function, and is not known by a
+    # name of its script, then all that its pickle takes from that object is which globals it has.
+    root = parts[0]
+    if (
+        type(root) is types.FunctionType
+        and expanded == {root}
+        and root.__globals__.get(root.__name__) is not root
+    ):
+        parts[0] = root.__globals__
     return parts
 
 

@@ -191,7 +191,7 @@ class _PartsWork:
         self._total: object = kinds.NOTHING  # of the last segment
         self._is_running = False  # whether that segment began a bundle, and so takes the parts that follow
         self._results: list[object] = []  # those that have not been sent, or the totals of such segments
-        self._ends: dict[int, int] = {}  # of those segments: the part after the last, by the first
+        self._ends: dict[int, int] = {}  # For a chain: the part after each such segment, by its first.
         self._start = 0  # the first part of the last segment
 
     def add(self, place: int) -> bool:
@@ -254,7 +254,8 @@ class _PartsWork:
             else:
                 self._total = combining(combine, self._secret)(self._total, value, number)
             self._results.append(self._total)
-            self._ends[self._start] = number + 1
+            if self._keep_from:
+                self._ends[self._start] = number + 1
         elif mode is _LIST:
             self._results.append(values.pack_result(value, self._secret, number).joined())
         else:
