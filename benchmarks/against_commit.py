@@ -1,10 +1,10 @@
-"""Whether a change has slowed the small jobs, on which overhead shows most.
+"""Whether a change has slowed small jobs, on which overhead shows most, or jobs with large values.
 
-    python benchmarks/against_commit.py COMMIT [TARGET]
+    python benchmarks/against_commit.py COMMIT [TARGET] [WORD ...]
 
 This checkout and that commit each get a driver with its own Ray. They take turns, and each row is the median ratio
 of the pairs. Start-up luck, such as where each process's memory lies, moves a ratio by a few percent, so the drivers
-are started afresh several times.
+are started afresh several times. With words, only the cases whose names have one of them are run.
 """
 
 import os
@@ -38,6 +38,14 @@ def look_up(table, item):
     return total
 
 
+def first_row(part, x):
+    return part[0] @ x
+
+
+def scaled(part, w):
+    return part[0, 0] * w
+
+
 def serve():
     """A driver. It answers each case's name on its standard input with that case's seconds."""
     import coded_exec as ce
@@ -52,10 +60,19 @@ def serve():
         ce.Executor(2) as pool,
     ):
         coded, data = cluster.encode(matrix[:WORKERS], WORKERS), cluster.scatter(matrix)
+        w, wide = (
+            rng.standard_normal(1_000_000),
+            cluster.encode(rng.standard_normal((WORKERS, 1_000_000)), WORKERS),
+        )
         holding = partial(look_up, rng.standard_normal(6_250_000))
         cases = {
             "a near-empty product": lambda: typical(lambda: coded @ x, 300),
-            "a near-empty sum": lambda: typical(lambda: data.sum(lambda part, x: part[0] @ x, x), 200),
+            "a near-empty sum": lambda: typical(lambda: data.sum(first_row, x), 200),
+            "a near-empty sum of a new lambda": lambda: typical(
+                lambda: data.sum(lambda part, x: part[0] @ x, x), 200
+            ),
+            "a product with an x of 8 MB": lambda: typical(lambda: wide @ w, 20),
+            "a sum whose argument and result have 8 MB": lambda: typical(lambda: data.sum(scaled, w), 5),
             "100,000 trivial items through `map`": lambda: typical(
                 lambda: list(pool.map(abs, range(100_000))), 1
             ),
@@ -82,7 +99,7 @@ def ask(driver, case):
     return float(driver.stdout.readline())
 
 
-def measure(commit, target):
+def measure(commit, target, words):
     pairs = {}
     with tempfile.TemporaryDirectory() as folder:
         archive = subprocess.check_output(["git", "archive", commit, "src"], cwd=ROOT)
@@ -90,7 +107,7 @@ def measure(commit, target):
         for _ in range(STARTS):
             with start_driver(ROOT / "src") as ours, start_driver(Path(folder, "src")) as theirs:
                 cases, _ = (driver.stdout.readline().rstrip("\n").split("\t") for driver in (ours, theirs))
-                for case in cases:
+                for case in (case for case in cases if any(word in case for word in words or [""])):
                     for turn in range(PAIRS):
                         order = (ours, theirs) if turn % 2 else (theirs, ours)
                         times = {driver: ask(driver, case) for driver in order}
@@ -103,7 +120,7 @@ def measure(commit, target):
 
 if __name__ == "__main__":
     if sys.argv[1:]:
-        show(measure(sys.argv[1], float(sys.argv[2]) if sys.argv[2:] else 1.03))
+        show(measure(sys.argv[1], float(sys.argv[2]) if sys.argv[2:] else 1.03, sys.argv[3:]))
     elif sys.stdin.isatty():
         sys.exit(__doc__)
     else:

@@ -12,6 +12,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+from timing import times
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from traffic import tcp_bytes
@@ -43,28 +44,25 @@ class Driver:
         self.cluster._context.master._dispatcher.network.star_until = math.inf if only else -math.inf
 
     def steps(self, count, compute):
-        times = []
-        for _ in range(count):
-            began = time.perf_counter()
-            total = self.data.sum(gradient, self.w, compute / PARTS_EACH)
-            times.append(time.perf_counter() - began)
-            self.first = total if self.first is None else self.first
-            assert np.array_equal(total, self.first), "the bits have changed"
-        assert np.allclose(total, self.w * sum(number + 0.1 for number in range(len(self.data))))
-        return times
+        totals = []
+        seconds = times(lambda: totals.append(self.data.sum(gradient, self.w, compute / PARTS_EACH)), count)
+        self.first = totals[0] if self.first is None else self.first
+        assert all(np.array_equal(total, self.first) for total in totals), "the bits have changed"
+        assert np.allclose(self.first, self.w * sum(number + 0.1 for number in range(len(self.data))))
+        return seconds
 
     def traffic(self):
         return tcp_bytes().tolist()
 
     def products(self, count):
-        matrix, times = np.random.default_rng(1).standard_normal((len(self.cluster.workers), self.w.size)), []
+        matrix, products = (
+            np.random.default_rng(1).standard_normal((len(self.cluster.workers), self.w.size)),
+            [],
+        )
         with self.cluster.encode(matrix, len(self.cluster.workers)) as coded:
-            for _ in range(count):
-                began = time.perf_counter()
-                product = coded @ self.w
-                times.append(time.perf_counter() - began)
-        assert np.allclose(product, matrix @ self.w)
-        return times
+            seconds = times(lambda: products.append(coded @ self.w), count)
+        assert np.allclose(products, matrix @ self.w)
+        return seconds
 
     def train(self, count):
         if not hasattr(self, "training"):
@@ -93,13 +91,12 @@ def receive():
 def send(address):
     """Gives the times of a few values over a bare socket."""
     with socket.create_connection((address, PORT)) as peer:
-        times = []
-        for _ in range(5):
-            began = time.perf_counter()
+
+        def transfer():
             peer.sendall(bytes(VALUE_BYTES))
             peer.recv(1)
-            times.append(time.perf_counter() - began)
-    print(json.dumps(times), flush=True)
+
+        print(json.dumps(times(transfer, 5)), flush=True)
 
 
 def all_reduce(store, ranks, rank):
@@ -109,15 +106,15 @@ def all_reduce(store, ranks, rank):
     os.environ["GLOO_SOCKET_IFNAME"] = os.environ["BENCH_INTERFACE"]
     torch.set_num_threads(1)
     distributed.init_process_group("gloo", f"file://{store}", world_size=int(ranks), rank=int(rank))
+
+    def step():
+        time.sleep(compute)
+        distributed.all_reduce(torch.ones(VALUE_BYTES // 8, dtype=torch.float64))
+
     for line in sys.stdin:
-        (count, compute), times = json.loads(line), []
+        count, compute = json.loads(line)
         distributed.barrier()
-        for _ in range(count):
-            began = time.perf_counter()
-            time.sleep(compute)
-            distributed.all_reduce(torch.ones(VALUE_BYTES // 8, dtype=torch.float64))
-            times.append(time.perf_counter() - began)
-        print(json.dumps(times), flush=True)
+        print(json.dumps(times(step, count)), flush=True)
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ from statistics import mean, median
 
 import numpy as np
 import psutil
+import timing
 from pauses import pausing
 from peers import Field, injecting
 from rows import at_most, faster, show
@@ -132,12 +133,7 @@ def late():
 
 def timed(call, repeats=8):
     time.sleep(0.15)  # NumPy's threads spin for a while after their last product
-    laps = []
-    for _ in range(repeats):
-        start = time.perf_counter()
-        call()
-        laps.append(time.perf_counter() - start)
-    return median(laps)
+    return median(timing.times(call, repeats))
 
 
 def measure(*names):

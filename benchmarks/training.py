@@ -16,6 +16,7 @@ from statistics import median
 import numpy as np
 import psutil
 from rows import at_most, faster, show
+from timing import times
 
 import coded_exec as ce
 
@@ -39,15 +40,13 @@ class Ours:
         self.model, self.pids = model, [worker.pid for worker in cluster.workers]
         self.times(5)
 
+    def step(self):
+        self.optimizer.zero_grad()
+        self.parallel.backward(next(self.steps))
+        self.optimizer.step()
+
     def times(self, steps):
-        found = []
-        for _ in range(steps):
-            began = time.perf_counter()
-            self.optimizer.zero_grad()
-            self.parallel.backward(next(self.steps))
-            self.optimizer.step()
-            found.append(time.perf_counter() - began)
-        return found
+        return times(self.step, steps)
 
 
 class Distributed:
@@ -99,10 +98,8 @@ def against_ddp(cluster):
 
 def frozen(cluster):
     peers = Ours(cluster, SMALL, frozen=20_000_000), Ours(cluster, SMALL)
-    times = paired(peers, lambda peer: median(peer.times(60)))
-    yield at_most(
-        "20 MB of frozen weights that the loss does not touch", *times, "the step without them", 1.1
-    )
+    pair = paired(peers, lambda peer: median(peer.times(60)))
+    yield at_most("20 MB of frozen weights that the loss does not touch", *pair, "the step without them", 1.1)
 
 
 def kills(cluster):

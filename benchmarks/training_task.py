@@ -3,9 +3,9 @@
 import itertools
 import os
 import sys
-import time
 
 import torch
+from timing import times
 from torch import distributed, nn
 
 ROWS, BATCH_SIZE = 19_200, 192
@@ -39,15 +39,15 @@ def serve(store, width, ranks, rank):
     optimizer = torch.optim.Adam(model.parameters())
     # Plain indexing, since a DataLoader would slow DDP down.
     batches = itertools.cycle(torch.randperm(ROWS)[rank::ranks].split(BATCH_SIZE // ranks))
+
+    def step():
+        rows = next(batches)
+        optimizer.zero_grad()
+        loss(model, (features[rows], labels[rows])).backward()
+        optimizer.step()
+
     for line in sys.stdin:
-        times = []
-        for rows in itertools.islice(batches, int(line)):
-            began = time.perf_counter()
-            optimizer.zero_grad()
-            loss(model, (features[rows], labels[rows])).backward()
-            optimizer.step()
-            times.append(time.perf_counter() - began)
-        print(*times, flush=True)
+        print(*times(step, int(line)), flush=True)
     distributed.destroy_process_group()
 
 

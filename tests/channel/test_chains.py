@@ -135,6 +135,31 @@ def structures_and_errors_are_as_on_the_star(cluster):
     )
 
 
+def training_has_the_bits_of_the_star(cluster):
+    import torch
+
+    from coded_exec.torch import DataParallel
+
+    torch.manual_seed(0)
+    data, network = (
+        cluster.scatter(torch.randn(60, 400), parts=3),
+        cluster._context.master._dispatcher.network,
+    )
+    model = torch.nn.Sequential(torch.nn.Linear(400, 1000), torch.nn.BatchNorm1d(1000), torch.nn.Dropout())
+    parallel = DataParallel(model, data, lambda model, batch: model(batch).sin().mean(), batch_size=30)
+
+    def gradient():
+        model.zero_grad()
+        parallel.backward(0)
+        return torch.cat([weight.grad.flatten() for weight in model.parameters()])
+
+    assert [1, 1] in values_moved(gradient)  # The weights have as many bytes as W.
+    on_chain, network.star_until = gradient(), np.inf
+    assert min(received for _, received in values_moved(gradient)) >= 2
+    on_star, network.star_until = gradient(), -np.inf
+    assert on_chain.any() and torch.equal(on_chain, on_star)
+
+
 def faults_and_resizes_keep_the_bits(cluster):
     data, expected = numbered(cluster, 12), by_hand(12, 3)
 
@@ -198,6 +223,8 @@ if __name__ == "__main__":
             assert len({worker.node for worker in cluster.workers}) == 3
             each_value_crosses_each_link_once(cluster)
             structures_and_errors_are_as_on_the_star(cluster)
+            if importlib.util.find_spec("torch"):
+                training_has_the_bits_of_the_star(cluster)
             strangers_are_refused(cluster)
             faults_and_resizes_keep_the_bits(cluster)
             assert "blocked" not in {event.kind for event in cluster.events}
