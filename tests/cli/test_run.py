@@ -76,6 +76,12 @@ def test_one_product(run, tmp_path):
     np.testing.assert_allclose(np.load(tmp_path / "y.npy"), scipy.io.mmread(path) @ x, atol=1e-9)
 
 
+def test_a_csv_file_gets_commas_whatever_the_case_of_its_name(run, tmp_path):
+    (tmp_path / "A.txt").write_text("1 2\n3 4\n")
+    run(tmp_path / "A.txt", "--workers", 1, "--vector", tmp_path / "A.txt", "--out", tmp_path / "Y.CSV")
+    np.testing.assert_allclose(np.loadtxt(tmp_path / "Y.CSV", delimiter=","), [[7, 10], [15, 22]])
+
+
 def test_one_product_in_a_field(run, tmp_path):
     (tmp_path / "A.csv").write_text("200,3\n7,255\n1,1\n")
     (tmp_path / "x.txt").write_text("9\n77\n")

@@ -116,7 +116,7 @@ def save(result: Result, path: Path | None) -> None:
         with path.open("wb") as file:
             np.save(file, value, allow_pickle=False)
     else:
-        delimiter = "," if path and path.suffix == ".csv" else " "
+        delimiter = "," if path and path.suffix.lower() == ".csv" else " "
         np.savetxt(path or sys.stdout, value, fmt="%s", delimiter=delimiter)
     record = result.record
     where = f" Wrote {path}." if path else ""
