@@ -51,9 +51,8 @@ class WarmExecutor:
         with self._lock:
             if not self._latest or self._latest[1]._client.loop.error or not _same(self._latest[0], options):
                 self._latest = options, Executor(**options)
-                if (path := options.get("checkpoint")) is not None and checkpoint_path(
-                    path
-                ) not in self._paths:
+                path = options.get("checkpoint")
+                if path is not None and checkpoint_path(path) not in self._paths:
                     self._paths.add(checkpoint_path(path))
                     self._holding.enter_context(open_checkpoint(path, "raise"))
             return self._latest[1]

@@ -86,7 +86,7 @@ class FunctionLoop:
         self._inbox_announced = False
         self._processes = Processes(options, self._events.put, self._died)
         self._pool = ProcessPool(slots, start_timeout, self._processes.claims, max_tasks)
-        self._scheduler = BatchScheduler(slots, self._pool)
+        self._scheduler = BatchScheduler(self._pool)
         self._actions: deque[ExecutorAction] = deque()  # decided, and not yet done
         self.recorder, self._node_id = recorder, current_node()
         self._report = ProcessReport(recorder, self._processes.by_number, for_map)

@@ -116,7 +116,7 @@ class ProcessPool:
         self.actions: list[PoolAction] = []  # What must be done. The scheduler adds its own, and empties it.
         self.room = math.inf  # How many processes that claim resources fit in Ray. The loop updates it.
         self.nodes = 1  # How many nodes take work. The loop updates it.
-        self.slots = slots  # The scheduler updates it.
+        self.slots = slots  # The loop updates it.
         self._start_timeout, self._max_tasks, self._claims = start_timeout, max_tasks, claims
         self._draining: Collection[str] = ()  # The nodes whose processes are killed as soon as they are free.
         self._processes: dict[int, PooledProcess] = {}

@@ -152,10 +152,10 @@ class _QueuedItems(NamedTuple):
 class BatchScheduler:
     """Tell it what happened, call `step`, and do what that returns. Call `step` again by `next_tick`."""
 
-    def __init__(self, slots: int, pool: ProcessPool) -> None:
+    def __init__(self, pool: ProcessPool) -> None:
         self.workloads: dict[Workload, int] = {}  # How many items of each have not ended.
         self.attempts: dict[int, BatchAttempt] = {}  # What each process is running, losers included.
-        self._pool, pool.slots = pool, slots
+        self._pool = pool
         # What the next `step` will return. The pool's list is shared, so that all actions stay in their order.
         self._actions = cast(list[ExecutorAction], pool.actions)
         self._seen = 0  # How many of them `_apply_pool_actions` has looked at.

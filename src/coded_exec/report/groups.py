@@ -18,9 +18,9 @@ from ..theory.prediction import predicted
 class JobGroup:
     """Jobs that are alike, and so can be averaged. The page calls such a group a setting.
 
-    The page names a group by its `number`. Groups with the same `sweep`
-    differ only in k and in the injected unit of time. The figures are in seconds, and those from `mean` to
-    `overhead` cover the jobs that finished, of which there must be one.
+    The page names a group by its `number`. Groups with the same `sweep` differ only in k and in the injected unit of
+    time. The figures are in seconds, and those from `mean` to `overhead` cover the jobs that finished, of which there
+    must be one.
     """
 
     def __init__(self, records: Sequence[Record], number: int = 0, sweep: int = 0) -> None:

@@ -32,7 +32,7 @@ class Driver:
 
     def __init__(self, slots=1, cpu=False):
         self.pool = ProcessPool(slots, 60, ResourceClaims(cpu=cpu))
-        self.scheduler, self.history = BatchScheduler(slots, self.pool), FunctionHistory(slots)
+        self.scheduler, self.history = BatchScheduler(self.pool), FunctionHistory(slots)
         self.now, self.node, self.starting = 0, "a", []
         self.log = []  # Each action, after its time.
 

@@ -37,7 +37,7 @@ class World:
         self.claims = claims or ResourceClaims()
         self.pool = ProcessPool(slots, 60, self.claims)
         self.pool.nodes, self.pool.room = nodes, room
-        self.scheduler = BatchScheduler(slots, self.pool)
+        self.scheduler = BatchScheduler(self.pool)
         self.slots, self.build, self.now, self.history = slots, build, 0.0, FunctionHistory(slots)
         self.events, self.sequence = [], itertools.count()
         self.alive, self.unplaced, self.at_work, self.scripts = {}, [], set(), {}
