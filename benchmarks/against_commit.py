@@ -2,9 +2,9 @@
 
     python benchmarks/against_commit.py COMMIT [TARGET] [WORD ...]
 
-This checkout and that commit each get a driver with its own Ray. They take turns, and each row is the median ratio
-of the pairs. Start-up luck, such as where each process's memory lies, moves a ratio by a few percent, so the drivers
-are started afresh several times. With words, only the cases whose names have one of them are run.
+This checkout and that commit each get a driver, and both drivers join one Ray. They take turns, and each row is the
+median ratio of the pairs. Start-up luck, such as where each process's memory lies, moves a ratio by a few percent, so
+the drivers are started afresh several times. With words, only the cases whose names have one of them are run.
 """
 
 import os
@@ -22,7 +22,7 @@ from timing import times
 
 ROOT = Path(__file__).resolve().parents[1]
 STARTS, PAIRS = 5, 10  # pairs for each start
-WORKERS = 4  # Two Rays run at once, so each is kept small.
+WORKERS = 4
 
 
 def typical(job, count):
@@ -46,12 +46,22 @@ def scaled(part, w):
     return part[0, 0] * w
 
 
+def source_in_use(_):
+    import coded_exec
+
+    return coded_exec.__file__
+
+
 def serve():
     """A driver. It answers each case's name on its standard input with that case's seconds."""
+    import ray
+
     import coded_exec as ce
 
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # Ray prints too
+    # Workers get their environment from Ray's node, so they must be told which of the two sources to run.
+    ray.init(logging_level="ERROR", runtime_env={"env_vars": {"PYTHONPATH": os.environ["PYTHONPATH"]}})
     rng = np.random.default_rng(0)
     matrix, x = rng.standard_normal((4 * WORKERS, 1000)), rng.standard_normal(1000)
     with (
@@ -60,6 +70,8 @@ def serve():
         ce.Executor(2) as pool,
     ):
         coded, data = cluster.encode(matrix[:WORKERS], WORKERS), cluster.scatter(matrix)
+        sources = {ce.__file__, *data.map(source_in_use), *pool.map(source_in_use, range(4))}
+        assert sources == {f"{os.environ['PYTHONPATH']}/coded_exec/__init__.py"}, sources
         w, wide = (
             rng.standard_normal(1_000_000),
             cluster.encode(rng.standard_normal((WORKERS, 1_000_000)), WORKERS),
@@ -87,8 +99,8 @@ def serve():
             print(cases[line.rstrip("\n")](), file=answers)
 
 
-def start_driver(source):
-    command, environment = [sys.executable, __file__], os.environ | {"PYTHONPATH": str(source)}
+def start_driver(nodes, source):
+    command, environment = [sys.executable, __file__], nodes.environment | {"PYTHONPATH": str(source)}
     return subprocess.Popen(
         command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=environment
     )
@@ -100,12 +112,18 @@ def ask(driver, case):
 
 
 def measure(commit, target, words):
+    sys.path.insert(0, str(ROOT / "tests"))
+    from nodes import loopback_nodes
+
     pairs = {}
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, loopback_nodes(4, store=2_000_000_000) as nodes:
         archive = subprocess.check_output(["git", "archive", commit, "src"], cwd=ROOT)
         subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
         for _ in range(STARTS):
-            with start_driver(ROOT / "src") as ours, start_driver(Path(folder, "src")) as theirs:
+            with (
+                start_driver(nodes, ROOT / "src") as ours,
+                start_driver(nodes, Path(folder, "src")) as theirs,
+            ):
                 cases, _ = (driver.stdout.readline().rstrip("\n").split("\t") for driver in (ours, theirs))
                 for case in (case for case in cases if any(word in case for word in words or [""])):
                     for turn in range(PAIRS):
