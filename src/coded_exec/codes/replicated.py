@@ -4,6 +4,7 @@ from bisect import bisect_right
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import pairwise
 
 from .code import AdaptiveCode
 from .part_placement import Holding, arrange, even_starts
@@ -36,9 +37,12 @@ class ReplicatedParts(AdaptiveCode):
         """The first part of each bundle, and then the number of parts."""
         return even_starts(self.parts, min(self.bundles or self.n, self.parts))
 
+    @cached_property
+    def _bundles(self) -> list[range]:
+        return [range(*ends) for ends in pairwise(self.bundle_starts)]
+
     def bundle_of(self, part: int) -> range:
-        place = bisect_right(self.bundle_starts, part)
-        return range(*self.bundle_starts[place - 1 : place + 1])
+        return self._bundles[bisect_right(self.bundle_starts, part) - 1]
 
     def segments(self, task_start: int, start: int, end: int) -> list[tuple[int, int]]:
         """What a task that began at part `task_start` replies for the parts from `start` to before `end`.

@@ -130,9 +130,10 @@ class TaskServer:
                 now = looked = perf_counter()
             if value is not None:
                 reply = job, now - replied, run.first + sent, done - sent
-                self._reply_kept(*reply, value) if isinstance(value, KeptReply) else self._reply(
-                    *reply, value
-                )
+                if isinstance(value, KeptReply):
+                    self._reply_kept(*reply, value)
+                else:
+                    self._reply(*reply, value)
                 self._port.flush()
                 sent, replied = done, now
             if done < total and now - looked > _STOP_CHECK_INTERVAL:

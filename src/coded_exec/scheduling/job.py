@@ -294,23 +294,24 @@ class Job:
 
     def _tally(self, counts: list[int], pieces: Iterable[int], worker: int, now: float) -> None:
         """Counts pieces towards their groups' quotas, and stops each task that has only needless pieces left."""
-        code, filled = self.code, []
+        group_of, holders, quota = self.code.group, self.code.holders, self._quota
+        affected: list[int] = []  # the holders of the groups that have now got their quota
         for piece in pieces:
             if piece not in self.pieces:
                 self.pieces[piece] = worker
-                counts[group := code.group(piece)] += 1
-                if counts[group] <= self._quota:
+                group = group_of(piece)
+                counts[group] = count = counts[group] + 1
+                if count <= quota:
                     self._needed -= 1
-                if counts[group] == self._quota:
-                    filled.append(group)
+                if count == quota:
+                    affected += holders[group]
         if self._needed <= 0:  # the job's end stops them all, and until then the wait rule may want them
             return
-        for group in filled:
-            for holder in code.holders[group]:
-                task = self.running.get(holder)
-                if task and self._has_only_needless(task):
-                    self._abandon(task, now, "stopped")
-                    self._reassign(holder, now)
+        for holder in dict.fromkeys(affected):
+            task = self.running.get(holder)
+            if task and self._has_only_needless(task):
+                self._abandon(task, now, "stopped")
+                self._reassign(holder, now)
 
     def _has_only_needless(self, task: Task) -> bool:
         """Goes on from where it last stopped, since a long task is asked about once for each of its pieces."""
