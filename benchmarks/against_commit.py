@@ -4,7 +4,7 @@
 
 This checkout and that commit each get a driver, and both drivers join one Ray. They take turns, and each row is the
 median ratio of the pairs. Start-up luck, such as where each process's memory lies, moves a ratio by a few percent, so
-the drivers are started afresh several times. With words, only the cases whose names have one of them are run.
+the drivers are started afresh many times. With words, only the cases whose names have one of them are run.
 """
 
 import os
@@ -21,7 +21,7 @@ from rows import duration, show
 from timing import times
 
 ROOT = Path(__file__).resolve().parents[1]
-STARTS, PAIRS = 5, 10  # pairs for each start
+STARTS, PAIRS = 15, 4  # pairs for each start
 WORKERS = 4
 
 
@@ -92,8 +92,6 @@ def serve():
                 lambda: list(pool.map(holding, range(1000))), 1
             ),
         }
-        for case in cases.values():
-            case()
         print(*cases, sep="\t", file=answers)
         for line in sys.stdin:
             print(cases[line.rstrip("\n")](), file=answers)
@@ -126,6 +124,7 @@ def measure(commit, target, words):
             ):
                 cases, _ = (driver.stdout.readline().rstrip("\n").split("\t") for driver in (ours, theirs))
                 for case in (case for case in cases if any(word in case for word in words or [""])):
+                    ask(ours, case), ask(theirs, case)  # to warm up
                     for turn in range(PAIRS):
                         order = (ours, theirs) if turn % 2 else (theirs, ours)
                         times = {driver: ask(driver, case) for driver in order}
