@@ -59,7 +59,7 @@ class Program:
 
 class Bench:
     def __init__(self, stack):
-        network = Network(Path(stack.enter_context(tempfile.TemporaryDirectory())), ADDRESSES)
+        network = Network(Path(stack.enter_context(tempfile.TemporaryDirectory())), ADDRESSES, [HERE.parent])
         stack.callback(network.stop)
         self.hosts, ray = {}, f"{VARIABLES} {Path(sys.executable).with_name('ray')} start"
         for name, address in ADDRESSES.items():  # One at a time, since a start takes both cores.

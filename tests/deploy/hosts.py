@@ -78,7 +78,9 @@ class Namespace:
 
 
 class Network(Namespace):
-    def __init__(self, folder, addresses):
+    def __init__(self, folder, addresses, in_sight=()):
+        """A host has its own /tmp. Python, and the folders `in_sight`, are visible there even if they lie in ours."""
+        self.in_sight = [sys.prefix, sys.base_prefix, *in_sight]
         self.folder, self.addresses = folder, addresses
         self.shared = folder / "shared"
         self.shared.mkdir()
@@ -127,7 +129,7 @@ class Host(Namespace):
         return super().shell(f"cd; . ./.bashrc; {script}")
 
     def boot(self):
-        hidden = {path for path in (sys.prefix, sys.base_prefix) if Path(path).is_relative_to("/tmp")}
+        hidden = {path for path in self.network.in_sight if Path(path).is_relative_to("/tmp")}
         script = Path(__file__).with_name("boot.sh")
         self.start(
             self.network.enter(*UNSHARE, "bash", script, self.name, self.disk, self.network.shared, *hidden)
