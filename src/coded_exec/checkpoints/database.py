@@ -22,6 +22,8 @@ COMMIT_SECONDS = 0.4  # between commits, so that a kill loses less than a second
 MAX_PENDING_BYTES = 2**26  # With more than this unwritten, results wait for the disk.
 MAX_RESULT_BYTES = 999_000_000  # SQLite's limit for a row, less the key
 ROWS_PER_STATEMENT = 256  # Each step of a statement gives up the GIL, so one statement takes many rows.
+# Keys are digests, and so lie all over the file. SQLite's usual 2 MB of cache would miss most of them.
+_CACHE = "PRAGMA cache_size = -8000"
 
 Row = tuple[bytes, bytes, bytes]  # a key, the digest of the code that made the result, and its pickle
 T = TypeVar("T")
@@ -81,7 +83,7 @@ class Database:
         # How many calls with each digest this run has made. A million would not fit in memory, so this is a file too.
         self._counts = sqlite3.connect("", isolation_level=None, check_same_thread=False)
         self._counts.executescript(
-            "PRAGMA journal_mode = OFF; PRAGMA cache_size = -8000; BEGIN;"
+            f"PRAGMA journal_mode = OFF; {_CACHE}; BEGIN;"
             "CREATE TABLE counts (digest BLOB PRIMARY KEY, calls INTEGER) WITHOUT ROWID;"
         )
         self._counting, self._using_file = threading.Lock(), threading.Lock()  # one for each connection
@@ -119,7 +121,7 @@ class Database:
         if not self._began_empty:
             with self._using_file:
                 try:
-                    for some in _batches(keys):
+                    for some in _batches(sorted(keys)):
                         query = f"SELECT key, code, value FROM results WHERE key IN ({_marks(some, '?')})"
                         found |= {row[0]: row for row in self._file.execute(query, some)}
                 except sqlite3.Error as error:
@@ -173,7 +175,7 @@ def _connect(path: str) -> sqlite3.Connection:
             file = sqlite3.connect(path, timeout=0, check_same_thread=False)
             undo.callback(file.close)
             file.executescript(
-                "PRAGMA locking_mode = EXCLUSIVE; PRAGMA trusted_schema = OFF; BEGIN EXCLUSIVE;"
+                f"PRAGMA locking_mode = EXCLUSIVE; PRAGMA trusted_schema = OFF; {_CACHE}; BEGIN EXCLUSIVE;"
             )
             (owner,), (version,), tables = (
                 file.execute(query).fetchone()
