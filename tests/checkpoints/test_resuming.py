@@ -189,8 +189,13 @@ def work(pool):
 """
     with subprocess.Popen([sys.executable, "-c", program], cwd=tmp_path, stdout=subprocess.PIPE) as driver:
         driver.stdout.readline()
+        # Python does not act on a signal that comes in the instant in which its main thread begins to wait.
+        time.sleep(0.5)
         driver.terminate()
-        assert driver.wait(60) == signal.SIGTERM
+        try:
+            assert driver.wait(60) == signal.SIGTERM
+        finally:
+            driver.kill()
     assert ce.read_log(tmp_path / "run.jsonl")[-1].outcome == "cancelled"
     with open_checkpoint(tmp_path / "db", "raise") as checkpoint:
         sleep = checkpoint.function_digest(time.sleep)

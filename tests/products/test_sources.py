@@ -97,7 +97,11 @@ MONTHS = pd.period_range("2024-01", periods=2, freq="M")
 )
 def test_times_never_become_numbers(values, tmp_path):
     frame = pd.DataFrame({"x": [0.5, 1.5], "when": values})
-    table = pa.table(frame)
+    if isinstance(values, pd.Categorical):  # PyArrow 17 cannot convert a category of periods in one step.
+        table = pa.table(frame.assign(when=MONTHS))
+        table = table.set_column(1, "when", pa.DictionaryArray.from_arrays([0, 1], table["when"].chunk(0)))
+    else:
+        table = pa.table(frame)
     for given in frame, table, table.to_pandas(types_mapper=pd.ArrowDtype, ignore_metadata=True):
         with pytest.raises(TypeError, match=r"'when' .* not numbers"):
             check_matrix(given)
