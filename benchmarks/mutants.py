@@ -212,9 +212,12 @@ class Campaign:
             return True
         print()
         files = self.options.files
-        for file in files:  # or a fault of this script's would count as a kill
-            if not self.survives(Mutant(file, (SOURCE / file).read_text("utf-8"), "")):
-                pytest.exit(f"The tests fail with an unchanged copy of {file} planted.")
+        for suite in {TESTS[file] for file in files}:  # or a fault of this script's would count as a kill
+            copies = [
+                Mutant(file, (SOURCE / file).read_text("utf-8"), "") for file in files if TESTS[file] == suite
+            ]
+            if os.waitpid(self.start(copies), 0)[1]:
+                pytest.exit(f"{suite} fails with unchanged copies of its files planted.")
         known = [mutant for mutant in known_mutants() if mutant.file in files]
         every = [mutant for file in files for mutant in mutants_of(file)]
         chosen = random.Random(self.options.seed).sample(
@@ -232,29 +235,35 @@ class Campaign:
             os._exit(KILLED)
 
     def kills(self, mutants):
-        killed = 0
-        for mutant in mutants:
-            if self.survives(mutant):
+        """Tries as many at a time as there are cores."""
+        waiting, running, killed = list(mutants), {}, 0
+        while waiting or running:
+            while waiting and len(running) < os.cpu_count():
+                mutant = waiting.pop(0)
+                running[self.start([mutant])] = mutant
+            child, status = os.wait()
+            mutant, status = running.pop(child), os.waitstatus_to_exitcode(status)
+            if status in (KILLED, -signal.SIGPROF):
+                killed += 1
+            elif status == 0:
                 print("survived:", mutant.description, flush=True)
             else:
-                killed += 1
+                pytest.exit(f"This could not be tried: {mutant.description}")
         return killed
 
-    def survives(self, mutant):
-        """Runs the mutant's tests in a child, those named after its file first and then the quickest."""
-        suite, own = ROOT / TESTS[mutant.file], f"test_{Path(mutant.file).name}"
+    def start(self, mutants):
+        """Gives the pid of a child that runs their suite: the tests named after the first, and then the quickest."""
+        suite, own = ROOT / TESTS[mutants[0].file], f"test_{Path(mutants[0].file).name}"
         tests = [
             t for t, s in self.seconds.items() if t.path.is_relative_to(suite) and s <= self.options.quick
         ]
         tests.sort(key=lambda test: self.seconds[test] * (1 if test.path.name == own else 10))
         if child := os.fork():
-            status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-            if status not in (0, KILLED, -signal.SIGPROF):
-                pytest.exit(f"This could not be tried: {mutant.description}")
-            return status == 0
+            return child
         try:
             self.in_child = True
-            plant(mutant)
+            for mutant in mutants:
+                plant(mutant)
             os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
             for test in tests:
                 # A hang is a kill. The limit is on CPU time, so a busy machine cannot fake one.
