@@ -142,9 +142,13 @@ def test_a_slow_host_is_used_if_no_other_has_its_parts():
 @pytest.mark.parametrize("nodes", [[0], range(9)])
 def test_nobody_stays_blamed_when_the_master_or_the_whole_network_slows_down(nodes):
     world = Hosts()
+    world.step(), world.step()
     for node in nodes:
         world.slow_down(f"node {node}", ["in", "out"], 1000)
-    assert [world.step() for _ in range(6)][-1] < 10.3 * QUIET
+    world.step()
+    # The rate is that of the best hop, and one job is enough to learn that it has fallen.
+    assert (world.dispatcher.network.rate < 0.2 * SIZE / TRANSFER) == (len(nodes) > 1)
+    assert [world.step() for _ in range(5)][-1] < 10.3 * QUIET
     assert not world.dispatcher.network.to_avoid()
 
 

@@ -9,6 +9,7 @@ from virtual.world import SHARE, TracedJob, World, check_holders
 from coded_exec.codes.layout import layout
 from coded_exec.codes.seating import seated
 from coded_exec.scheduling.forecast import LatencyHistory
+from coded_exec.scheduling.membership import START_GRACE
 
 
 class Busy(World):
@@ -67,7 +68,9 @@ def test_the_start_waits_for_the_workers_that_have_room_and_fails_without_its_le
 def test_a_resize_ends_with_the_data_in_place_and_the_other_workers_gone():
     world = Busy(4)
     for n in 7, 2, 5:
+        began = world.now
         assert world.settle(n) and world.holders == list(range(n))
+        assert world.now < began + START_GRACE  # It waits for no further workers once all are up.
         world.wait(0.1)
         assert world.alive == list(range(n)) and len(world.supervisor.wanted) == 1
     world.assert_undisturbed()
