@@ -131,6 +131,11 @@ def test_a_slow_host_rests_ever_longer_and_no_other_stays_blamed(ways, worker):
     assert [world.step() for _ in range(32)][-1] < 1.2 * QUIET and worker in world.job.used
 
 
+def test_an_ended_chain_leaves_no_worker_to_be_sent_to_its_freed_argument():
+    argument = Hosts(3).job.spec.argument
+    assert not argument.pulled and not argument.awaiting
+
+
 def test_a_slow_host_is_used_if_no_other_has_its_parts():
     world = Hosts(4)
     world.key = world.scatter(8, tolerate=0)

@@ -246,3 +246,11 @@ def test_a_worker_leaves_a_node_that_should_have_none():
 
 def test_without_restarts_nobody_looks_at_the_nodes():
     assert World(0, 2, restarts=0).membership.next_tick == math.inf
+
+
+@pytest.mark.parametrize(("tolerate", "words"), [(0, "none"), (2, "2")])
+def test_the_news_of_a_move_says_how_many_workers_may_be_lost(tolerate, words):
+    world = Busy(3, tolerate)
+    assert world.settle(4)
+    details = [news.detail for _, news in world.news if news.kind == "data_moved"]
+    assert details == [f"4 workers, of which {words} may be lost"]

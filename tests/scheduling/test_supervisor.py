@@ -409,3 +409,9 @@ def test_a_worker_that_let_a_grace_pass_is_not_waited_for_again_until_it_shows_l
         fleet.die(1)
     fleet.want(2)
     assert fleet.loaded(0, 2) == (does(WaitEnded(2, True, (1,))) if since == "nothing" else NOTHING)
+
+
+def test_replacing_a_hung_worker_counts_as_a_restart_with_its_cause():
+    fleet = Fleet()
+    fleet.do("replace", 0)
+    assert fleet.members[0].restarts == 1 and "did not return from a function" in fleet.members[0].last_exit
