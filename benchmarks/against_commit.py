@@ -61,7 +61,9 @@ def serve():
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # Ray prints too
     # Workers get their environment from Ray's node, so they must be told which of the two sources to run.
-    ray.init(logging_level="ERROR", runtime_env={"env_vars": {"PYTHONPATH": os.environ["PYTHONPATH"]}})
+    source = {"env_vars": {"PYTHONPATH": os.environ["PYTHONPATH"]}}
+    # Without an address, a driver that was started by hand would start a Ray that listens on the network.
+    ray.init(os.environ["RAY_ADDRESS"], logging_level="ERROR", runtime_env=source)
     rng = np.random.default_rng(0)
     matrix, x = rng.standard_normal((4 * WORKERS, 1000)), rng.standard_normal(1000)
     with (
